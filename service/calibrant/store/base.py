@@ -1,0 +1,46 @@
+"""What Calibrant needs from object storage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from calibrant.record import Record
+
+
+class ObjectInfo(Record):
+    key: str
+    size: int
+    version: str  # Changes whenever the content does: an ETag, or a file's identity and times.
+    modified: float
+
+
+class Store(ABC):
+    """Writes are atomic. Reading a missing key raises a CalibrantError with the code `not_found`."""
+
+    @abstractmethod
+    def stat(self, key: str) -> ObjectInfo | None: ...
+
+    @abstractmethod
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
+        """Yield the objects whose keys start with `prefix`, in key order."""
+
+    @abstractmethod
+    def read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def local_copy(self, key: str, scratch: Path, version: str | None = None) -> AbstractContextManager[Path]:
+        """Lend the object as a read-only file; raise `source_changed` if it is not at `version`."""
+
+    @abstractmethod
+    def write(self, key: str, content: bytes | Path) -> None: ...
+
+    @abstractmethod
+    def create(self, key: str, content: bytes) -> bool:
+        """Write only if the key is absent, and return whether it now holds `content`."""
+
+    @abstractmethod
+    def copy(self, source: str, destination: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...

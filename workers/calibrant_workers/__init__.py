@@ -1,0 +1,1 @@
+"""The workers: everything that reads models and data."""

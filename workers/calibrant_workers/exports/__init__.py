@@ -1,0 +1,1 @@
+"""Files written for other tools and for people."""

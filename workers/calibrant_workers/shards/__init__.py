@@ -1,0 +1,1 @@
+"""Reading shards into batches that fit the model."""

@@ -1,0 +1,29 @@
+"""The result of planning: a job's inputs, pinned and checked."""
+
+from typing import Any
+
+from calibrant.store.sources import SourceFile
+
+from calibrant.manifest import QualityReport
+from calibrant.record import Record, StoredFile
+from calibrant_workers.signature import TensorSpec
+from calibrant_workers.stages.task import StoredModel
+
+
+class ShardList(Record):
+    shards: list[SourceFile]
+
+
+class Plan(Record):
+    name: str
+    model: StoredModel  # Normalised, with the user's tensor and node names.
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    shards: StoredFile | None = None  # A ShardList.
+    eval_shards: StoredFile | None = None
+    observed: list[str] = []
+    already_quantized: bool = False  # Built as it is.
+    inherited_quality: QualityReport | None = None  # What an earlier job measured for this very graph.
+    imported_ranges: dict[str, float] | None = None  # amax by tensor, from a calibration cache.
+    random_nodes: list[str] = []
+    provenance: dict[str, Any] = {}

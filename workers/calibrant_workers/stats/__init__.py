@@ -1,0 +1,1 @@
+"""Exact, mergeable statistics and the ranges derived from them."""
