@@ -1,0 +1,1 @@
+"""One rewrite a file. Each changes the model in place and leaves its results as they were."""

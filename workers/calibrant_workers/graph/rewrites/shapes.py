@@ -1,0 +1,34 @@
+"""Infer every tensor's type and shape afresh, since what a file records is often stale."""
+
+import onnx
+import onnx_ir as ir
+
+from calibrant_workers.graph.files import outline
+from calibrant_workers.graph.tensors import all_values
+
+
+def forget_shapes(model: ir.Model) -> None:
+    """Drop recorded shapes of inner tensors, and read a negative size as the dynamic axis it stands for."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if not value.is_graph_output() and onnx.defs.has(node.op_type, node.domain):
+                value.shape = None
+    for value in all_values(model):
+        if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
+            value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Fill in what can be inferred. Whether the model is sound is for the runtime to say."""
+    try:
+        proto = onnx.shape_inference.infer_shapes(outline(model), data_prop=True)
+    except onnx.shape_inference.InferenceError:
+        return
+    inferred = ir.serde.deserialize_model(proto)
+    for graph, twin in zip(model.graphs(), inferred.graphs(), strict=True):
+        for node, other in zip(graph, twin, strict=True):
+            for value, known in zip(node.outputs, other.outputs, strict=False):
+                value.type = value.type or known.type
+                # A declared output keeps the user's names for its axes.
+                if known.shape is not None and (value.shape is None or value not in model.graph.outputs):
+                    value.shape = known.shape

@@ -1,0 +1,42 @@
+"""ONNX Runtime on the CPU, as the judge of whether a graph loads and what it computes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from numpy.typing import NDArray
+
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|\S+\.(?:cc|h|cpp):\d+:? (?:.*?\)(?: const)? |\w+: )?"
+)
+
+
+class RuntimeRefusalError(Exception):
+    """ONNX Runtime's own errors share no base class."""
+
+
+def load_once(model: Path | bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    try:
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    except Exception as error:
+        raise RuntimeRefusalError(first_line(error)) from error
+
+
+def run_once(model: Path | bytes, feeds: dict[str, NDArray[Any]]) -> list[Any]:
+    session = load_once(model)
+    try:
+        return list(session.run(None, feeds))
+    except Exception as error:
+        raise RuntimeRefusalError(first_line(error)) from error
+
+
+def first_line(error: Exception) -> str:
+    """Return the cause in a native error, without its source file and status code."""
+    return _NOISE.sub("", str(error).strip().partition("\n")[0]).strip().rstrip(".")[:500]

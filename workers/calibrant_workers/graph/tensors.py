@@ -1,0 +1,56 @@
+"""Questions about the tensors of a graph."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE})
+
+
+def float_activations(model: ir.Model) -> list[str]:
+    """Name the float inputs and node outputs of the main graph, in order; subgraphs cannot be observed."""
+    graph = model.graph
+    values = [*graph.inputs, *(output for node in graph for output in node.outputs)]
+    return [
+        value.name
+        for value in values
+        if value.name
+        and not value.is_initializer()
+        and isinstance(value.type, ir.TensorType)
+        and value.dtype in FLOAT_TYPES
+    ]
+
+
+def random_nodes(model: ir.Model) -> list[str]:
+    """Name the nodes that give another result on every run."""
+    return [node.name or node.op_type for node in model.graph.all_nodes() if is_random(node)]
+
+
+def is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout" and len(node.inputs) > 2 and (training := node.inputs[2]) is not None:
+        return training.const_value is None or bool(training.const_value.numpy())
+    return node.op_type in RANDOM_OPS
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from graph.initializers.values()
+        for node in graph:
+            yield from node.outputs
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def only_consumer(value: ir.Value) -> ir.Node | None:
+    """Return the one node that reads a value, if nothing else does and both are in one graph."""
+    uses = value.uses()
+    if len(uses) != 1 or value.is_graph_output():
+        return None
+    node = next(iter(uses)).node
+    return node if node.graph is value.graph else None
