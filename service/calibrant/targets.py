@@ -1,32 +1,72 @@
-"""GPU names as people write them, and the compute capabilities they stand for."""
+"""Which runtime can build for which GPU, and the queue on which each build waits."""
 
-import difflib
 import re
 from typing import Literal
 
-from calibrant.errors import SpecError
+from calibrant.gpu_names import parse_gpu
+
+__all__ = [
+    "BUILD_QUEUE",
+    "FIRST_FP8_CAPABILITY",
+    "RUNTIME_NAMES",
+    "Precision",
+    "Runtime",
+    "build_queue",
+    "incompatibility",
+    "is_classic_queue",
+    "parse_gpu",
+    "version_numbers",
+]
 
 Runtime = Literal["tensorrt", "tensorrt-rtx"]
 Precision = Literal["int8", "fp8", "fp16", "fp32"]
 
-_GPUS = {
-    70: ("v100",),
-    75: ("t4", "rtx20xx", "rtx2060", "rtx2070", "rtx2080"),
-    80: ("a100", "a30"),
-    86: ("rtx30xx", "rtx3050", "rtx3060", "rtx3070", "rtx3080", "rtx3090", "a10", "a40"),
-    89: ("rtx40xx", "rtx4060", "rtx4070", "rtx4080", "rtx4090", "l4", "l40", "l40s"),
-    90: ("h100", "h200"),
-    120: ("rtx50xx", "rtx5060", "rtx5070", "rtx5080", "rtx5090"),
-}
-_CAPABILITIES = {name: capability for capability, names in _GPUS.items() for name in names}
+RUNTIME_NAMES: dict[Runtime, str] = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX"}
+BUILD_QUEUE = "build"  # Every build queue's name starts with this and a dot.
+FIRST_FP8_CAPABILITY = 89
+
+_RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
+_FIRST_CLASSIC = {100: (10, 8), 103: (10, 13), 110: (10, 13), 120: (10, 8), 121: (10, 13)}
 
 
-def parse_gpu(text: str) -> int:
-    """Return a GPU's compute capability as major * 10 + minor: 86 for "RTX 3080", "sm_86" or "8.6"."""
-    name = re.sub(r"nvidia|geforce|tesla|[\s_-]", "", text.lower())
-    if name in _CAPABILITIES:
-        return _CAPABILITIES[name]
-    if (number := re.fullmatch(r"(?:sm)?(\d{1,2})\.?(\d)", name)) and int(number[1] + number[2]) in _GPUS:
-        return int(number[1] + number[2])
-    nearest = difflib.get_close_matches(name, _CAPABILITIES, n=1, cutoff=0)[0]
-    raise SpecError("unknown_gpu", f'unknown GPU "{text}"; did you mean "{nearest}"?')
+def version_numbers(version: str) -> tuple[int, ...]:
+    """Return (10, 7, 0) for "10.7.0.post1"."""
+    leading = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, leading[0].split("."))) if leading else ()
+
+
+def build_queue(runtime: Runtime, capability: int, version: str | None = None) -> str:
+    """TensorRT-RTX builds for any GPU on any machine; classic TensorRT only for the GPU that it runs on."""
+    gpu = f"sm{capability}" if runtime == "tensorrt" else None
+    return ".".join(part for part in (BUILD_QUEUE, runtime, gpu, version) if part)
+
+
+def is_classic_queue(queue: str) -> bool:
+    return queue.startswith(f"{BUILD_QUEUE}.tensorrt.")
+
+
+def incompatibility(runtime: Runtime, capability: int, version: str | None = None) -> str | None:
+    """Say why no worker could ever build for this GPU with this runtime, and what would."""
+    numbers = version_numbers(version or "")[:2]
+    if runtime == "tensorrt-rtx":
+        if capability not in _RTX_CAPABILITIES:
+            needed = "a V100 and TensorRT 10.4" if capability == 70 else "that GPU and TensorRT"
+            return (
+                f"TensorRT-RTX cannot build for sm{capability}; it needs classic TensorRT "
+                f"(runtime: tensorrt) on a worker with {needed}"
+            )
+        if numbers[:1] > (1,):
+            return f"there is no TensorRT-RTX {version}; for classic TensorRT set runtime: tensorrt"
+        return None
+    if not numbers:
+        return None
+    if capability < 70:
+        return f"sm{capability} is too old for TensorRT 10.4 and later"
+    if not (10, 4)[: len(numbers)] <= numbers < (12,):
+        return f"TensorRT {version} is not supported; use 10.4 to 11.x"
+    if capability == 70 and numbers > (10, 4):
+        return f"TensorRT {version} does not support the V100 (sm70); the last version that does is 10.4"
+    first = _FIRST_CLASSIC.get(capability)
+    if first and numbers < first[: len(numbers)]:
+        return f"TensorRT {version} does not support sm{capability}; use {first[0]}.{first[1]} or later"
+    return None

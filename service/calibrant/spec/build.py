@@ -1,26 +1,58 @@
 """Which engines to build, and how."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from calibrant.errors import SpecError
 from calibrant.record import Options
-from calibrant.targets import Precision, Runtime, parse_gpu
+from calibrant.targets import FIRST_FP8_CAPABILITY, Precision, Runtime, incompatibility, parse_gpu
+
+TacticSource = Literal["cublas", "cublas_lt", "cudnn", "edge_mask_convolutions", "jit_convolutions"]
+
+
+def _as_text(value: Any) -> Any:
+    # YAML reads 8.6 and 10.4 as numbers.
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _as_version(value: Any) -> Any:
+    if value == 10.1:
+        raise ValueError('YAML reads 10.10 as the number 10.1; put the version in quotes, as in "10.10"')
+    text = _as_text(value)
+    if not isinstance(text, str):
+        return text
+    if not (found := re.fullmatch(r"v?(\d{1,4}(?:\.\d{1,4}){0,3})(?:\.[x*]|\.post\d+)?", text.strip())):
+        raise ValueError(
+            f'"{text}" is not a version; write one to four numbers, as in "10.4" or "11.4.0.106"'
+        )
+    return ".".join(str(int(part)) for part in found[1].split("."))
+
+
+Version = Annotated[str, BeforeValidator(_as_version)]
+PluginName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]
 
 
 class Target(Options):
     """One engine. What is left out is the job's own setting."""
 
-    gpu: str
+    gpu: Annotated[str, BeforeValidator(_as_text)]
     precision: Precision | None = None
     runtime: Runtime | None = None
-    version: str | None = None
+    version: Version | None = Field(None, description="Only a worker with this version of the runtime builds")
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        # YAML reads 8.6 as a number.
-        return {"gpu": str(value)} if isinstance(value, str | int | float) else value
+        return {"gpu": value} if isinstance(value, str | int | float) else value
+
+    @field_validator("gpu")
+    @classmethod
+    def _known_gpu(cls, name: str) -> str:
+        parse_gpu(name)
+        return name.strip()
 
     @property
     def capability(self) -> int:
@@ -28,4 +60,42 @@ class Target(Options):
 
 
 class BuilderOptions(Options):
-    pass
+    """What is left out is TensorRT's own default."""
+
+    workspace_mib: int | None = Field(
+        None, ge=1, le=1 << 20, description="Scratch memory that a layer may use"
+    )
+    optimization_level: int | None = Field(None, ge=0, le=5)
+    tactic_sources: list[TacticSource] | None = Field(None, description="Exactly the sources to enable")
+    hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None = None
+    plugins: list[PluginName] = Field(
+        [], max_length=32, description="File names from a worker's CALIBRANT_PLUGINS"
+    )
+    timing_cache: bool = Field(True, description="Share kernel timings between classic builds")
+    cache_version: Version | None = Field(None, description="The TensorRT that will read calibration.cache")
+
+
+def check_targets(
+    targets: Sequence[Target], precision: Precision, runtime: Runtime | None, builder: BuilderOptions
+) -> None:
+    """Refuse what the spec alone shows to be wrong. A GPU that the runtime lacks fails later, and alone."""
+    for target in targets:
+        label = f'target "{target.gpu}" (sm{target.capability})'
+        if (target.precision or precision) == "fp8" and target.capability < FIRST_FP8_CAPABILITY:
+            raise SpecError(
+                "fp8_unsupported",
+                f"{label} has no FP8, which needs sm{FIRST_FP8_CAPABILITY} or later (RTX 40, L4, H100); "
+                "give it precision int8 or fp16",
+            )
+        if builder.hardware_compatibility == "ampere_plus" and target.capability < 80:
+            raise SpecError(
+                "invalid_target",
+                f"{label} is older than Ampere, so hardware_compatibility cannot be ampere_plus",
+            )
+        chosen = target.runtime or runtime
+        if (
+            target.version
+            and chosen
+            and (reason := incompatibility(chosen, target.capability, target.version))
+        ):
+            raise SpecError("invalid_target", f"{label}: {reason}")

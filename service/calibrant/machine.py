@@ -1,0 +1,76 @@
+"""What a worker's machine has, and so which engines it can build."""
+
+from calibrant.errors import CalibrantError
+from calibrant.record import Record
+from calibrant.targets import Runtime, build_queue, incompatibility, version_numbers
+
+
+class Gpu(Record):
+    name: str
+    capability: int
+    memory_mib: int
+    cuda_version: str  # The newest CUDA that the driver supports.
+
+
+class Machine(Record):
+    os: str
+    architecture: str
+    gpu: Gpu | None = None
+    tensorrt: str | None = None
+    tensorrt_rtx: str | None = None
+    tensorrt_error: str | None = None  # Why an installed TensorRT did not load.
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the classic TensorRT installed here can never work with this GPU."""
+        if not self.gpu:
+            return None
+        if not self.tensorrt:
+            return self.tensorrt_error
+        if self.os != "linux":
+            return "classic TensorRT builders run only on Linux"
+        return incompatibility("tensorrt", self.gpu.capability, self.tensorrt)
+
+    @property
+    def default_runtime(self) -> Runtime:
+        return "tensorrt" if self.gpu and self.tensorrt and not self.refusal else "tensorrt-rtx"
+
+    @property
+    def queues(self) -> list[str]:
+        """The build queues that this machine can serve: unpinned, and pinned to each part of its version."""
+        queues = []
+        if self.tensorrt_rtx:
+            queues += [build_queue("tensorrt-rtx", 0, pin) for pin in _pins(self.tensorrt_rtx)]
+        if self.gpu and self.tensorrt and not self.refusal:
+            queues += [build_queue("tensorrt", self.gpu.capability, pin) for pin in _pins(self.tensorrt)]
+        return queues
+
+    def queues_under(self, name: str) -> list[str]:
+        """Expand a name such as `build` or `build.tensorrt.sm75`; refuse one that cannot be served here."""
+        queues = [queue for queue in self.queues if f"{queue}.".startswith(f"{name}.")]
+        if not queues:
+            reason = self.refusal or f"it has {self.describe()}"
+            raise CalibrantError("unusable_worker", f'this machine cannot serve the queue "{name}": {reason}')
+        return queues
+
+    def check(self) -> None:
+        """Refuse an impossible pair of GPU and TensorRT, which would otherwise fail at the first build."""
+        if self.gpu and self.refusal:
+            raise CalibrantError(
+                "unusable_worker", f"this worker cannot build on its {self.gpu.name}: {self.refusal}"
+            )
+
+    def describe(self) -> str:
+        return ", ".join(
+            [
+                f"{self.gpu.name} (sm{self.gpu.capability})" if self.gpu else "no GPU",
+                f"TensorRT {self.tensorrt}" if self.tensorrt else "no usable classic TensorRT",
+                f"TensorRT-RTX {self.tensorrt_rtx}" if self.tensorrt_rtx else "no TensorRT-RTX",
+                f"{self.os} {self.architecture}",
+            ]
+        )
+
+
+def _pins(version: str) -> list[str | None]:
+    numbers = [str(number) for number in version_numbers(version)]
+    return [".".join(numbers[:length]) or None for length in range(len(numbers) + 1)]

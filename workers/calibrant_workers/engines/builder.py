@@ -1,0 +1,130 @@
+"""One strongly typed build, the same for TensorRT 10.4 to 11.x and for TensorRT-RTX.
+
+Every precision is written in the graph, so no builder flag or calibrator decides any of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calibrant.errors import CalibrantError
+from calibrant.record import Problem
+from calibrant.spec.build import BuilderOptions
+from calibrant.spec.shapes import Profile
+from calibrant_workers.engines.library import Library
+
+
+@dataclass(frozen=True)
+class Built:
+    plan: memoryview
+    timing_cache: bytes | None
+    warnings: list[Problem]
+
+
+def build_engine(
+    library: Library,
+    model: Path,
+    capability: int,
+    profiles: Sequence[Profile],
+    options: BuilderOptions,
+    timing_cache: bytes | None = None,
+) -> Built:
+    """Classic TensorRT builds for the GPU that is present; pass it `b""` to start a timing cache."""
+    trt = library.trt
+    builder = trt.Builder(library.logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, library.logger)  # It owns the weights, so it must outlive the build.
+    if not parser.parse_from_file(str(model)):
+        raise _parse_error(library, parser)
+
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Lets layer precisions be read later.
+    warnings = _apply_options(library, config, options)
+    for profile in profiles:
+        _add_profile(library, builder, network, config, profile)
+    cache = None
+    if library.runtime == "tensorrt-rtx":
+        config.num_compute_capabilities = 1
+        chosen = _member(library, trt.ComputeCapability, f"SM{capability}", "target")
+        if not config.set_compute_capability(chosen, 0):
+            raise library.failure("build_failed", f"cannot target sm{capability}")
+    elif timing_cache is not None:
+        cache = config.create_timing_cache(timing_cache)
+        if cache is None or not config.set_timing_cache(cache, False):
+            raise library.failure("timing_cache_refused", "refused the timing cache")
+
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise library.failure("build_failed", f"could not build for sm{capability}")
+    return Built(memoryview(plan), None if cache is None else bytes(cache.serialize()), warnings)
+
+
+def _parse_error(library: Library, parser: Any) -> CalibrantError:
+    faults = []
+    for index in range(min(parser.num_errors, 3)):
+        fault = parser.get_error(index)
+        node = f'node "{fault.node_name()}" ({fault.node_operator()}): ' if fault.node_name() else ""
+        faults.append(node + fault.desc().strip())
+    if not faults:
+        return library.failure("build_failed", "cannot read the model")
+    return CalibrantError("build_failed", f"{library} cannot read the model: {'; '.join(faults)[:1500]}")
+
+
+def _apply_options(library: Library, config: Any, options: BuilderOptions) -> list[Problem]:
+    trt = library.trt
+    if options.workspace_mib is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if options.tactic_sources is not None:
+        sources = {
+            _member(library, trt.TacticSource, name, "tactic source") for name in options.tactic_sources
+        }
+        if not config.set_tactic_sources(sum(1 << int(source) for source in sources)):
+            raise library.failure("unsupported_option", "refused these tactic sources")
+    if options.hardware_compatibility is None:
+        return []
+    if library.runtime == "tensorrt-rtx":
+        message = "hardware_compatibility is for classic TensorRT; a TensorRT-RTX engine is built for one GPU"
+        return [Problem(code="option_ignored", message=message)]
+    config.hardware_compatibility_level = _member(
+        library, trt.HardwareCompatibilityLevel, options.hardware_compatibility, "hardware compatibility"
+    )
+    return []
+
+
+def _member(library: Library, choices: Any, name: str, kind: str) -> Any:
+    members = choices.__members__
+    if name.upper() not in members:
+        known = ", ".join(member.lower() for member in members)
+        raise CalibrantError(
+            "unsupported_option", f'{library} has no {kind} "{name.lower()}"; it has {known}'
+        )
+    return members[name.upper()]
+
+
+def _add_profile(library: Library, builder: Any, network: Any, config: Any, profile: Profile) -> None:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    varying = [tensor for tensor in inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
+    if not varying:
+        return
+    bounds = builder.create_optimization_profile()
+    for tensor in varying:
+        span = profile.get(tensor.name)
+        if span is None:
+            what = "values, since shapes are computed from it" if tensor.is_shape_tensor else "shapes"
+            raise CalibrantError(
+                "invalid_profile", f'each profile must give input "{tensor.name}" its min, opt and max {what}'
+            )
+        try:
+            if tensor.is_shape_tensor:
+                bounds.set_shape_input(tensor.name, span.min, span.opt, span.max)
+            else:
+                bounds.set_shape(tensor.name, span.min, span.opt, span.max)
+        except RuntimeError as error:
+            raise CalibrantError(
+                "invalid_profile", f'the profile of input "{tensor.name}": {error}'
+            ) from None
+    if config.add_optimization_profile(bounds) < 0:
+        raise library.failure("invalid_profile", "refused a profile")

@@ -1,0 +1,95 @@
+"""One of NVIDIA's two runtimes, loaded, with its logger and plugins."""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from calibrant.errors import CalibrantError
+from calibrant.targets import RUNTIME_NAMES, Runtime
+
+_MODULES: dict[Runtime, str] = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+
+# TensorRT keeps the first logger that it is given for the life of the process.
+_loggers: dict[object, Any] = {}
+_registered_plugins: set[Path] = set()
+
+
+class Library:
+    """Collects what TensorRT logs from now until another Library is made."""
+
+    def __init__(self, runtime: Runtime, on_message: Callable[[], None] = lambda: None) -> None:
+        self.runtime = runtime
+        self.trt = _import(runtime)
+        self.version: str = self.trt.__version__
+        self.log: list[str] = []
+        self.errors: list[str] = []
+        self._on_message = on_message
+        if self.trt not in _loggers:
+            _loggers[self.trt] = _new_logger(self.trt)
+        self.logger = _loggers[self.trt]
+        self.logger.receive = self._receive
+
+    def __str__(self) -> str:
+        return f"{RUNTIME_NAMES[self.runtime]} {self.version}"
+
+    def failure(self, code: str, what: str) -> CalibrantError:
+        """Return an error that quotes TensorRT's own first complaints."""
+        complaints = "; ".join(list(dict.fromkeys(self.errors))[:2])[:1500]
+        return CalibrantError(code, f"{self} {what}: {complaints or 'it gave no reason'}")
+
+    def load_plugins(self, names: Sequence[str], installed: Sequence[str]) -> None:
+        """Load NVIDIA's own plugins, and those of the operator's libraries that the job names."""
+        if self.runtime == "tensorrt":
+            self.trt.init_libnvinfer_plugins(self.logger, "")
+        paths = {Path(path).name: Path(path) for path in installed}
+        for name in names:
+            if name not in paths:
+                raise CalibrantError(
+                    "plugin_unavailable",
+                    f'the plugin "{name}" is not among those that this worker lists in CALIBRANT_PLUGINS: '
+                    f"{', '.join(paths) or 'none'}",
+                )
+            if paths[name] not in _registered_plugins:
+                self._load_plugin(paths[name])
+                _registered_plugins.add(paths[name])
+
+    def _load_plugin(self, path: Path) -> None:
+        try:
+            plugin = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise CalibrantError("plugin_unavailable", f"a plugin does not load: {error}") from None
+        # A library without this entry point has registered itself on loading.
+        if hasattr(plugin, "setLoggerFinder") and not self.trt.get_plugin_registry().load_library(str(path)):
+            raise self.failure("plugin_unavailable", f'refused the plugin "{path.name}"')
+
+    def _receive(self, severity: str, message: str) -> None:
+        self._on_message()
+        if severity == "VERBOSE":
+            return
+        self.log.append(f"[{severity}] {message}")
+        if severity in ("ERROR", "INTERNAL_ERROR"):
+            self.errors.append(message)
+        if severity != "INFO":
+            # If TensorRT aborts, only what reached the supervisor is left of the log.
+            print(self.log[-1], file=sys.stderr, flush=True)
+
+
+def _import(runtime: Runtime) -> Any:
+    try:
+        return importlib.import_module(_MODULES[runtime])
+    except (ImportError, OSError) as error:
+        message = f"{RUNTIME_NAMES[runtime]} does not load on this worker: {error}"
+        raise CalibrantError("unusable_worker", message) from None
+
+
+def _new_logger(trt: Any) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        receive: Callable[[str, str], None]
+
+        def log(self, severity: Any, message: str) -> None:
+            self.receive(severity.name, message)
+
+    return Logger()

@@ -1,0 +1,84 @@
+"""From a job's targets to the distinct engines that they ask for."""
+
+from calibrant.gpu_names import parse_gpu
+from calibrant.manifest import Engine
+from calibrant.record import Problem, Record
+from calibrant.spec import JobSpec
+from calibrant.targets import RUNTIME_NAMES, Precision, Runtime, build_queue
+
+
+class EngineRequest(Record):
+    gpu: str  # As the user wrote it.
+    precision: Precision
+    runtime: Runtime
+    version: str | None = None
+    folder: str = ""
+    refusal: Problem | None = None  # Why it is not even tried.
+
+    @property
+    def capability(self) -> int:
+        return parse_gpu(self.gpu)
+
+    @property
+    def queue(self) -> str:
+        return build_queue(self.runtime, self.capability, self.version)
+
+    @property
+    def needs(self) -> str:
+        version = self.version or ("10.4" if self.capability == 70 else None)
+        library = f"{RUNTIME_NAMES[self.runtime]} {version or ''}".strip()
+        if self.runtime == "tensorrt-rtx":
+            return f"a worker with {library}"
+        return f"a worker with an sm{self.capability} GPU ({self.gpu}) and classic {library}"
+
+    def failed(self, error: Problem) -> Engine:
+        return self.engine().model_copy(update={"state": "failed", "path": None, "error": error})
+
+    def engine(self) -> Engine:
+        return Engine(
+            target=f"sm{self.capability}",
+            gpu=self.gpu,
+            state="succeeded",
+            path=f"engines/{self.folder}/model.plan",
+            precision=self.precision,
+            runtime=self.runtime,
+        )
+
+
+def request_engines(spec: JobSpec, default_runtime: Runtime) -> list[EngineRequest]:
+    """The first engine for a GPU gets the folder `sm86`; a later one adds whatever sets it apart."""
+    requests: dict[tuple[int, str, str, str], EngineRequest] = {}
+    for target in spec.targets:
+        precision = target.precision or spec.precision
+        runtime = target.runtime or spec.runtime or default_runtime
+        key = (target.capability, precision, runtime, target.version or "unpinned")
+        first = next((other for other in requests if other[0] == target.capability), key)
+        apart = [str(ours) for ours, theirs in zip(key, first, strict=True) if ours != theirs]
+        folder = "-".join([f"sm{target.capability}", *apart])
+        requests.setdefault(
+            key,
+            EngineRequest(
+                gpu=target.gpu, precision=precision, runtime=runtime, version=target.version, folder=folder
+            ),
+        )
+    return list(requests.values())
+
+
+def advice(request: EngineRequest) -> list[Problem]:
+    """Warn of engines that build but may disappoint."""
+    warnings = []
+    if request.capability == 70 and request.precision == "int8":
+        message = (
+            "a V100 has no INT8 tensor cores, so FP16 is likely as fast and is more accurate; "
+            "try the target {gpu: v100, precision: fp16}"
+        )
+        warnings.append(Problem(code="v100_int8", message=message))
+    if request.capability == 75 and request.runtime == "tensorrt-rtx":
+        unlisted = "INT8 on Turing (sm75), nor the T4" if request.precision == "int8" else "the T4"
+        if request.precision == "int8" or "t4" in request.gpu.lower():
+            message = (
+                f"NVIDIA does not list {unlisted} for TensorRT-RTX; the engine builds, "
+                "but check it on that GPU or use runtime: tensorrt"
+            )
+            warnings.append(Problem(code="rtx_turing_unlisted", message=message))
+    return warnings

@@ -1,0 +1,148 @@
+"""Build one engine for each distinct target. Each fails alone, with its log and environment."""
+
+import sys
+import time
+from typing import Any
+
+from calibrant.errors import CalibrantError, TransientError
+from calibrant.jobs.steps import CONTROL_QUEUE, Outcome, Step
+from calibrant.machine import Machine
+from calibrant.manifest import Engine
+from calibrant.record import Problem, Record, StoredFile
+from calibrant.spec.shapes import Profile
+from calibrant.targets import incompatibility
+from calibrant_workers.engines.builder import build_engine
+from calibrant_workers.engines.library import Library
+from calibrant_workers.engines.probe import this_host
+from calibrant_workers.engines.requests import EngineRequest, advice, request_engines
+from calibrant_workers.graph.profiles import resolve_profiles
+from calibrant_workers.stages.state import JobState
+from calibrant_workers.stages.task import Task
+
+
+class BuildOrder(Record):
+    request: EngineRequest
+    profiles: list[Profile]
+
+
+class BuildResult(Record):
+    engine: Engine
+    files: dict[str, StoredFile] = {}  # By the path they are published under.
+    warnings: list[Problem] = []
+
+
+def schedule(task: Task, state: JobState) -> Outcome:
+    """Fan out the builds that can succeed; `assemble` follows them, and reports the others."""
+    requests = [
+        request.model_copy(update={"refusal": _refusal(request, state)})
+        for request in request_engines(task.spec, task.settings.default_runtime)
+    ]
+    wanted = [request for request in requests if not request.refusal]
+    profiles = resolve_profiles(task.spec.profiles, state.plan.inputs, state.spans) if wanted else []
+    saved = state.save(task)
+    builds = [
+        Step(
+            stage="build",
+            queue=request.queue,
+            payload=saved | BuildOrder(request=request, profiles=profiles).model_dump(),
+            label=request.folder,
+            optional=True,
+            needs=request.needs,
+        )
+        for request in wanted
+    ]
+    payload = saved | {"requests": [request.model_dump() for request in requests]}
+    return Outcome(parallel=builds, then=Step(stage="assemble", queue=CONTROL_QUEUE, payload=payload))
+
+
+def _refusal(request: EngineRequest, state: JobState) -> Problem | None:
+    if reason := incompatibility(request.runtime, request.capability, request.version):
+        return Problem(code="unsupported_target", message=reason)
+    if state.error:
+        return Problem(code=state.error.code, message="not built, since the job failed before its builds")
+    if state.graphs[request.precision].quality.passed is False:
+        message = f"not built, since the {request.precision} model is below the quality gate"
+        return Problem(code="quality_gate", message=message)
+    return None
+
+
+def run(task: Task) -> Outcome:
+    state, order = JobState.of(task), BuildOrder.model_validate(task.payload)
+    request = order.request
+    library = Library(request.runtime, on_message=_Heartbeat(task))
+    version_field = "tensorrt" if request.runtime == "tensorrt" else "tensorrt_rtx"
+    machine = this_host().model_copy(update={version_field: library.version})
+    heading = f"building {request.folder} in {request.precision} with {library} on {_host(machine)}"
+    task.log(heading)
+    print(heading, file=sys.stderr, flush=True)
+
+    try:
+        result = _build(task, state, order, library)
+    except TransientError:
+        raise
+    except CalibrantError as error:
+        library.log.append(f"[ERROR] {error}")
+        result = BuildResult(engine=request.failed(_explain(error, request, state)))
+
+    log_path = f"logs/{request.folder}.log"
+    log = task.save("build.log", "".join(f"{line}\n" for line in [heading, *library.log]).encode())
+    details = result.engine.details | {
+        "architecture": machine.architecture,
+        "environment": machine.model_dump(exclude_none=True),
+        "profiles": order.model_dump()["profiles"],
+        "log": log_path,
+    }
+    engine = result.engine.model_copy(
+        update={"runtime_version": library.version, "os": machine.os, "details": details}
+    )
+    files = result.files | {log_path: log}
+    return Outcome(value=BuildResult(engine=engine, files=files, warnings=result.warnings).model_dump())
+
+
+def _build(task: Task, state: JobState, order: BuildOrder, library: Library) -> BuildResult:
+    request, options = order.request, task.spec.builder
+    library.load_plugins(options.plugins, task.settings.plugins)
+    model = task.fetch_model(state.graphs[request.precision].model)
+    built = build_engine(library, model, request.capability, order.profiles, options)
+    plan = task.scratch / "model.plan"
+    plan.write_bytes(built.plan)
+
+    details: dict[str, Any] = {"size": built.plan.nbytes}
+    if options.hardware_compatibility and request.runtime == "tensorrt":
+        details["hardware_compatibility"] = options.hardware_compatibility
+    if options.plugins:
+        details["plugins"] = options.plugins
+    engine = request.engine().model_copy(update={"details": details})
+    files = {str(engine.path): task.save(plan.name, plan)}
+    return BuildResult(engine=engine, files=files, warnings=[*advice(request), *built.warnings])
+
+
+def _explain(error: CalibrantError, request: EngineRequest, state: JobState) -> Problem:
+    if "FP32 GEMM" not in error.message:
+        return error.problem
+    products = state.graphs[request.precision].fp32_products
+    more = f" and {len(products) - 5} more" if len(products) > 5 else ""
+    named = ", ".join(f'"{name}"' for name in products[:5]) + more
+    instead = "another precision" if request.precision == "fp32" else "a model whose values fit FP16"
+    return Problem(
+        code="fp32_product_unsupported",
+        message=f"TensorRT-RTX refuses FP32 matrix products for sm75, and the {request.precision} graph has "
+        f"{named or f'one ({error})'}; use classic TensorRT (runtime: tensorrt) or {instead}",
+    )
+
+
+def _host(machine: Machine) -> str:
+    return f"{machine.os} {machine.architecture}, {machine.gpu.name if machine.gpu else 'no GPU'}"
+
+
+class _Heartbeat:
+    """TensorRT logs every kernel that it tries, which shows a long build to be alive."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._last = time.monotonic()
+
+    def __call__(self) -> None:
+        if time.monotonic() - self._last > 1:
+            self._last = time.monotonic()
+            self._task.progress(0.5)
