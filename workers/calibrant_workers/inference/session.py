@@ -1,0 +1,68 @@
+"""ONNX Runtime sessions that run a graph as it is written, and the same way every time."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+
+from calibrant.settings import Settings
+from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device, cuda_unavailable, thread_count
+
+# The default search picks convolution algorithms by timing them, so it can differ from run to run.
+CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "1"}
+_FATAL_ONLY = 4
+
+
+def open_session(
+    model: Path | bytes,
+    settings: Settings,
+    *,
+    threads: int | None = None,
+    expose: Sequence[str] = (),
+    stream: int | None = None,
+) -> onnxruntime.InferenceSession:
+    """Open a model on the worker's device, with Q/DQ pairs left unfused.
+
+    On the CPU the last bits of a result can depend on `threads`. `expose` names inner tensors to add to the
+    outputs, and `stream` is the handle of a CUDA stream to compute on.
+    """
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.use_deterministic_compute = True
+    options.intra_op_num_threads = threads or thread_count(settings)
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    on_gpu = choose_device(settings) == "cuda"
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if on_gpu:
+        own_stream = {"has_user_compute_stream": "1", "user_compute_stream": str(stream)} if stream else {}
+        providers.insert(0, (CUDA_PROVIDER, CUDA_OPTIONS | own_stream))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source = _with_outputs(model, expose, options, Path(scratch)) if expose else model
+        session = onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
+    if on_gpu and CUDA_PROVIDER not in session.get_providers():  # It falls back with only a log line.
+        raise cuda_unavailable("ONNX Runtime could not load its CUDA provider; check CUDA's and cuDNN's versions")
+    return session
+
+
+def _with_outputs(
+    model: Path | bytes, names: Sequence[str], options: onnxruntime.SessionOptions, scratch: Path
+) -> Path | bytes:
+    """Protobuf merges concatenated messages, so outputs can be added without parsing the weights."""
+    outputs = [onnx.ValueInfoProto(name=name) for name in names]
+    addition: bytes = onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
+    if isinstance(model, bytes):
+        return model + addition
+    if model.with_name(f"{model.name}.data").exists():
+        folder_option = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder_option, str(model.parent))
+        return model.read_bytes() + addition
+    copy = shutil.copyfile(model, scratch / model.name)  # A session would hold on to bytes.
+    with copy.open("ab") as file:
+        file.write(addition)
+    return copy

@@ -1,0 +1,56 @@
+"""Entropy calibration: the cut at which 128 levels lose the least information about |x|.
+
+Take 2,048 linear bins and give bin 0 the count of bin 1. For each cut from 128 up, P is the bins before the
+cut with all the rest added to the last. Q is those bins without that addition, pooled into 128 groups, each
+spread evenly over its occupied bins. The cut with the lowest KL(P, Q) wins, and the largest on a tie.
+"""
+
+import numpy as np
+
+from calibrant_workers.stats.bins import Floats
+from calibrant_workers.stats.histogram import Magnitudes
+
+LINEAR_BINS = 2048
+_LEVELS = 128
+_TIE = 1e-11  # Above the rounding error of the running sums.
+_CUTS = np.arange(_LEVELS, LINEAR_BINS + 1)
+_GROUP_EDGES = -(-_CUTS[:, None] * np.arange(_LEVELS + 1) // _LEVELS)
+
+
+def entropy_amax(values: Magnitudes) -> float:
+    divergences = _divergences(_linear_histogram(values))
+    best = np.flatnonzero(divergences <= divergences.min() + _TIE)[-1]
+    return float(values.peak * _CUTS[best] / LINEAR_BINS)
+
+
+def _linear_histogram(values: Magnitudes) -> Floats:
+    """Spread each bin's count over its width, in whole values: fractions would fill a sparse tail's gaps."""
+    edges = np.linspace(0, values.peak, LINEAR_BINS + 1)
+    totals = values.counts.cumsum()
+    corners = np.column_stack([values.low, values.high]).ravel()
+    heights = np.column_stack([totals - values.counts, totals]).ravel()
+    below = np.minimum(np.interp(edges, corners, heights).round(), totals[-1] - 1)  # The peak is in the last.
+    below[0], below[-1] = 0, totals[-1]
+    return np.diff(below)
+
+
+def _divergences(histogram: Floats) -> Floats:
+    """Return KL(P, Q) for every cut at once, from running sums."""
+    histogram[0] = histogram[1]
+    mass, occupied, own_log = (
+        np.concatenate([[0.0], column.cumsum()])
+        for column in (histogram, histogram > 0, histogram * _log(histogram))
+    )
+    group_mass = np.diff(mass[_GROUP_EDGES])
+    group_log = _log(group_mass / np.maximum(np.diff(occupied[_GROUP_EDGES]), 1))
+    total, kept, last = mass[-1], mass[_CUTS], histogram[_CUTS - 1]
+    clipped = total - kept
+    p_log_p = own_log[_CUTS - 1] + (last + clipped) * _log(last + clipped)
+    p_log_q = (group_mass * group_log).sum(axis=1) + clipped * group_log[:, -1]
+    divergences = (p_log_p - p_log_q) / total + _log(kept) - np.log(total)
+    return np.where(last > 0, divergences, np.inf)  # Otherwise P has mass where Q has none.
+
+
+def _log(counts: Floats) -> Floats:
+    """Counts are 0 or at least 1, and 0 log 0 is 0."""
+    return np.log(np.maximum(counts, 1.0))

@@ -1,0 +1,53 @@
+"""Adding statistics up. Counts are integers, so the order and the grouping cannot change the sum."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from calibrant_workers.stats.bins import BIN_COUNT
+from calibrant_workers.stats.histogram import Statistics, TensorStats
+
+_PARTS_HELD = 8
+
+
+def merge_tensor(parts: Sequence[TensorStats]) -> TensorStats:
+    if len(parts) == 1:
+        return parts[0]
+    dense = np.zeros(BIN_COUNT, np.int64)
+    for part in parts:
+        np.add.at(dense, part.bins, part.counts)
+    bins = np.flatnonzero(dense != 0)
+    return TensorStats(
+        bins=bins.astype(np.int32),
+        counts=dense[bins],
+        min=min((part.min for part in parts if part.min is not None), default=None),
+        max=max((part.max for part in parts if part.max is not None), default=None),
+        nan=sum(part.nan for part in parts),
+        posinf=sum(part.posinf for part in parts),
+        neginf=sum(part.neginf for part in parts),
+    )
+
+
+class RunningSum:
+    """The sum of any number of statistics of the same tensors, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._parts: list[Statistics] = []
+
+    def add(self, part: Statistics) -> None:
+        if self._parts and part.keys() != self._parts[0].keys():
+            raise ValueError("statistics of different tensors cannot be merged")
+        self._parts.append(part)
+        if len(self._parts) >= _PARTS_HELD:
+            self._parts = [self.total()]
+
+    def total(self) -> Statistics:
+        names = self._parts[0] if self._parts else {}
+        return {name: merge_tensor([part[name] for part in self._parts]) for name in names}
+
+
+def merge_statistics(parts: Iterable[Statistics]) -> Statistics:
+    running = RunningSum()
+    for part in parts:
+        running.add(part)
+    return running.total()

@@ -1,0 +1,94 @@
+"""The stored form of statistics.
+
+    "CALSTATS", a format number (uint32), then one zlib stream, whose checksum guards all of:
+        the length of the header (uint32), and the header in JSON;
+        for every occupied bin, tensor after tensor: its distance from the bin before, then its count.
+
+Each of those two columns is stored as byte planes, least significant first, which compress well.
+"""
+
+import json
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+
+from calibrant.errors import CalibrantError
+from calibrant_workers.stats.bins import Counts
+from calibrant_workers.stats.histogram import Statistics, TensorStats
+
+STATISTICS_FORMAT = 1
+_MAGIC = b"CALSTATS"
+_NUMBER = struct.Struct("<I")
+_SCALARS = ("min", "max", "nan", "posinf", "neginf")
+
+
+def dump_statistics(statistics: Statistics, notes: dict[str, Any] | None = None) -> bytes:
+    """Equal statistics give equal bytes. `notes` is any JSON that should travel with them."""
+    tensors = sorted(statistics.items())
+    nothing = [np.empty(0, np.int64)]
+    steps = _to_planes(np.concatenate(nothing + [np.diff(stats.bins, prepend=0) for _, stats in tensors]))
+    counts = _to_planes(np.concatenate(nothing + [stats.counts for _, stats in tensors]))
+    header = {
+        "tensors": [
+            {"name": name, "bins": len(stats.bins)} | {key: getattr(stats, key) for key in _SCALARS}
+            for name, stats in tensors
+        ],
+        "planes": [len(steps), len(counts)],
+        "notes": notes or {},
+    }
+    text = json.dumps(header, allow_nan=False, separators=(",", ":")).encode()
+    packer = zlib.compressobj(level=1, strategy=zlib.Z_RLE)
+    body = [packer.compress(part) for part in (_NUMBER.pack(len(text)), text, *steps, *counts)]
+    return b"".join([_MAGIC, _NUMBER.pack(STATISTICS_FORMAT), *body, packer.flush()])
+
+
+def load_statistics(content: bytes) -> Statistics:
+    return load_record(content)[0]
+
+
+def load_record(content: bytes) -> tuple[Statistics, dict[str, Any]]:
+    """Return the statistics and the notes that were stored with them."""
+    body = _unpack(content)
+    start = _NUMBER.size + _NUMBER.unpack_from(body)[0]
+    header = json.loads(body[_NUMBER.size : start])
+    step_planes, count_planes = header["planes"]
+    planes = np.frombuffer(body, np.uint8, offset=start).reshape(step_planes + count_planes, -1)
+    steps, counts = _from_planes(planes[:step_planes]), _from_planes(planes[step_planes:])
+    statistics, end = {}, 0
+    for entry in header["tensors"]:
+        span = slice(end, end := end + entry["bins"])
+        scalars = {key: entry[key] for key in _SCALARS}
+        statistics[entry["name"]] = TensorStats(steps[span].cumsum(dtype=np.int32), counts[span], **scalars)
+    return statistics, header["notes"]
+
+
+def _unpack(content: bytes) -> bytes:
+    start = len(_MAGIC) + _NUMBER.size
+    if not content.startswith(_MAGIC) or len(content) < start:
+        raise CalibrantError("corrupt_object", "this is not a statistics record")
+    (version,) = _NUMBER.unpack_from(content, len(_MAGIC))
+    if version > STATISTICS_FORMAT:
+        raise CalibrantError(
+            "unknown_format",
+            f"a statistics record has format {version} but this release reads up to {STATISTICS_FORMAT}; "
+            "upgrade Calibrant on every worker",
+        )
+    try:
+        return zlib.decompress(content[start:])
+    except zlib.error as error:
+        raise CalibrantError("corrupt_object", f"a statistics record is damaged ({error})") from error
+
+
+def _to_planes(column: Counts) -> list[bytes]:
+    width = max(1, (int(column.max(initial=0)).bit_length() + 7) // 8)
+    return [(column >> 8 * plane).astype(np.uint8).tobytes() for plane in range(width)]
+
+
+def _from_planes(planes: np.ndarray[Any, np.dtype[np.uint8]]) -> Counts:
+    column: Counts = planes[-1].astype(np.int64)
+    for plane in planes[-2::-1]:
+        column <<= 8
+        column |= plane
+    return column
