@@ -31,7 +31,13 @@ class Editor:
         return value
 
     def node(
-        self, op_type: str, inputs: Sequence[ir.Value | None], name: str, *, before: ir.Node, **attributes: Any
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        name: str,
+        *,
+        before: ir.Node,
+        **attributes: Any,
     ) -> ir.Value:
         """Insert a node with one output, and return that output."""
         node = ir.node(op_type, inputs, attributes, name=self.unique(f"{name}/{op_type}"))

@@ -8,7 +8,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 _NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|\S+\.(?:cc|h|cpp):\d+:? (?:.*?\)(?: const)? |\w+: )?"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:"
+    r"|\S+\.(?:cc|h|cpp):\d+:? (?:.*?\)(?: const)? |\w+: )?"
 )
 
 
@@ -24,7 +25,9 @@ def load_once(model: Path | bytes) -> Any:
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.disable_prepacking", "1")
     try:
-        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+        return onnxruntime.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"], enable_fallback=0
+        )
     except Exception as error:
         raise RuntimeRefusalError(first_line(error)) from error
 

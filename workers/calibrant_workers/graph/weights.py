@@ -99,6 +99,6 @@ def _inside_folder(location: str) -> str:
 def _outside_folder(location: str) -> CalibrantError:
     return CalibrantError(
         "unsafe_path",
-        f'the model\'s external data "{location}" is outside the model\'s folder; '
+        f"the model's external data \"{location}\" is outside the model's folder; "
         "save the model again with its weights beside it",
     )

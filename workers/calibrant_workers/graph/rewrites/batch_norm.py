@@ -42,7 +42,9 @@ def _fold_next(conv: ir.Node, editor: Editor) -> bool:
     conv.resize_inputs(3)
     if (scale != 1).any():
         conv.replace_input_with(1, editor.constant(f"{weight.name}_folded", scaled))
-    conv.replace_input_with(2, editor.constant(f"{conv.name}_bias", (bias * scale + shift).astype(np.float32)))
+    conv.replace_input_with(
+        2, editor.constant(f"{conv.name}_bias", (bias * scale + shift).astype(np.float32))
+    )
     replace_node(follower, conv.outputs[0])
     return True
 

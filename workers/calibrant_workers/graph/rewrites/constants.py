@@ -57,7 +57,9 @@ def _fold_lazily(node: ir.Node) -> None:
     elif is_op(node, "Transpose") and dtype in FLOAT_TYPES:
         axes = list(node.attributes.get_ints("perm") or reversed(range(len(tensor.shape))))
         shape = ir.Shape([tensor.shape[axis] for axis in axes])
-        _install(output, ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().transpose(axes).copy()), dtype, shape))
+        _install(
+            output, ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().transpose(axes).copy()), dtype, shape)
+        )
     elif is_op(node, "Cast") and {tensor.dtype, dtype} <= FLOAT_TYPES:
 
         def cast() -> ir.TensorProtocol:
@@ -83,9 +85,7 @@ def _next_group(graph: ir.Graph) -> list[ir.Node]:
 
 def _fold_together(model: ir.Model, group: list[ir.Node]) -> bool:
     members = set(group)
-    results = [
-        value for node in group for value in node.outputs if not members.issuperset(value.consumers())
-    ]
+    results = [value for node in group for value in node.outputs if not members.issuperset(value.consumers())]
     constants = {value: None for node in group for value in node.inputs if value and value.const_value}
     view = ir.GraphView(
         [], results, nodes=group, initializers=list(constants), opset_imports=model.opset_imports, name="fold"

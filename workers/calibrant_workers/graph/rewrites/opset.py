@@ -15,13 +15,19 @@ def convert_opset(model: ir.Model) -> None:
     if opset_of(model) < MIN_OPSET:
         try:
             _convert(model, MIN_OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        except (
+            RuntimeError,
+            onnx.version_converter.ConvertError,
+            onnx.shape_inference.InferenceError,
+        ) as error:
             raise CalibrantError(
                 "opset_conversion",
                 f"the model cannot be converted from opset {opset_of(model)} to {MIN_OPSET}: "
                 f"{first_line(error)}; export it again at opset 17 or later",
             ) from error
-    model.ir_version = max(onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset_of(model))]), 9)
+    model.ir_version = max(
+        onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset_of(model))]), 9
+    )
 
 
 def opset_of(model: ir.Model) -> int:
@@ -29,7 +35,9 @@ def opset_of(model: ir.Model) -> int:
 
 
 def _convert(model: ir.Model, opset: int) -> None:
-    converted = ir.serde.deserialize_model(onnx.version_converter.convert_version(outline(model), opset)).graph
+    converted = ir.serde.deserialize_model(
+        onnx.version_converter.convert_version(outline(model), opset)
+    ).graph
     for value in list(converted.inputs):
         if (weight := model.graph.initializers.get(value.name or "")) is not None:
             converted.inputs.remove(value)

@@ -15,7 +15,9 @@ def forget_shapes(model: ir.Model) -> None:
                 value.shape = None
     for value in all_values(model):
         if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
-            value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
+            value.shape = ir.Shape(
+                [None if isinstance(size, int) and size < 0 else size for size in value.shape]
+            )
 
 
 def infer_shapes(model: ir.Model) -> None:

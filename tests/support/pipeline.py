@@ -1,0 +1,101 @@
+"""Run a job's real stages in the test's own process, in the order that the ledger would."""
+
+import importlib
+import json
+import shutil
+import uuid
+from pathlib import Path
+
+import pytest
+
+from calibrant.errors import CalibrantError
+from calibrant.jobs.steps import CONTROL_QUEUE, Step, StepResult
+from calibrant.manifest import Manifest
+from calibrant.settings import Settings
+from calibrant.spec import JobSpec
+from calibrant.store.folder import FolderStore
+from calibrant_workers.file_cache import FileCache
+from calibrant_workers.stages.task import Task
+from tests.support.models import write_model
+
+
+def run_job(tmp_path, **spec):
+    """Return the manifest and the folder of published files; raise the error of a stage that fails the job.
+
+    Paths may be Path objects, and `model` a ModelProto. Jobs with the same `tmp_path` share a store.
+    """
+    job = InProcessJob(tmp_path, **spec)
+    job.run()
+    folder = job.root / "store" / "jobs" / job.id
+    return Manifest.model_validate_json((folder / "manifest.json").read_bytes()), folder
+
+
+def refusal(tmp_path, **spec):
+    """Return the error with which planning refuses a job."""
+    job = InProcessJob(tmp_path, **spec)
+    with pytest.raises(CalibrantError) as raised:
+        job.run_step(job.step)
+    return raised.value
+
+
+def read_ranges(folder):
+    return json.loads((folder / "ranges.json").read_text())["tensors"]
+
+
+class InProcessJob:
+    def __init__(self, root, settings=None, **spec):
+        self.root, self.id = root, uuid.uuid4().hex[:12]
+        if not isinstance(spec["model"], str | Path):
+            spec["model"] = write_model(spec["model"], root / "models" / self.id / "model.onnx")
+        self.spec = JobSpec.model_validate(json.loads(json.dumps(spec, default=str)))
+        self.settings = settings or Settings(
+            home=root / "home", store_url=str(root / "store"), allow_local_paths=True, threads=1
+        )
+        self.store = FolderStore(root / "store")
+        self.step = Step(stage="plan", queue=CONTROL_QUEUE)
+        self.results = []
+        self.stages = []
+        self.log = []
+
+    def run(self, until=None):
+        """Run to the end, or stop before the stage `until` and return the task that it would be given."""
+        while self.step and self.step.stage != until:
+            outcome = self.run_step(self.step, self.results)
+            self.results = [self._run_parallel(step) for step in outcome.parallel]
+            self.step = outcome.then
+        return self.task(self.step, self.results) if self.step else None
+
+    def run_step(self, step, inputs=()):
+        task = self.task(step, inputs)
+        try:
+            return importlib.import_module(f"calibrant_workers.stages.{step.stage}").run(task)
+        finally:
+            shutil.rmtree(task.scratch)
+
+    def task(self, step, inputs=()):
+        self.stages.append(step.stage)
+        name = f"{step.stage}-{len(self.stages)}"
+        scratch = self.root / "scratch" / self.id / name
+        scratch.mkdir(parents=True)
+        return Task(
+            job=self.id,
+            id=name,
+            attempt=1,
+            spec=self.spec,
+            payload=json.loads(json.dumps(step.payload)),
+            inputs=list(inputs),
+            settings=self.settings,
+            store=self.store,
+            scratch=scratch,
+            cache=FileCache(self.root / "cache"),
+            progress=lambda share: None,
+            log=self.log.append,
+        )
+
+    def _run_parallel(self, step):
+        try:
+            return StepResult(value=json.loads(json.dumps(self.run_step(step).value)))
+        except CalibrantError as error:
+            if not step.optional:
+                raise
+            return StepResult(error=error.problem)

@@ -1,0 +1,1 @@
+"""What is settled about a job before any GPU time is spent."""

@@ -1,0 +1,57 @@
+"""Fetching the user's model, with its external weights, at one pinned version."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from calibrant import uris
+from calibrant.errors import CalibrantError
+from calibrant.paths import side_file_path
+from calibrant.store.sources import SourceFile, Sources
+from calibrant_workers.graph.files import load_model
+from calibrant_workers.graph.weights import files_beside, missing_weights
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    model: ir.Model
+    provenance: dict[str, Any]
+
+
+@contextmanager
+def open_model(
+    sources: Sources, uri: str, model_files: dict[str, str], scratch: Path
+) -> Iterator[SourceModel]:
+    """Leaving the context raises `source_changed` if a file was replaced while it was being read."""
+    main = sources.pin(uri)
+    named = {side_file_path(location): where for location, where in model_files.items()}
+    described: list[dict[str, Any]] = []
+    with ExitStack() as stack:
+
+        def borrow(source: SourceFile) -> Path:
+            path = stack.enter_context(sources.local_copy(source, scratch))
+            described.append({"uri": source.uri, "size": source.size, "sha256": source.sha256 or _hash(path)})
+            return path
+
+        def locate(location: str) -> Path:
+            if location in named:
+                return borrow(sources.pin(named[location]))
+            if uris.is_local(main.uri):
+                files_beside(Path(main.uri))(location)
+            try:
+                return borrow(sources.beside(main, location))
+            except CalibrantError as error:
+                raise missing_weights(location) if error.code == "not_found" else error from None
+
+        model = load_model(borrow(main), name=main.name, locate=locate)
+        yield SourceModel(model, described[0] | {"external_data": described[1:]})
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,60 @@
+"""A batch, and gathering usable samples into batches."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from calibrant_workers.shards.column import Array
+
+
+@dataclass(frozen=True)
+class Batch:
+    arrays: dict[str, Array]  # By input name: contiguous, and of the model's own types.
+    samples: int
+    labels: Array | None = None  # One for each real sample.
+    filler: int = 0  # Copies of the first row that complete a fixed batch, after the real rows.
+    batched: frozenset[str] = field(default_factory=frozenset)  # The inputs with a row for each sample.
+
+    def filled_to(self, size: int) -> Self:
+        order = [*range(self.samples), *[0] * (size - self.samples)]
+        return replace(self, arrays=self._taking(order), filler=size - self.samples)
+
+    def filler_only(self) -> Self:
+        """Return a whole batch of filler: what it adds to any count, in proportion, is what filler added."""
+        size = self.samples + self.filler
+        return replace(self, arrays=self._taking([0] * size), samples=0, labels=None, filler=size)
+
+    def without(self, rows: set[int]) -> Self:
+        kept = [row for row in range(self.samples) if row not in rows]
+        labels = None if self.labels is None else self.labels[kept]
+        return replace(self, arrays=self._taking(kept), samples=len(kept), labels=labels)
+
+    def can_join(self, other: "Batch") -> bool:
+        return (
+            bool(self.batched)
+            and self.batched == other.batched
+            and all(
+                array.shape[1:] == other.arrays[name].shape[1:]
+                if name in self.batched
+                else np.array_equal(array, other.arrays[name])
+                for name, array in self.arrays.items()
+            )
+        )
+
+    def _taking(self, rows: list[int]) -> dict[str, Array]:
+        return {name: array[rows] if name in self.batched else array for name, array in self.arrays.items()}
+
+
+def join(pieces: list[Batch]) -> Batch:
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    joined = {name: np.concatenate([piece.arrays[name] for piece in pieces]) for name in first.batched}
+    labels = [piece.labels for piece in pieces if piece.labels is not None]
+    return replace(
+        first,
+        arrays=first.arrays | joined,
+        samples=sum(piece.samples for piece in pieces),
+        labels=np.concatenate(labels) if len(labels) == len(pieces) else None,
+    )

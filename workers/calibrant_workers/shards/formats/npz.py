@@ -1,0 +1,95 @@
+"""NumPy's .npz. An uncompressed array is read straight into its batch, and its checksum kept on the way."""
+
+import shutil
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from calibrant_workers.open_file import OpenFile
+from calibrant_workers.shards.column import Array, Column, Part
+from calibrant_workers.shards.formats import npy
+from calibrant_workers.shards.limits import MAX_UNPACKED_BYTES, check_size
+
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_PIECE_BYTES = 1 << 20
+
+
+def read_npz(path: Path) -> Iterator[Part]:
+    source = OpenFile(path)
+    with zipfile.ZipFile(path) as archive, ExitStack() as stack:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        packed = sum(member.file_size for member in members if member.compress_type != zipfile.ZIP_STORED)
+        check_size("unpacked, it", packed, MAX_UNPACKED_BYTES)
+        yield {
+            member.filename.removesuffix(".npy"): _column(
+                source, member, stack.enter_context(archive.open(member)), stack
+            )
+            for member in members
+        }
+
+
+def _column(source: OpenFile, member: zipfile.ZipInfo, stream: IO[bytes], stack: ExitStack) -> Column:
+    header = npy.read_header(stream, member.file_size)
+    if header.dtype.hasobject:
+        return npy.pickled(header)
+    if header.fortran_order:
+        return _unpacked_on_demand(stream, header, stack)
+    if member.compress_type == zipfile.ZIP_STORED:
+        return Column(header.shape, header.dtype, _StoredArray(source, member, header).fill)
+
+    def inflate(out: Array, first: int) -> None:
+        stream.seek(header.size + first * header.dtype.itemsize)
+        target = out.reshape(-1).view(np.uint8).data
+        for start in range(0, len(target), _PIECE_BYTES):
+            piece = target[start : start + _PIECE_BYTES]
+            piece[:] = stream.read(len(piece))
+
+    return Column(header.shape, header.dtype, inflate)
+
+
+def _unpacked_on_demand(stream: IO[bytes], header: npy.Header, stack: ExitStack) -> Column:
+    unpacked: list[Column] = []
+
+    def fill(out: Array, first: int) -> None:
+        if not unpacked:
+            file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(stream, file)
+            file.flush()
+            unpacked.append(npy.mapped(file, header, 0))
+        unpacked[0].fill(out, first)
+
+    return Column(header.shape, header.dtype, fill)
+
+
+class _StoredArray:
+    def __init__(self, source: OpenFile, member: zipfile.ZipInfo, header: npy.Header) -> None:
+        self._source, self._member, self._header = source, member, header
+        lengths = _LOCAL_HEADER.unpack(self._bytes(member.header_offset, _LOCAL_HEADER.size))
+        self._start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        self._checked = header.size
+        self._checksum = zlib_ng.crc32(self._bytes(self._start, header.size))
+
+    def fill(self, out: Array, first: int) -> None:
+        offset = self._header.size + first * self._header.dtype.itemsize
+        content = out.reshape(-1).view(np.uint8)
+        # Piece by piece, so that the checksum finds each still in the processor's cache.
+        for start in range(0, len(content), _PIECE_BYTES):
+            piece = content[start : start + _PIECE_BYTES]
+            self._source.read_into(piece, self._start + offset + start)
+            if offset + start == self._checked:
+                self._checksum = zlib_ng.crc32(piece.data, self._checksum)
+                self._checked += len(piece)
+        if self._checked == self._member.file_size and self._checksum != self._member.CRC:
+            raise zipfile.BadZipFile(f'the checksum of "{self._member.filename}" is wrong')
+
+    def _bytes(self, offset: int, size: int) -> bytes:
+        content = np.empty(size, np.uint8)
+        self._source.read_into(content, offset)
+        return content.tobytes()

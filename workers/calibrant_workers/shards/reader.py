@@ -1,0 +1,210 @@
+"""Streaming a shard as batches that the model can take."""
+
+import errno
+import math
+import struct
+import tarfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from calibrant.errors import CalibrantError
+from calibrant.spec.data import DataOptions
+from calibrant_workers.shards import values
+from calibrant_workers.shards.batch import Batch, join
+from calibrant_workers.shards.column import Allocate, Array, Column, DamagedSample, Part
+from calibrant_workers.shards.errors import MisfitError, UnreadableShard
+from calibrant_workers.shards.fitting import Layout, Samples
+from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
+from calibrant_workers.shards.matching import find_labels, is_unnamed, match_inputs
+from calibrant_workers.shards.opening import read_parts
+from calibrant_workers.signature import ShapeSpan, TensorSpec, join_spans
+
+__all__ = ["Batch", "ShardReader", "ShardStream", "UnreadableShard"]
+
+# A default batch holds about this many values: four ImageNet pictures, or 2,048 tokens.
+_BATCH_VALUES = 2**20
+_VALUES_PER_TOKEN = 2**9
+_MAX_DEFAULT_BATCH = 64
+# The largest batch that a default profile allows, however many samples a shard holds.
+_MAX_PROFILE_BATCH = 32
+
+_DAMAGE = (
+    *(
+        EOFError,
+        NotImplementedError,
+        OSError,
+        OverflowError,
+        RuntimeError,
+        SyntaxError,
+        TypeError,
+        ValueError,
+    ),
+    *(struct.error, tarfile.TarError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
+_WORKER_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+
+
+class ShardReader:
+    """`batch_scale` multiplies the default batch size, for a device with memory to spare."""
+
+    def __init__(self, inputs: list[TensorSpec], spec: DataOptions, *, batch_scale: int = 1) -> None:
+        if not inputs:
+            raise CalibrantError("data_mismatch", "the model has no inputs, so it takes no data")
+        self.inputs = {tensor.name: tensor for tensor in inputs}
+        self.spec = spec
+        self.layout = Layout(inputs)
+        self._batch_scale = batch_scale
+
+    def read(
+        self, path: Path, name: str, batch_size: int | None = None, allocate: Allocate = np.empty
+    ) -> "ShardStream":
+        """`allocate` makes the arrays that the file is read into. A model's fixed batch size always wins."""
+        return ShardStream(self, path, name, batch_size, allocate)
+
+    def default_batch_size(self, rows: Part) -> int:
+        kinds = {name: np.dtype(self.inputs[name].dtype) for name in rows}
+        # An index into an embedding stands for a whole vector; a mask beside it adds nothing.
+        size = max(
+            math.prod(column.shape[1:]) * (_VALUES_PER_TOKEN if kinds[name].name in ("int32", "int64") else 1)
+            for name, column in rows.items()
+        )
+        fitting = min(
+            max(_BATCH_VALUES * self._batch_scale // max(size, 1), 1), _MAX_DEFAULT_BATCH * self._batch_scale
+        )
+        return 1 << (fitting.bit_length() - 1)
+
+
+class ShardStream:
+    """Iterate once. The attributes describe what has been read so far."""
+
+    def __init__(
+        self, reader: ShardReader, path: Path, name: str, batch_size: int | None, allocate: Allocate
+    ) -> None:
+        self._reader, self._path, self._name, self._allocate = reader, path, name, allocate
+        self._chosen_size = reader.layout.fixed_batch or batch_size or reader.spec.batch_size
+        self._seen = 0
+        self.batch_size = self._chosen_size or 1
+        self.left_out: list[tuple[int, str]] = []
+        self.spans: dict[str, ShapeSpan] = {}
+        self.renamed: dict[str, str] = {}  # Inputs that were read from an array of another name.
+
+    def __iter__(self) -> Generator[Batch]:
+        try:
+            for batch in self._batches():
+                size = self._reader.layout.fixed_batch
+                yield batch.filled_to(size) if size and batch.batched and batch.samples < size else batch
+        except MisfitError as error:
+            raise CalibrantError(error.code, f"shard {self._name}: {error}") from None
+        except _DAMAGE as error:
+            if isinstance(error, OSError) and error.errno in _WORKER_FAULTS:
+                raise
+            cause = (error.strerror if isinstance(error, OSError) else None) or str(error) or "it is damaged"
+            raise UnreadableShard(self._name, f"it cannot be read: {cause[:300]}") from error
+
+    def _batches(self) -> Iterator[Batch]:
+        """Batch usable samples only, so that a shard gives the same batches with and without its bad ones."""
+        pending: list[Batch] = []
+        for samples in self._samples():
+            shared = {name: self._read(name, column, np.empty) for name, column in samples.shared.items()}
+            labels = self._labels(samples)
+            size = samples.count
+            if samples.rows:
+                size = self._chosen_size or self._reader.default_batch_size(samples.rows)
+            start = 0
+            while start < samples.count:
+                room = size - sum(piece.samples for piece in pending)
+                stop = min(start + (room if room > 0 and samples.rows else size), samples.count)
+                piece = self._piece(samples, start, stop, shared, labels)
+                start = stop
+                if not piece.samples:
+                    continue
+                self._note_shapes(piece, samples.count)
+                if pending and not pending[0].can_join(piece):
+                    yield join(pending)
+                    pending = []
+                self.batch_size = size
+                pending.append(piece)
+                if sum(piece.samples for piece in pending) >= size:
+                    yield join(pending)
+                    pending = []
+            self._seen += samples.count
+        if pending:
+            yield join(pending)
+
+    def _samples(self) -> Iterator[Samples]:
+        reader = self._reader
+        for part in read_parts(self._path, self._name):
+            if isinstance(part, DamagedSample):
+                self.left_out.append((self._seen, part.reason))
+                self._seen += 1
+                continue
+            if len(part) == 1:  # Such as a pickled dictionary of all the inputs.
+                values.check_type(next(iter(reader.inputs)), next(iter(part.values())).dtype)
+            keys = match_inputs(part, list(reader.inputs.values()), reader.spec.label_key)
+            self.renamed |= {name: key for name, key in keys.items() if key != name and not is_unnamed(key)}
+            for name, key in keys.items():
+                values.check_type(name, part[key].dtype)
+            labels = find_labels(part, keys.values(), reader.spec.label_key)
+            yield from reader.layout.samples({name: part[key] for name, key in keys.items()}, labels)
+
+    def _piece(
+        self, samples: Samples, start: int, stop: int, shared: dict[str, Array], labels: Array | None
+    ) -> Batch:
+        rows = {
+            name: self._read(name, column.rows(start, stop), self._allocate)
+            for name, column in samples.rows.items()
+        }
+        faults: dict[int, str] = {}
+        for name, array in (shared | rows).items():
+            found = values.non_finite_rows(
+                array if name in rows else array[np.newaxis], has_siblings=len(self._reader.inputs) > 1
+            )
+            if found and name not in rows:
+                found = dict.fromkeys(range(stop - start), found[0])
+            faults |= {row: f'input "{name}" holds {what}' for row, what in found.items()}
+        self.left_out += [(self._seen + start + row, faults[row]) for row in sorted(faults)]
+        arrays = {name: rows[name] if name in rows else shared[name] for name in self._reader.inputs}
+        piece = Batch(
+            arrays, stop - start, None if labels is None else labels[start:stop], 0, frozenset(rows)
+        )
+        return piece.without(set(faults)) if faults else piece
+
+    def _read(self, name: str, column: Column, allocate: Allocate) -> Array:
+        wanted = np.dtype(self._reader.inputs[name].dtype)
+        check_size(
+            f'one batch of input "{name}"', math.prod(column.shape) * column.dtype.itemsize, MAX_HELD_BYTES
+        )
+        return values.convert(name, column.read(allocate if column.dtype == wanted else np.empty), wanted)
+
+    def _labels(self, samples: Samples) -> Array | None:
+        column, key = samples.labels, self._reader.spec.label_key
+        if column is None:
+            return None
+        if column.dtype.kind in "biuf" and math.prod(column.shape) == samples.count:
+            labels = column.read().reshape(-1)
+            if np.isfinite(labels).all() and (labels == np.trunc(labels)).all():
+                return labels.astype(np.int64)
+        if key:
+            raise MisfitError(
+                f'labels "{key}" are {column.dtype.name} {list(column.shape)}, '
+                f"not one whole class number for each of {samples.count} samples"
+            )
+        return None
+
+    def _note_shapes(self, piece: Batch, count: int) -> None:
+        """The batch axis spans from 1 to the shard's own size, whatever batches it is read in."""
+        fixed, spec = self._reader.layout.fixed_batch, self._reader.spec
+        most = fixed or spec.batch_size or min(self._seen + count, _MAX_PROFILE_BATCH)
+        spans = {}
+        for name, array in piece.arrays.items():
+            sizes = array.reshape(-1).tolist() if self._reader.inputs[name].is_shape else list(array.shape)
+            if name in piece.batched:
+                spans[name] = ShapeSpan(min=[fixed or 1, *sizes[1:]], max=[most, *sizes[1:]])
+            else:
+                spans[name] = ShapeSpan(min=sizes, max=sizes)
+        self.spans = join_spans([self.spans, spans])
