@@ -1,6 +1,6 @@
 """Run by a starting worker, as a short-lived process: which device can it really calibrate on?
 
-Prints one JSON object. `device` is "cpu" or "cuda"; `reason` says why it is not CUDA. If the settings insist on
+Prints one JSON object. `device` is "cpu" or "cuda"; `reason` says why it is not CUDA. If the settings ask for
 CUDA and it does not work, the object holds `error` instead and the exit status is 1.
 """
 

@@ -1,4 +1,4 @@
-"""Histograms that stay on the GPU until they are asked for. Every call needs the CUDA context to be current."""
+"""Histograms that stay on the GPU until asked for. Every call needs the CUDA context to be current."""
 
 import struct
 from collections.abc import Sequence

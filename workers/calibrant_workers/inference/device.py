@@ -35,7 +35,9 @@ def cuda_unavailable(reason: str) -> CalibrantError:
 def cuda_obstacle() -> str | None:
     """Return why this process cannot use CUDA, or None if nothing stands in the way."""
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-        return "this ONNX Runtime is built for the CPU alone; install calibrant[gpu] in place of calibrant[cpu]"
+        return (
+            "this ONNX Runtime is built for the CPU alone; install calibrant[gpu] in place of calibrant[cpu]"
+        )
     try:
         import pycuda.driver as cuda
     except ImportError as error:

@@ -15,5 +15,10 @@ MAX_SEGMENTS = 160  # They are passed as the kernel's arguments, which have 4 Ki
 @cache
 def build_kernels(capability: int) -> bytes:
     source = files(__package__).joinpath("binning.cu").read_text()
-    constants = {"THREADS": THREADS, "BLOCKS_PER_SM": BLOCKS_PER_SM, "LOADS": LOADS, "MAX_SEGMENTS": MAX_SEGMENTS}
+    constants = {
+        "THREADS": THREADS,
+        "BLOCKS_PER_SM": BLOCKS_PER_SM,
+        "LOADS": LOADS,
+        "MAX_SEGMENTS": MAX_SEGMENTS,
+    }
     return compile_cubin(source, capability, constants)

@@ -46,7 +46,9 @@ def open_session(
         source = _with_outputs(model, expose, options, Path(scratch)) if expose else model
         session = onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
     if on_gpu and CUDA_PROVIDER not in session.get_providers():  # It falls back with only a log line.
-        raise cuda_unavailable("ONNX Runtime could not load its CUDA provider; check CUDA's and cuDNN's versions")
+        raise cuda_unavailable(
+            "ONNX Runtime could not load its CUDA provider; check CUDA's and cuDNN's versions"
+        )
     return session
 
 

@@ -1,5 +1,6 @@
 """Adding statistics up. Counts are integers, so the order and the grouping cannot change the sum."""
 
+import threading
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -29,21 +30,22 @@ def merge_tensor(parts: Sequence[TensorStats]) -> TensorStats:
 
 
 class RunningSum:
-    """The sum of any number of statistics of the same tensors, in bounded memory."""
+    """The sum of any number of statistics of the same tensors, in bounded memory. Threads may add at once."""
 
     def __init__(self) -> None:
         self._parts: list[Statistics] = []
+        self._lock = threading.Lock()
 
     def add(self, part: Statistics) -> None:
-        if self._parts and part.keys() != self._parts[0].keys():
-            raise ValueError("statistics of different tensors cannot be merged")
-        self._parts.append(part)
-        if len(self._parts) >= _PARTS_HELD:
-            self._parts = [self.total()]
+        with self._lock:
+            self._parts.append(part)
+            if len(self._parts) < _PARTS_HELD:
+                return
+            held, self._parts = self._parts, []
+        self.add(_sum_of(held))
 
     def total(self) -> Statistics:
-        names = self._parts[0] if self._parts else {}
-        return {name: merge_tensor([part[name] for part in self._parts]) for name in names}
+        return _sum_of(self._parts) if self._parts else {}
 
 
 def merge_statistics(parts: Iterable[Statistics]) -> Statistics:
@@ -51,3 +53,9 @@ def merge_statistics(parts: Iterable[Statistics]) -> Statistics:
     for part in parts:
         running.add(part)
     return running.total()
+
+
+def _sum_of(parts: list[Statistics]) -> Statistics:
+    if any(part.keys() != parts[0].keys() for part in parts):
+        raise ValueError("statistics of different tensors cannot be merged")
+    return {name: merge_tensor([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,87 @@
+"""Streaming one shard through a collector."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from calibrant.errors import CalibrantError
+from calibrant_workers.collection.summary import ShardSummary, Summariser
+from calibrant_workers.inference.collector import BatchTooLargeError, Collector, ModelFailedError, Tally
+from calibrant_workers.shards.reader import Batch, ShardReader, ShardStream
+from calibrant_workers.stats.filler import without_filler
+from calibrant_workers.stats.histogram import Statistics
+from calibrant_workers.stats.merging import RunningSum
+
+OnBatch = Callable[[Batch], None]
+
+
+class ShardMeter:
+    """Measures shards, from any number of threads. With no collector it only reads and summarises them."""
+
+    def __init__(self, reader: ShardReader, collector: Collector | None) -> None:
+        self._reader = reader
+        self._collector = collector
+        self._batch_limit: int | None = None  # Set once memory has run out, so that later shards start lower.
+
+    def measure(self, path: Path, name: str, on_batch: OnBatch) -> tuple[ShardSummary, Statistics]:
+        if self._collector is None:
+            return _scan(self._reader.read(path, name), on_batch), {}
+        while True:
+            limit, largest = self._batch_limit, 0
+
+            def note_size(batch: Batch) -> None:
+                nonlocal largest
+                largest = max(largest, batch.samples)
+                on_batch(batch)
+
+            try:
+                with self._collector.tally() as tally:
+                    stream = self._reader.read(path, name, limit, tally.allocate)
+                    summary, statistics = _count(stream, tally, note_size)
+                return summary.model_copy(update={"reduced_batch": limit}), statistics
+            except ModelFailedError as error:
+                raise CalibrantError(
+                    "data_mismatch", f"shard {name}: the model fails on it: {error}"
+                ) from None
+            except BatchTooLargeError as error:
+                self._halve(largest, name, error)
+
+    def _halve(self, size: int, name: str, error: Exception) -> None:
+        fixed = self._reader.layout.fixed_batch
+        if fixed or size <= 1:
+            batch = f"the model's fixed batch of {fixed}" if fixed else "a single sample"
+            raise CalibrantError(
+                "out_of_memory",
+                f"shard {name}: the device has too little memory for {batch}; observe fewer tensors, "
+                "or calibrate on a worker with more memory",
+            ) from error
+        self._batch_limit = min(size // 2, self._batch_limit or size)
+
+
+def _scan(stream: ShardStream, on_batch: OnBatch) -> ShardSummary:
+    summariser = Summariser()
+    with closing(iter(stream)) as batches:
+        for batch in batches:
+            on_batch(batch)
+            summariser.add(batch)
+    return summariser.summary(stream)
+
+
+def _count(stream: ShardStream, tally: Tally, on_batch: OnBatch) -> tuple[ShardSummary, Statistics]:
+    total = RunningSum()
+
+    def count(batch: Batch) -> None:
+        on_batch(batch)
+        if not batch.filler:
+            tally.add(batch.arrays)
+            return
+        total.add(tally.take())
+        tally.add(batch.arrays)
+        filled = tally.take()
+        tally.add(batch.filler_only().arrays)
+        copies, size = tally.take(), batch.samples + batch.filler
+        total.add({name: without_filler(filled[name], copies[name], batch.samples, size) for name in filled})
+
+    summary = _scan(stream, count)
+    total.add(tally.take())
+    return summary, total.total()
