@@ -1,34 +1,111 @@
-"""A worker's local copies of stored files, by content."""
+"""A worker's local copies of stored files, by content.
+
+Workers may share one cache. An entry is a folder that appears in one rename; whoever uses it holds a
+shared lock on it, and it is evicted only under an exclusive one.
+"""
 
 import hashlib
+import os
 import shutil
 import tempfile
+import threading
+import time
+import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from calibrant.errors import TransientError
+from calibrant.held_folder import held_folder, lock_folder
 from calibrant.record import StoredFile
+from calibrant.settings import GIB, MIB
 from calibrant.store.base import Store
+
+_MOST_HELD = 256  # Each takes a descriptor. Past this, an entry is safe only as a recently used one.
 
 
 class FileCache:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, limit: int = 10 * GIB) -> None:
         self._root = root
+        self._limit = limit
+        self._held: dict[Path, int] = {}
+        self._lock = threading.Lock()
+        self._added = limit  # Bytes since the last eviction.
+        weakref.finalize(self, _close_all, self._held)
 
     def folder(self, files: dict[str, StoredFile], store: Store) -> Path:
-        """Return a folder that holds `files` under the given names."""
+        """Return a folder that holds `files` under the given names, and stays until `release`."""
         identity = repr(sorted((name, stored.sha256) for name, stored in files.items()))
-        folder = self._root / hashlib.sha256(identity.encode()).hexdigest()
-        if not folder.exists():
-            self._root.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._root) as staging:
-                partial = Path(staging, "files")
-                partial.mkdir()
-                for name, stored in files.items():
-                    with store.local_copy(stored.key, Path(staging)) as source:
-                        shutil.copyfile(source, partial / name)
-                    _verify(partial / name, stored)
-                partial.rename(folder)
+        size = max(
+            MIB, sum(stored.size for stored in files.values())
+        )  # The floor bounds the entries' number.
+        folder = self._root / f"{hashlib.sha256(identity.encode()).hexdigest()[:40]}-{size}"
+        while not self._hold(folder):
+            if folder.exists():
+                time.sleep(0.01)  # It is being evicted.
+                continue
+            self._make_room(size)
+            self._fill(folder, files, store)
+        os.utime(folder)
         return folder
+
+    def release(self) -> None:
+        with self._lock:
+            _close_all(self._held)
+
+    def evict(self, down_to: int) -> None:
+        """Remove the least recently used entries that nobody holds."""
+        entries = []
+        for folder in self._root.glob("[0-9a-f]" * 40 + "-*"):
+            with suppress(FileNotFoundError):
+                entries.append((folder.stat().st_mtime, int(folder.name.rpartition("-")[2]), folder))
+        total = sum(size for _, size, _ in entries)
+        for _, size, folder in sorted(entries):
+            if total > down_to and (descriptor := lock_folder(folder)) is not None:
+                try:
+                    # Renamed first, so that dying halfway leaves no entry with files missing.
+                    shutil.rmtree(
+                        folder.rename(self._root / "staging" / f"held-{folder.name}"), ignore_errors=True
+                    )
+                finally:
+                    os.close(descriptor)
+                total -= size
+
+    def _hold(self, folder: Path) -> bool:
+        with self._lock:
+            if folder in self._held:
+                return True
+            descriptor = lock_folder(folder, shared=True)
+            if descriptor is None:
+                return False
+            self._held[folder] = descriptor
+            if len(self._held) > _MOST_HELD:
+                os.close(self._held.pop(next(iter(self._held))))
+            return True
+
+    def _make_room(self, size: int) -> None:
+        self._added += size
+        if self._added > self._limit // 20:
+            self._added = 0
+            self.evict(down_to=self._limit - size)
+
+    def _fill(self, folder: Path, files: dict[str, StoredFile], store: Store) -> None:
+        with held_folder(self._root / "staging") as staging:
+            partial = Path(tempfile.mkdtemp(dir=staging))
+            for name, stored in files.items():
+                with store.local_copy(stored.key, staging) as source:
+                    # Never a hard link: ONNX refuses external weights that have two names.
+                    shutil.copyfile(source, partial / name)
+                _verify(partial / name, stored)
+            try:
+                partial.rename(folder)
+            except OSError:
+                if not folder.exists():  # Otherwise another worker was quicker.
+                    raise
+
+
+def _close_all(held: dict[Path, int]) -> None:
+    while held:
+        os.close(held.popitem()[1])
 
 
 def _verify(path: Path, stored: StoredFile) -> None:

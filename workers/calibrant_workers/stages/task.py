@@ -39,6 +39,7 @@ class Task:
     cache: FileCache
     progress: Callable[[float], None]  # The share of this task that is done; also its sign of life.
     log: Callable[[str], None]  # A line in the job's events, for users.
+    calibrators: Callable[[], list[str]] = list  # The device of each live worker that calibrates.
 
     def save(self, name: str, content: bytes | Path | BaseModel) -> StoredFile:
         """Write under this attempt's own keys, so that an attempt that lost its lease overwrites nothing."""

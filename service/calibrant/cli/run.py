@@ -1,0 +1,49 @@
+"""`calibrant run`: one job on the embedded stack."""
+
+import argparse
+from importlib.util import find_spec
+from pathlib import Path
+
+from calibrant.cli.extras import missing_extra
+from calibrant.cli.job_options import add_job_options, spec_from_args
+from calibrant.cli.progress import follow
+from calibrant.cli.summary import show_result
+from calibrant.cli.terminal import say
+from calibrant.cli.worker_count import add_workers_option
+from calibrant.embedded.local_job import local_job
+from calibrant.out_folder import check_out_folder
+from calibrant.settings import Settings
+from calibrant.spec import JobSpec
+from calibrant.store.published import export_job
+
+_NEEDED = ("celery", "redis", "psutil", "onnx", "onnxruntime")
+_EXPLAINED_IN_LOG = {"internal_error", "child_crashed", "child_hung", "worker_lost"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_job_options(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to put the results")
+    add_workers_option(parser, least=1)
+
+
+def run(args: argparse.Namespace) -> int:
+    return run_spec(spec_from_args(args), args.out, workers=args.workers, as_json=args.json)
+
+
+def run_spec(spec: JobSpec, out: Path, *, workers: int = 1, as_json: bool = False) -> int:
+    """Run a job with live progress, save its files, print its summary, and return the exit status."""
+    if missing := next((module for module in _NEEDED if find_spec(module) is None), None):
+        raise missing_extra("run", missing)
+    out = out.expanduser()
+    check_out_folder(out)
+    with local_job(spec, Settings.load(), workers) as local:
+        follow(local.get, local.events, poll_seconds=0.05)
+        manifest = export_job(local.store, local.id, out, inputs=spec.local_paths)
+        job = local.await_webhook()
+    status = show_result(job, manifest, out, as_json=as_json)
+    if job.webhook and job.webhook.state != "delivered":
+        say(f"warning: the webhook was not delivered: {job.webhook.error or 'the receiver did not answer'}")
+    errors = [job.error, *(engine.error for engine in (manifest.engines if manifest else []))]
+    if any(error and error.code in _EXPLAINED_IN_LOG for error in errors):
+        say(f"The workers' log is {local.log}")
+    return status

@@ -1,0 +1,67 @@
+"""`calibrant serve`: the HTTP API, the reconciler and any workers, with Redis unless one is named."""
+
+import argparse
+import os
+import signal
+import sys
+from contextlib import closing, suppress
+
+from calibrant.cli.extras import load
+from calibrant.cli.terminal import print_json
+from calibrant.cli.worker_count import add_workers_option
+from calibrant.embedded.stack import start_stack, this_machine, with_runtime_of
+from calibrant.logs import configure_logging
+from calibrant.settings import Settings
+from calibrant.store import open_store
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any but loopback needs a token (default: %(default)s)"
+    )
+    parser.add_argument("--port", type=_port, default=8000, help="0 picks a free one (default: %(default)s)")
+    add_workers_option(parser, least=0)
+
+
+def run(args: argparse.Namespace) -> int:
+    from calibrant.jobs.ledger import Ledger
+    from calibrant.jobs.reconciler import Reconciler
+
+    settings = Settings.load()
+    if settings.redis_url is None or args.workers:
+        settings = with_runtime_of(this_machine(), settings)
+    server = load("calibrant_api.server")
+    configure_logging(settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),  # This is how a server is meant to end.
+        closing(server.bind(settings, args.host, args.port)) as listener,
+        start_stack(settings, workers=args.workers, on_failure=_interrupt) as stack,
+        closing(Ledger(stack.settings)) as ledger,
+        Reconciler(ledger, open_store(str(stack.settings.store_url))),
+    ):
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        try:
+            server.serve(stack.settings, listener, on_ready=lambda: _announce(url, as_json=args.json))
+        finally:
+            stack.check()
+    return 0
+
+
+def _announce(url: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json({"url": url})
+    else:
+        print(f"Calibrant is serving at {url}")
+    sys.stdout.flush()
+
+
+def _interrupt() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f'takes a number from 0 to 65535, not "{text}"')
+    return int(text)

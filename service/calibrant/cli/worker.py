@@ -1,0 +1,43 @@
+"""`calibrant worker`: take tasks until told to stop."""
+
+import argparse
+import logging
+
+from calibrant.cli.extras import load
+from calibrant.cli.terminal import print_json
+from calibrant.embedded import attach
+from calibrant.liveness import check_workers
+from calibrant.logs import configure_logging
+from calibrant.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--queues",
+        action="append",
+        metavar="NAMES",
+        help="with commas: control, calibrate, build, build.tensorrt.sm75... (default: all it can serve)",
+    )
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], help="what to calibrate on")
+    parser.add_argument("--check", action="store_true", help="only check that the worker here is alive")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = Settings.load()
+    if args.check:
+        workers = check_workers(settings)
+        if args.json:
+            print_json({"workers": workers})
+        return 0
+    if args.queues:
+        settings = settings.replace(queues=",".join(args.queues).replace(",", " ").split())
+    if args.device:
+        settings = settings.replace(device=args.device)
+    configure_logging(settings)
+    attached = attach(settings)
+    if settings.redis_url and not settings.store_url:
+        logger.warning("store_defaulted", extra={"store": attached.store_url, "set": "CALIBRANT_STORE_URL"})
+    load("calibrant_workers.fleet.worker").work(attached)
+    return 0

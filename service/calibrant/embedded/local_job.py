@@ -1,0 +1,141 @@
+"""One job from start to finish, on a stack that lasts as long as the job."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from calibrant.admission import admit
+from calibrant.embedded.places import with_store
+from calibrant.embedded.stack import Stack, start_stack, this_machine, with_runtime_of
+from calibrant.errors import CalibrantError, TransientError
+from calibrant.held_folder import held_folder
+from calibrant.jobs.records import Event, Job
+from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE
+from calibrant.logs import configure_logging
+from calibrant.settings import Settings
+from calibrant.spec import JobSpec
+from calibrant.store import Store, open_store
+from calibrant.uploads import StoreUploader, upload_sources
+
+if TYPE_CHECKING:
+    from calibrant.jobs.ledger import Ledger
+
+_OUTAGE_SECONDS = 30
+_WEBHOOK_SECONDS = 15
+_KEPT_LOGS = 20
+
+Answer = TypeVar("Answer")
+
+
+class LocalJob:
+    """A job whose stack is running. Its calls ride out a restart of Redis, and raise if a worker gives up."""
+
+    def __init__(self, job: str, ledger: "Ledger", store: Store, stack: Stack, log: Path) -> None:
+        self.id = job
+        self.store = store
+        self.log = log
+        self._ledger = ledger
+        self._stack = stack
+
+    def get(self) -> Job:
+        return self._ask(lambda: self._ledger.get(self.id))
+
+    def events(self, after: int) -> list[Event]:
+        return self._ask(lambda: self._ledger.events(self.id, after))
+
+    def await_webhook(self) -> Job:
+        """Give the webhook a few attempts, since nothing will be left to make more."""
+        give_up = time.monotonic() + _WEBHOOK_SECONDS
+        while (job := self.get()).webhook and job.webhook.state == "pending" and time.monotonic() < give_up:
+            time.sleep(0.1)
+        return job
+
+    def _ask(self, call: Callable[[], Answer]) -> Answer:
+        give_up = time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            self._stack.check()
+            try:
+                return call()
+            except TransientError:
+                if time.monotonic() > give_up:
+                    raise
+                time.sleep(0.2)
+
+
+@contextmanager
+def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[LocalJob]:
+    """Submit a job to workers started for it. On leaving, cancel what is left of it and stop them."""
+    machine = this_machine()
+    settings = with_runtime_of(machine, with_store(settings))
+    assert settings.store_url is not None
+    store = open_store(settings.store_url)
+    store.check()
+    private = settings.redis_url is None
+    if private:  # Only this user can submit, so the workers may read whatever this user can.
+        settings = settings.replace(allow_local_paths=True, allowed_sources=["s3://"], queues=[])
+        spec = admit(spec, settings, store)
+    else:
+        spec = admit(upload_sources(spec, StoreUploader(store)), settings, store)
+
+    with ExitStack() as cleanup:
+        cleanup.enter_context(_signals_interrupt())
+        folder = cleanup.enter_context(held_folder((settings.scratch or settings.home) / "runs"))
+        log = _new_log(settings.home / "logs")
+        configure_logging(settings, cleanup.enter_context(closing(logging.FileHandler(log))))
+        last = cleanup.enter_context(ExitStack())  # For what has to wait until the workers have stopped.
+        stack = cleanup.enter_context(
+            start_stack(
+                settings.replace(scratch=folder),
+                workers=workers,
+                private=folder,
+                log=cleanup.enter_context(log.open("ab")),
+            )
+        )
+        # Imported only now, while the workers are starting.
+        from calibrant.jobs.ledger import Ledger
+        from calibrant.jobs.reconciler import Reconciler, remove_work
+
+        ledger = cleanup.enter_context(closing(Ledger(stack.settings)))
+        queues = {queue for worker in ledger.workers() for queue in worker.queues}
+        job, _ = ledger.submit(spec, only_queues={CONTROL_QUEUE, CALIBRATE_QUEUE, *machine.queues, *queues})
+        if private:
+            last.callback(_quietly, remove_work, store, job.id)
+        cleanup.callback(_quietly, ledger.cancel, job.id)
+        cleanup.enter_context(Reconciler(ledger, store))
+        yield LocalJob(job.id, ledger, store, stack, log)
+
+
+def _quietly(call: Callable[..., object], *arguments: object) -> None:
+    with suppress(CalibrantError):
+        call(*arguments)
+
+
+def _new_log(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in sorted(folder.glob("run-*.log"))[: 1 - _KEPT_LOGS]:
+        old.unlink(missing_ok=True)
+    return folder / f"run-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}.log"
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Unwind on SIGTERM and on a closed terminal, as on Ctrl-C."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    # A signal that is ignored, as under nohup, stays so.
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

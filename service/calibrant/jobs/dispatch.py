@@ -1,0 +1,88 @@
+"""Celery delivers tokens that say only "there is work on this queue".
+
+The ledger decides which task a woken worker gets. So a token that is lost, late or repeated changes
+nothing but how soon a task starts.
+"""
+
+import logging
+import threading
+from typing import Any
+
+from calibrant.jobs.database import TIMEOUT_SECONDS, Database, key, redis_url
+from calibrant.settings import Settings
+
+WAKE_TASK = "calibrant.wake"
+
+logger = logging.getLogger(__name__)
+
+
+def broker_queue(queue: str) -> str:
+    return key("tokens", queue)
+
+
+def create_celery(settings: Settings) -> Any:
+    from celery import Celery  # Slow to import, and not needed to read the ledger.
+
+    url = redis_url(settings)
+    app = Celery("calibrant", set_as_current=False, fixups=[])
+    app.conf.update(
+        # CELERY_BROKER_URL would override broker_url, but not these two.
+        broker_read_url=_broker_url(url),
+        broker_write_url=_broker_url(url),
+        broker_use_ssl={"ssl_cert_reqs": "required"} if _needs_tls_default(url) else None,
+        broker_transport_options={
+            "socket_timeout": TIMEOUT_SECONDS,
+            "socket_connect_timeout": TIMEOUT_SECONDS,
+            "max_retries": 1,
+            "interval_start": 0,
+            "unacked_key": key("unacked"),
+            "unacked_index_key": key("unacked", "index"),
+            "unacked_mutex_key": key("unacked", "mutex"),
+        },
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        broker_channel_error_retry=True,
+        task_ignore_result=True,
+        task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
+    return app
+
+
+def _needs_tls_default(url: str) -> bool:
+    # Unlike redis-py, Kombu would not check the certificate.
+    return url.startswith("rediss://") and "ssl_cert_reqs" not in url
+
+
+def _broker_url(url: str) -> str:
+    if url.startswith("unix://"):
+        return url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host=")
+    return url
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings = settings
+        self._database = database
+        self._celery: Any = None
+        self._lock = threading.Lock()
+
+    def top_up(self) -> None:
+        """Send tokens where ready tasks outnumber them. The reconciler makes up for a failure."""
+        try:
+            for queue, missing in self._database.run("shortfall"):
+                self._send(queue, missing)
+        except Exception as error:
+            logger.warning("dispatch_failed", extra={"error": str(error)})
+
+    def _send(self, queue: str, tokens: int) -> None:
+        with self._lock:
+            self._celery = self._celery or create_celery(self._settings)
+            for _ in range(tokens):
+                self._celery.send_task(WAKE_TASK, queue=broker_queue(queue), ignore_result=True)
+
+    def close(self) -> None:
+        if self._celery is not None:
+            self._celery.close()

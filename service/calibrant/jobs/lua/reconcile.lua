@@ -1,0 +1,53 @@
+-- Act on whatever has fallen due: expired leases, pauses between attempts and deadlines.
+local GRACE_SECONDS = 600
+
+local function due(set)
+  return ipairs(redis.call('ZRANGEBYSCORE', key(set), '-inf', now, 'LIMIT', 0, 500))
+end
+
+local function overdue(task)
+  local message = 'the deadline passed during ' .. task.label
+  if task.state == 'ready' then message = 'the deadline passed while waiting for ' .. task.needs end
+  return {code = 'deadline_exceeded', message = message}
+end
+
+-- If only optional tasks are late, such as one target's build, they fail alone and the job gets a little
+-- longer to publish the rest.
+local function expire_job(job)
+  local publishing, extended = unpack(redis.call('HMGET', key('job', job), 'publishing', 'extended'))
+  redis.call('ZADD', key('deadlines'), now + GRACE_SECONDS, job)
+  if publishing then return end
+  local tasks = {}
+  for i, name in ipairs(redis.call('SMEMBERS', key('tasks', job))) do
+    tasks[i] = read_task(name)
+    if extended or not (tasks[i].optional and tasks[i].position) then
+      return end_job(job, 'failed', overdue(tasks[i]))
+    end
+  end
+  redis.call('HSET', key('job', job), 'extended', 1)
+  for _, task in ipairs(tasks) do fail_task(task, overdue(task)) end
+end
+
+local lost = {}
+if args.expire_leases then
+  for _, name in due('leases') do
+    local task = read_task(name)
+    if task then  -- Unless an earlier one has just ended its job.
+      table.insert(lost, {task.job, task.id, task.worker})
+      local problem = {code = 'worker_lost', message = 'worker ' .. task.worker .. ' stopped answering'}
+      retry_task(task, problem, 'interruptions', args.max_interruptions, 0)
+    end
+  end
+end
+for _, name in due('delayed') do
+  redis.call('ZREM', key('delayed'), name)
+  make_ready(read_task(name))
+end
+for _, job in due('deadlines') do expire_job(job) end
+for _, queue in ipairs(redis.call('SMEMBERS', key('queues'))) do
+  if redis.call('EXISTS', key('queue', queue)) == 0 and live_workers(queue) == 0 then
+    redis.call('SREM', key('queues'), queue)
+    redis.call('DEL', key('tokens', queue), key('servers', queue))
+  end
+end
+return lost

@@ -1,0 +1,84 @@
+"""Reading a job's hashes in Redis back into a record."""
+
+import json
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any
+
+from calibrant.errors import CalibrantError
+from calibrant.jobs.records import JOB_FORMAT, Job
+
+Tallies = dict[str, dict[str, str]]
+
+
+def parse_job(job_id: str, stored: dict[str, Any], served_queues: Container[str]) -> Job:
+    fields = stored["fields"]
+    if int(fields["format"]) > JOB_FORMAT:
+        raise CalibrantError(
+            "newer_format", f"job {job_id} was stored by a newer Calibrant; upgrade this one"
+        )
+    tallies = group_tallies(stored["progress"] or {})
+    stages = sorted(tallies["order"], key=lambda stage: int(tallies["order"][stage]))
+    return Job.model_validate(
+        {
+            "id": job_id,
+            "name": fields.get("name"),
+            "state": fields["state"],
+            "labels": json.loads(fields["labels"]),
+            "spec": json.loads(stored.get("spec", "null")),
+            "created_at": fields["created"],
+            "started_at": fields.get("started"),
+            "finished_at": fields.get("finished"),
+            "deadline_at": fields["deadline"],
+            "stage": fields.get("stage"),
+            "progress": [_stage_progress(stage, tallies, fields) for stage in stages],
+            "waiting_for": [
+                {"queue": queue, "needs": tallies["needs"][queue], "tasks": int(tasks)}
+                for queue, tasks in sorted(tallies["ready"].items())
+                if int(tasks) and queue not in served_queues and "only_queues" not in fields
+            ],
+            "error": json.loads(fields.get("error", "null")),
+            "published": "published" in fields,
+            "webhook": _delivery(fields),
+        }
+    )
+
+
+def group_tallies(fields: dict[str, str]) -> Tallies:
+    """Group fields named "<measure> <subject>" by measure."""
+    tallies: Tallies = defaultdict(dict)
+    for field, value in fields.items():
+        measure, _, subject = field.partition(" ")
+        tallies[measure][subject] = value
+    return tallies
+
+
+def _stage_progress(stage: str, tallies: Tallies, fields: dict[str, str]) -> dict[str, Any]:
+    total, done, failed = (int(tallies[measure].get(stage, 0)) for measure in ("total", "done", "failed"))
+    running = [float(units) for task, units in tallies["running"].items() if task.startswith(f"{stage} ")]
+    if running:
+        state = "running"
+    elif done + failed >= total:
+        state = "failed" if failed and (not done or fields["stage"] == stage) else "done"
+    elif "finished" in fields:
+        state = "cancelled" if fields["state"] == "cancelled" else "failed"
+    else:
+        state = "queued" if "unannounced" in fields else "running"
+    return {
+        "stage": stage,
+        "state": state,
+        "done": round(done + sum(running), 3),
+        "total": total,
+        "failed": failed,
+        "seconds": round(float(tallies["seconds"].get(stage, 0)), 3),
+    }
+
+
+def _delivery(fields: dict[str, str]) -> dict[str, Any] | None:
+    if "webhook_state" not in fields:
+        return None
+    return {
+        "state": fields["webhook_state"],
+        "attempts": fields.get("webhook_attempts", 0),
+        "error": fields.get("webhook_error") or None,
+    }

@@ -1,0 +1,158 @@
+"""The supervised child, in which every stage runs. Native code may abort or hang here and do no harm."""
+
+import ctypes
+import errno
+import faulthandler
+import gc
+import importlib
+import math
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from calibrant.errors import CalibrantError, TransientError
+from calibrant.jobs.steps import Outcome
+from calibrant.record import Problem
+from calibrant.settings import Settings
+from calibrant.spec import JobSpec
+from calibrant.store import Store, open_store
+from calibrant_workers.file_cache import FileCache
+from calibrant_workers.fleet.protocol import Assignment, Report, Request
+from calibrant_workers.stages.task import Task
+
+_PROVIDERS = "calibrant_workers.inference.providers"
+_REPORT_SECONDS = 0.1
+_LONGEST_LINE = 2000
+_NO_MEMORY = re.compile(r"bad_alloc|out of memory|failed to allocate|cannot allocate memory", re.IGNORECASE)
+_NO_SPACE = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
+
+
+class Servant:
+    def __init__(self, settings: Settings, channel: socket.socket) -> None:
+        self._settings = settings
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._reported = 0.0
+        self._spec: JobSpec | None = None
+        self._cache = FileCache(settings.scratch_root / "cache", settings.cache_size)
+
+    @cached_property
+    def _store(self) -> Store:
+        assert self._settings.store_url is not None
+        return open_store(self._settings.store_url)
+
+    def serve(self) -> None:
+        for line in self._channel.makefile("rb"):
+            started = time.monotonic()
+            report = self._answer(Request.model_validate_json(line))
+            if time.monotonic() - started > 0.25:
+                _return_memory()
+            self._send(report)
+
+    def _answer(self, request: Request) -> Report:
+        try:
+            if request.assignment:
+                return Report(outcome=self._run(request.assignment))
+            from calibrant_workers.inference.device import choose_device
+
+            return Report(device=choose_device(self._settings))
+        except Exception as error:
+            report = explain(error, request.assignment.stage if request.assignment else "start-up")
+        finally:
+            self._cache.release()
+        if report.problem and report.problem.code == "disk_full":
+            self._cache.evict(down_to=0)
+        return report
+
+    def _run(self, assignment: Assignment) -> Outcome:
+        if assignment.spec is not None:
+            self._spec = JobSpec.model_validate_json(assignment.spec)
+        assert self._spec is not None
+        scratch = Path(assignment.scratch)
+        scratch.mkdir(parents=True)
+        task = Task(
+            job=assignment.job,
+            id=assignment.task,
+            attempt=assignment.attempt,
+            spec=self._spec,
+            payload=assignment.payload,
+            inputs=assignment.inputs,
+            settings=self._settings,
+            store=self._store,
+            scratch=scratch,
+            cache=self._cache,
+            calibrators=lambda: assignment.calibrators,
+            progress=self._progress,
+            log=lambda line: self._send(Report(log=_printable(line[:_LONGEST_LINE]))),
+        )
+        if assignment.stage not in ("collect", "merge") and (providers := sys.modules.get(_PROVIDERS)):
+            providers.release_collector()
+        stage = importlib.import_module(f"{self._settings.stage_package}.{assignment.stage}")
+        outcome: Outcome = stage.run(task)
+        outcome.model_dump_json()  # So that a value that cannot be sent is this task's error.
+        return outcome
+
+    def _progress(self, share: float) -> None:
+        if time.monotonic() - self._reported > _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            self._send(Report(progress=min(max(float(share), 0), 1) if math.isfinite(share) else 0))
+
+    def _send(self, report: Report) -> None:
+        with self._sending:
+            self._channel.sendall(report.model_dump_json().encode() + b"\n")
+
+
+def explain(error: Exception, stage: str) -> Report:
+    """Turn an exception into one line for the user, and say whether another attempt could help."""
+    text = _printable(str(error))
+    summary = " ".join(f"{type(error).__name__}: {text}".removesuffix(": ").split())[:_LONGEST_LINE]
+    if isinstance(error, CalibrantError):
+        fault = "interruption" if isinstance(error, TransientError) else "final"
+        return Report.model_validate({"problem": Problem(code=error.code, message=text), "fault": fault})
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _NO_SPACE.search(text):
+        message = f"the disk is full ({text}); free some space, or point CALIBRANT_SCRATCH at a larger disk"
+        return Report(problem=Problem(code="disk_full", message=message), fault="interruption")
+    trace = _printable("".join(traceback.format_exception(error)))
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        message = f"it ran out of memory ({summary}); try a smaller batch_size or a larger worker"
+        return Report(problem=Problem(code="out_of_memory", message=message), fault="crash", traceback=trace)
+    if isinstance(error, ImportError):
+        message = f"the worker cannot load the {stage} stage ({summary}); install calibrant[cpu] or [gpu]"
+        return Report(problem=Problem(code="missing_dependency", message=message), traceback=trace)
+    message = f"the {stage} stage failed unexpectedly ({summary}); the worker's log has the details"
+    return Report(problem=Problem(code="internal_error", message=message), traceback=trace)
+
+
+def _printable(text: str) -> str:
+    # A file name that is not UTF-8 holds surrogates, which JSON cannot carry.
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _return_memory() -> None:
+    gc.collect()
+    with suppress(AttributeError):  # Only glibc has this.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def main(descriptor: str, *warm_stages: str) -> None:
+    faulthandler.enable()
+    with suppress(OSError):  # When memory runs out, the kernel should pick this process, not the worker.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    channel = socket.socket(fileno=int(descriptor))
+    channel.set_inheritable(False)
+    settings = Settings.load()
+    for stage in warm_stages:
+        with suppress(Exception):  # It will happen again, and be reported, in the task that needs the stage.
+            importlib.import_module(f"{settings.stage_package}.{stage}")
+    with suppress(ConnectionError):
+        Servant(settings, channel).serve()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,66 @@
+"""When a worker keeps its child, with its warm sessions, and when it starts a new one."""
+
+from pathlib import Path
+
+from calibrant.jobs.steps import Step
+from calibrant.settings import MIB, Settings
+from calibrant.targets import BUILD_QUEUE, is_classic_queue
+from calibrant_workers.fleet.child import Child
+
+# Above this a child has grown. CUDA's libraries alone take gigabytes, and seconds to load again.
+_ROOMY = {"cpu": 400 * MIB, "cuda": 6144 * MIB}
+
+
+def is_build(step: Step) -> bool:
+    return step.queue.startswith(f"{BUILD_QUEUE}.")
+
+
+class Nursery:
+    """Holds one child at a time."""
+
+    def __init__(self, settings: Settings, temporary: Path) -> None:
+        self.device = "cpu"
+        self._settings = settings
+        self._temporary = temporary
+        self._child: Child | None = None
+        self._last: Step | None = None
+        self._memory_after_first: int | None = None  # Of the present run of like tasks.
+
+    def warm(self, *stages: str) -> Child:
+        """Return the child, starting one that imports `stages` if there is none."""
+        if self._child is None or not self._child.alive:
+            self.retire()
+            self._child = Child(self._settings, self._temporary, stages)
+        return self._child
+
+    def child_for(self, step: Step) -> Child:
+        if self._child and not self._suits(self._child, step):
+            self.retire()
+        child = self.warm()
+        if self._last is None or self._last.stage != step.stage:
+            self._memory_after_first = None
+        self._last = step
+        return child
+
+    def rest(self) -> None:
+        """Give back the memory and the GPU that an idle child holds."""
+        if self._child and self._last and (self._child.memory > _ROOMY["cpu"] or is_build(self._last)):
+            self.retire()
+
+    def retire(self) -> None:
+        if self._child:
+            self._child.kill()
+        self._child = self._last = None
+
+    def _suits(self, child: Child, step: Step) -> bool:
+        last, memory, roomy = self._last, child.memory, _ROOMY[self.device]
+        # The two TensorRT runtimes cannot share a process, and a classic build wants the GPU to itself.
+        if is_classic_queue(step.queue) or (last and is_classic_queue(last.queue)):
+            return False
+        if last is None:
+            return True
+        if last.stage != step.stage or is_build(step):
+            return memory < roomy
+        # Like tasks share a warm session however large it is, unless something leaks.
+        self._memory_after_first = self._memory_after_first or memory
+        return memory < max(roomy, 1.25 * self._memory_after_first)

@@ -1,0 +1,43 @@
+"""What a worker and its child say to each other, one JSON line a message, on a socket of their own."""
+
+from typing import Any, Literal
+
+from calibrant.jobs.steps import Outcome, StepResult
+from calibrant.record import Problem, Record
+
+# What a failure calls for: no further attempt, a few at once, or several after a pause.
+Fault = Literal["final", "crash", "interruption"]
+
+
+class Assignment(Record):
+    job: str
+    task: str
+    attempt: int
+    stage: str
+    payload: dict[str, Any]
+    inputs: list[StepResult]
+    spec: str | None  # JSON; None if it is the same job as this child's last.
+    scratch: str
+    calibrators: list[str]
+
+
+class Request(Record):
+    """With no assignment, this asks which device the child can calibrate on."""
+
+    assignment: Assignment | None = None
+
+
+class Report(Record):
+    """A request is answered by any number of `progress` and `log` reports, and then by one of the rest."""
+
+    progress: float | None = None
+    log: str | None = None
+    device: str | None = None
+    outcome: Outcome | None = None
+    problem: Problem | None = None
+    fault: Fault = "final"
+    traceback: str | None = None
+
+    @property
+    def last(self) -> bool:
+        return self.progress is None and self.log is None

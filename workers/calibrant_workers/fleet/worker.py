@@ -1,0 +1,122 @@
+"""A worker's life, from the checks at its start to handing work back when it is told to stop.
+
+This process imports no numerical library. All that happens in the child.
+"""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from calibrant import __version__
+from calibrant.errors import CalibrantError
+from calibrant.held_folder import held_folder
+from calibrant.jobs.records import Worker
+from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE
+from calibrant.liveness import workers_folder
+from calibrant.settings import Settings
+from calibrant_workers.engines.probe import probe_machine
+from calibrant_workers.fleet.child import Child
+from calibrant_workers.fleet.nursery import Nursery
+from calibrant_workers.fleet.protocol import Request
+from calibrant_workers.fleet.queues import choose_queues
+
+_REST_SECONDS = 60
+_DEVICE_CHECK_SECONDS = 300
+_POLL_SECONDS = 0.05
+
+logger = logging.getLogger(__name__)
+
+
+class Stop:
+    """True once a signal has asked the worker to stop."""
+
+    def __init__(self) -> None:
+        self._asked = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._ask)
+
+    def __call__(self) -> bool:
+        return self._asked
+
+    def _ask(self, *_: object) -> None:
+        self._asked = True
+
+
+def work(settings: Settings) -> None:
+    """Take tasks until SIGTERM or SIGINT."""
+    stopping = Stop()
+    machine = probe_machine()
+    queues = choose_queues(settings.queues, machine)
+    with held_folder(workers_folder(settings)) as folder:
+        nursery = Nursery(settings, folder)
+        try:
+            child = nursery.warm(*(["plan"] if CONTROL_QUEUE in queues else []))
+            may_use_gpu = settings.device == "auto" and machine.gpu and CALIBRATE_QUEUE in queues
+            if settings.device == "cuda" or may_use_gpu:
+                nursery.device = _find_device(child, stopping)
+            host, now = socket.gethostname(), datetime.now(UTC)
+            worker = Worker(
+                id=f"{host}-{os.getpid()}-{secrets.token_hex(2)}",
+                host=host,
+                pid=os.getpid(),
+                version=__version__,
+                queues=queues,
+                device=nursery.device,
+                details=machine.model_dump(exclude_none=True),
+                started_at=now,
+                seen_at=now,
+            )
+            _serve(worker, settings, nursery, folder, stopping)
+        finally:
+            nursery.retire()
+
+
+def _find_device(child: Child, stopping: Stop) -> str:
+    child.send(Request(), {})
+    give_up = time.monotonic() + _DEVICE_CHECK_SECONDS
+    while not stopping():
+        if time.monotonic() > give_up:
+            raise CalibrantError("cuda_unavailable", f"CUDA did not start in {_DEVICE_CHECK_SECONDS} s")
+        for report in child.receive(_POLL_SECONDS):
+            if report.problem:
+                raise CalibrantError(report.problem.code, report.problem.message)
+            if report.device:
+                return report.device
+    return "cpu"
+
+
+def _serve(worker: Worker, settings: Settings, nursery: Nursery, folder: Path, stopping: Stop) -> None:
+    # Imported only now, while the child is busy with its own imports.
+    from calibrant.jobs.leases import Leases
+    from calibrant.jobs.ledger import Ledger
+    from calibrant_workers.fleet.doorbell import Doorbell
+    from calibrant_workers.fleet.presence import Presence
+    from calibrant_workers.fleet.runner import Runner
+
+    ledger = Ledger(settings)
+    presence = Presence(worker, Leases(settings, ledger.database), settings, folder)
+    runner = Runner(ledger, nursery, presence, folder, stopping)
+    doorbell = Doorbell(settings, worker.id, worker.queues)
+    logger.info(
+        "worker_started", extra={"worker": worker.id, "queues": worker.queues, "device": worker.device}
+    )
+    doorbell.ring()
+    last_task = time.monotonic()
+    try:
+        while not stopping():
+            # Announcing also shows ready tasks, so a broker connection that is down only slows the worker.
+            overlooked = presence.show(None)
+            with doorbell.answer(0 if overlooked else _POLL_SECONDS) as rung:
+                if (rung or overlooked) and runner.drain():
+                    last_task = time.monotonic()
+            if time.monotonic() - last_task > _REST_SECONDS:
+                nursery.rest()
+    finally:
+        presence.leave()
+        ledger.dispatcher.top_up()
+        logger.info("worker_stopped", extra={"worker": worker.id})
