@@ -1,11 +1,19 @@
 """The fields of a job."""
 
-from typing import Annotated, Any, Literal
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from calibrant.spec.build import BuilderOptions, Target
+from calibrant import limits, uris
+from calibrant.paths import side_file_path
+from calibrant.spec.build import BuilderOptions, Target, check_targets
 from calibrant.spec.data import DataOptions
+from calibrant.spec.names import check_name, name_from_location
 from calibrant.spec.quality import Method, Quality, Search
 from calibrant.spec.shapes import Profile
 from calibrant.targets import Precision, Runtime
@@ -16,35 +24,125 @@ Export = Literal["trt-cache", "ort-table", "triton"]
 
 
 def _as_list(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | int | float | dict | os.PathLike) else value
 
 
-Strings = Annotated[list[str], BeforeValidator(_as_list)]
+def _as_words(value: Any) -> Any:
+    """Take "t4, l4" for ["t4", "l4"]."""
+    items = _as_list(value)
+    if not isinstance(items, list | tuple):
+        return items
+    pieces = [item.split(",") if isinstance(item, str) else [item] for item in items]
+    return [word.strip() if isinstance(word, str) else word for piece in pieces for word in piece]
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads `run: 7` as a number, and Python callers have paths."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | os.PathLike) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _check_source(uri: str) -> str:
+    uris.check_form(uri)
+    return uri
+
+
+def _check_label_key(key: str) -> str:
+    if not re.fullmatch(r"\w[\w./-]{0,127}", key):
+        raise ValueError("a label's key has up to 128 letters, digits, dots, dashes, slashes and underscores")
+    return key
+
+
+def _check_webhook(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[\s\\\x00-\x1f]", url):
+        raise ValueError("a webhook is an http:// or https:// URL")
+    if parts.username is not None or parts.port == 0:
+        raise ValueError("a webhook's URL takes a host and perhaps a port, but no user name or password")
+    return url
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Source = Annotated[
+    str, Field(min_length=1, max_length=4096), BeforeValidator(_as_text), AfterValidator(_check_source)
+]
+Shards = Annotated[list[Source], BeforeValidator(_as_list)]
+LabelKey = Annotated[Text, AfterValidator(_check_label_key)]
+LabelValue = Annotated[str, Field(max_length=256), BeforeValidator(_as_text)]
+AnyCase = BeforeValidator(_lower)
 
 
 class JobSpec(DataOptions):
-    name: str | None = None
-    model: str
-    model_files: dict[str, str] = Field({}, description="Where external weights are, if not beside the model")
-    data: Strings = []
-    eval_data: Strings = []
-    calib: str | None = Field(None, description="A TensorRT calibration cache to take the scales from")
-    precision: Precision = "int8"
+    name: Annotated[Text, AfterValidator(check_name)] | None = Field(
+        None, description="What deployers ask for; by default, from the model's file name"
+    )
+    model: Source
+    model_files: dict[Annotated[str, AfterValidator(side_file_path)], Source] = Field(
+        {}, description="Where external weights are, if not beside the model"
+    )
+    data: Shards = []
+    eval_data: Shards = []
+    calib: Source | None = Field(None, description="A TensorRT calibration cache to take the scales from")
+    precision: Annotated[Precision, AnyCase] = "int8"
     method: Method = "auto"
-    observe: Literal["quantized", "all"] = "quantized"
-    keep_float: Strings = []
+    observe: Annotated[Literal["quantized", "all"], AnyCase] = "quantized"
+    keep_float: Annotated[list[Text], Field(max_length=limits.MAX_PATTERNS), BeforeValidator(_as_list)] = []
     quality: Quality = Quality()
     search: Search = Search()
-    targets: list[Target] = []
-    runtime: Runtime | None = None
-    profiles: list[Profile] = []
+    targets: Annotated[list[Target], Field(max_length=limits.MAX_TARGETS), BeforeValidator(_as_words)] = []
+    runtime: Annotated[Runtime, AnyCase] | None = None
+    profiles: Annotated[list[Profile], Field(max_length=limits.MAX_PROFILES), BeforeValidator(_as_list)] = []
     builder: BuilderOptions = BuilderOptions()
-    exports: list[Export] = []
-    labels: dict[str, str] = {}
-    webhook: str | None = None
-    deadline_seconds: float = Field(86_400, gt=0)
+    exports: Annotated[list[Annotated[Export, AnyCase]], BeforeValidator(_as_words)] = []
+    labels: dict[LabelKey, LabelValue] = Field({}, max_length=limits.MAX_LABELS)
+    webhook: Annotated[str, Field(max_length=2048), AfterValidator(_check_webhook)] | None = None
+    deadline_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: v for k, v in fields.items() if v is not None or k not in cls.model_fields}
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if any(uri.startswith(uris.JOB) for uri in self.sources[1:]):
+            raise ValueError("job:// names an earlier job's model, so only `model` can have it")
+        check_targets(self.targets, self.precision, self.runtime, self.builder)
+        return self
 
     @property
     def precisions(self) -> set[Precision]:
         """Every precision that the job has to write a graph for."""
         return {target.precision or self.precision for target in self.targets} or {self.precision}
+
+    @property
+    def model_name(self) -> str:
+        return self.name or name_from_location(self.model)
+
+    @property
+    def sources(self) -> list[str]:
+        """Everything that the job reads, the model first."""
+        calib = [self.calib] if self.calib else []
+        return [self.model, *self.model_files.values(), *self.data, *self.eval_data, *calib]
+
+    @property
+    def local_paths(self) -> list[Path]:
+        return [Path(uri) for uri in self.sources if uris.is_local(uri)]
+
+    def with_sources(self, change: Callable[[str], str]) -> Self:
+        return self.model_copy(
+            update={
+                "model": change(self.model),
+                "model_files": {path: change(uri) for path, uri in self.model_files.items()},
+                "data": [change(uri) for uri in self.data],
+                "eval_data": [change(uri) for uri in self.eval_data],
+                "calib": self.calib and change(self.calib),
+            }
+        )

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from calibrant.errors import CalibrantError
 from calibrant.record import Record
+
+CHUNK_BYTES = 1 << 20
 
 
 class ObjectInfo(Record):
@@ -25,8 +28,16 @@ class Store(ABC):
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         """Yield the objects whose keys start with `prefix`, in key order."""
 
+    def scan(self, prefix: str) -> Iterator[ObjectInfo]:
+        """Like `list`, in any order, for a caller that may stop early."""
+        return self.list(prefix)
+
     @abstractmethod
     def read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def stream(self, key: str) -> Iterator[bytes]:
+        """Yield the object piece by piece, so that its size does not matter."""
 
     @abstractmethod
     def local_copy(self, key: str, scratch: Path, version: str | None = None) -> AbstractContextManager[Path]:
@@ -44,3 +55,22 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise a CalibrantError unless the store answers."""
+
+    def download_link(self, key: str, filename: str) -> str | None:
+        """Return a short-lived URL that needs no credentials, if this kind of store has them."""
+        return None
+
+
+def not_found(location: object) -> CalibrantError:
+    return CalibrantError("not_found", f"{location} does not exist")
+
+
+def source_changed(location: object) -> CalibrantError:
+    return CalibrantError(
+        "source_changed",
+        f"{location} was changed or removed while the job was using it; submit the job again",
+    )

@@ -1,0 +1,52 @@
+"""The state of the fleet and of this server."""
+
+import logging
+from collections.abc import Callable
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from calibrant.bodies import Fleet
+from calibrant.errors import CalibrantError, TransientError
+from calibrant_api.access import READ
+from calibrant_api.service import Served
+
+router = APIRouter(tags=["operation"])
+_log = logging.getLogger(__name__)
+
+
+@router.get("/v1/workers", dependencies=READ)
+def list_workers(service: Served) -> Fleet:
+    return Fleet(workers=service.ledger.workers(), queues=service.ledger.queues())
+
+
+@router.get("/healthz")
+async def check_alive() -> dict[str, str]:
+    """The process answers. Restarting it would not bring back Redis or the store, so they are not asked."""
+    return {"status": "ok"}
+
+
+@router.get("/readyz")
+def check_ready(service: Served) -> dict[str, str]:
+    """Redis takes writes and the store answers, now."""
+    checks = {"Redis": service.ledger.ping, "the store": service.store.check}
+    if failing := [name for name, check in checks.items() if not _passes(check)]:
+        # No token is needed here, so addresses go only to the log.
+        raise TransientError(
+            "not_ready", f"{' and '.join(failing)} cannot be used; the server's log says why"
+        )
+    return {"status": "ready"}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def get_metrics(request: Request) -> Response:
+    return Response(request.app.state.metrics.render(), media_type="text/plain; version=0.0.4")
+
+
+def _passes(check: Callable[[], None]) -> bool:
+    try:
+        check()
+    except CalibrantError as error:
+        _log.warning("not_ready", extra={"code": error.code, "cause": error.message})
+        return False
+    return True

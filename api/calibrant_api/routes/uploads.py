@@ -1,0 +1,89 @@
+"""Files sent by clients, stored by content."""
+
+import errno
+import hashlib
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import ValidationError
+
+from calibrant import uris
+from calibrant.bodies import Hashes, Sha256, Upload
+from calibrant.errors import SpecError, TransientError
+from calibrant.held_folder import held_folder
+from calibrant.paths import check_inside
+from calibrant.spec.parsing import explain
+from calibrant.store.base import CHUNK_BYTES
+from calibrant.uploads import ListedFile, StoreUploader
+from calibrant_api.access import SUBMIT
+from calibrant_api.request_body import Document, described_as, limited
+from calibrant_api.service import Served
+
+router = APIRouter(prefix="/v1/uploads", tags=["uploads"], dependencies=SUBMIT)
+
+_FILE = described_as({"type": "string", "format": "binary"}, "application/octet-stream")
+
+
+@router.post("", status_code=201, openapi_extra=_FILE)
+async def upload_file(
+    request: Request,
+    service: Served,
+    name: Annotated[str | None, Query(description="Such as 000.npz; it gives a shard's format")] = None,
+    sha256: Annotated[Sha256 | None, Query(description="Refuse the file unless it has this hash")] = None,
+) -> Upload:
+    """The body is the file itself."""
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise SpecError(
+            "unsupported_media_type",
+            "send the file itself as the body: curl -X POST -T model.onnx 'URL/v1/uploads?name=model.onnx'",
+        )
+    if name is not None:
+        check_inside(name)
+    settings = service.settings
+    try:
+        with held_folder(settings.scratch_root / "uploads") as folder:
+            path = folder / "content"
+            file = await _receive(request, path, settings.max_upload_size)
+            if sha256 not in (None, file.sha256):
+                raise SpecError(
+                    "checksum_mismatch", "the file does not match its SHA-256; was it being written?"
+                )
+            address = uris.UploadAddress(file.sha256, name or "file")
+            await run_in_threadpool(service.store.write, address.key, path)
+    except OSError as error:
+        code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "system_error"
+        raise TransientError(
+            code, f"the server cannot hold the upload in CALIBRANT_SCRATCH: {error.strerror}"
+        ) from None
+    return Upload(uri=address.uri, sha256=file.sha256, size=file.size)
+
+
+@router.post("/missing", openapi_extra=described_as({"$ref": "#/components/schemas/Hashes"}))
+def find_missing(service: Served, document: Document) -> Hashes:
+    """Of these hashes, those whose files have to be uploaded."""
+    try:
+        asked = Hashes.model_validate(document)
+    except ValidationError as error:
+        raise SpecError("invalid_request", explain(error.errors())) from None
+    return Hashes(
+        sha256=StoreUploader(service.store, service.settings.keep_uploads_days).missing(asked.sha256)
+    )
+
+
+async def _receive(request: Request, path: Path, limit: int) -> ListedFile:
+    digest, pending = hashlib.sha256(), bytearray()
+    with path.open("wb") as file:
+
+        def flush() -> None:
+            digest.update(pending)
+            file.write(pending)
+            pending.clear()
+
+        async for chunk in limited(request, limit, "put the file in S3, or raise CALIBRANT_MAX_UPLOAD_SIZE"):
+            pending += chunk
+            if len(pending) >= CHUNK_BYTES:
+                await run_in_threadpool(flush)
+        flush()
+        return ListedFile(sha256=digest.hexdigest(), size=file.tell())

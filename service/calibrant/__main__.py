@@ -1,0 +1,3 @@
+from calibrant.cli import main
+
+raise SystemExit(main())

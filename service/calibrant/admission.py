@@ -1,0 +1,28 @@
+"""What a server checks and fills in before it records a job."""
+
+from calibrant import uris
+from calibrant.errors import SpecError
+from calibrant.jobs.webhooks import check_webhook
+from calibrant.settings import Settings
+from calibrant.spec import JobSpec
+from calibrant.store.base import Store
+from calibrant.store.published import read_manifest
+
+
+def admit(spec: JobSpec, settings: Settings, store: Store) -> JobSpec:
+    """Return the spec with its name and runtime settled, or refuse it."""
+    if max(len(spec.data), len(spec.eval_data)) > settings.max_shards:
+        raise SpecError(
+            "too_many_shards", f"a job may have {settings.max_shards:,} shards; pack them into larger ones"
+        )
+    for uri in spec.sources:
+        uris.check_allowed(uri, settings)
+    if spec.webhook:
+        check_webhook(spec.webhook, settings)
+    name = spec.name or _earlier_name(spec.model, store) or spec.model_name
+    return spec.model_copy(update={"name": name, "runtime": spec.runtime or settings.default_runtime})
+
+
+def _earlier_name(model: str, store: Store) -> str | None:
+    earlier = model.startswith(uris.JOB) and read_manifest(store, model.removeprefix(uris.JOB))
+    return earlier.name if earlier else None

@@ -1,0 +1,48 @@
+"""Bodies of the HTTP API that are not records of something stored."""
+
+from typing import Annotated
+
+from pydantic import Field, StringConstraints
+
+from calibrant.catalog import IndexEntry, ModelSummary
+from calibrant.jobs.records import Event, Job, Queue, Worker
+from calibrant.record import Record
+
+MAX_HASHES = 1000
+
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Upload(Record):
+    uri: str = Field(description="What a spec calls the file")
+    sha256: Sha256
+    size: int
+
+
+class Hashes(Record):
+    sha256: list[Sha256] = Field(max_length=MAX_HASHES)
+
+
+class JobBatch(Record):
+    jobs: list[Job]
+
+
+class EventPage(Record):
+    events: list[Event]
+    ended: bool = Field(description="Whether the job had ended before these were read")
+
+
+class ModelList(Record):
+    models: list[ModelSummary]
+
+
+class ModelHistory(Record):
+    """Newest first."""
+
+    name: str
+    versions: list[IndexEntry]
+
+
+class Fleet(Record):
+    workers: list[Worker]
+    queues: list[Queue]

@@ -1,0 +1,113 @@
+"""Published engines, and which of them fits a deployer's machine."""
+
+from collections.abc import Iterable
+
+from calibrant.errors import CalibrantError
+from calibrant.manifest import ManifestFile
+from calibrant.record import Record
+from calibrant.targets import Precision, Runtime, version_numbers
+
+INDEX_FORMAT = 1
+_MOST_LISTED = 20
+_AMPERE = 80
+
+
+class PublishedEngine(ManifestFile):
+    job: str
+    created_at: str
+    target: str
+    gpu: str
+    precision: Precision
+    runtime: Runtime
+    runtime_version: str | None = None
+    os: str | None = None
+    architecture: str | None = None
+    hardware_compatibility: str | None = None
+    executed: bool = False
+
+    @property
+    def kind(self) -> str:
+        system = " ".join(filter(None, [self.os, self.architecture]))
+        return f"{self.target} {self.precision} for {self.runtime} {self.runtime_version} on {system}"
+
+
+class IndexEntry(Record):
+    format: int = INDEX_FORMAT
+    name: str
+    job: str
+    created_at: str
+    engines: list[PublishedEngine]
+
+
+class ModelSummary(Record):
+    name: str
+    versions: int
+    latest: IndexEntry
+
+
+class EngineQuery(Record):
+    """What is left out matches anything."""
+
+    capability: int
+    runtime: Runtime | None = None
+    version: str | None = None
+    os: str | None = None
+    architecture: str | None = None
+    precision: Precision | None = None
+
+    def fits(self, engine: PublishedEngine) -> bool:
+        numbers = version_numbers(self.version or "")
+        portable = engine.hardware_compatibility == "ampere_plus" and self.capability >= _AMPERE
+        return (
+            (portable or engine.target == f"sm{self.capability}")
+            and self.runtime in (None, engine.runtime)
+            and self.precision in (None, engine.precision)
+            and version_numbers(engine.runtime_version or "")[: len(numbers)] == numbers
+            and self.os in (None, engine.os)
+            and (self.architecture is None or engine.architecture in (None, self.architecture))
+        )
+
+    def __str__(self) -> str:
+        system = self.os and f"on {self.os}"
+        return " ".join(
+            filter(
+                None,
+                [
+                    f"sm{self.capability}",
+                    self.precision,
+                    self.runtime,
+                    self.version,
+                    system,
+                    self.architecture,
+                ],
+            )
+        )
+
+
+class EngineChoiceError(CalibrantError):
+    """No engine fits, or it is not clear which runtime is meant. `available` has the newest of each kind."""
+
+    def __init__(self, code: str, reason: str, available: list[PublishedEngine]) -> None:
+        listed = "; ".join(f"{engine.kind} ({engine.gpu})" for engine in available[:_MOST_LISTED])
+        super().__init__(code, f"{reason}. Published: {listed}")
+        self.available = available
+
+
+def choose_engine(name: str, entries: Iterable[IndexEntry], query: EngineQuery) -> PublishedEngine:
+    """Return the first engine that fits among `entries`, which come newest first."""
+    newest: dict[str, PublishedEngine] = {}
+    fitting: dict[Runtime, PublishedEngine] = {}
+    for entry in entries:
+        for engine in entry.engines:
+            newest.setdefault(engine.kind, engine)
+            if query.fits(engine):
+                fitting.setdefault(engine.runtime, engine)
+                if query.runtime:
+                    return engine
+    if len(fitting) > 1:
+        # Neither runtime loads the other's engines, so the newest of the two would be a guess.
+        reason = f'"{name}" has engines for {query} in both runtimes; ask for tensorrt or tensorrt-rtx'
+        raise EngineChoiceError("ambiguous_runtime", reason, list(fitting.values()))
+    if not fitting:
+        raise EngineChoiceError("no_engine", f'no engine of "{name}" fits {query}', list(newest.values()))
+    return next(iter(fitting.values()))

@@ -1,0 +1,119 @@
+"""Choosing the command, and turning its failures into one line and an exit status."""
+
+import argparse
+import difflib
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from calibrant import __version__
+from calibrant.cli.extras import missing_extra
+from calibrant.cli.terminal import print_json, say
+from calibrant.errors import CalibrantError, SpecError
+
+# Only the chosen command's module is imported, so that each starts quickly.
+COMMANDS = {
+    "run": "Calibrate a model and build its engines on this machine",
+    "demo": "Run a real model from start to finish",
+    "check": "Say what would be quantized in a model, and what TensorRT would refuse",
+    "submit": "Send a job to a server, uploading its local files",
+    "status": "Show a job, or list jobs",
+    "logs": "Print a job's events",
+    "cancel": "Stop a job",
+    "download": "Fetch the newest engine that fits a GPU, or all of a job's files",
+    "compare": "Show how ranges and quality moved between two jobs",
+    "serve": "Serve the HTTP API and the console",
+    "worker": "Take tasks from the queues",
+    "gc": "Remove old job records, uploads and cached statistics",
+    "doctor": "Check Redis, the store and the GPU, then build a small engine",
+}
+FAILED, WRONG_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SpecError("invalid_arguments", f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    as_json = "--json" in arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _dispatch(arguments)
+        sys.stdout.flush()
+    except CalibrantError as error:
+        return _report(error, as_json)
+    except KeyboardInterrupt:
+        say("interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Or Python complains once more when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        return _report(CalibrantError("system_error", cause), as_json)
+    return status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["--json"]:
+        arguments = [*arguments[1:], "--json"]
+    command = arguments[0] if arguments else ""
+    if command in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    if command == "--version":
+        print(f"calibrant {__version__}")
+        return 0
+    if not command:
+        say(_overview())
+        return WRONG_USAGE
+    if command not in COMMANDS:
+        raise SpecError(
+            "invalid_arguments", f'unknown command "{command}"{_suggest(command, list(COMMANDS))}'
+        )
+    try:
+        return _run(command, arguments[1:])
+    except ModuleNotFoundError as error:
+        raise missing_extra(command, error.name) from None
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    module = importlib.import_module(f"calibrant.cli.{command}")
+    parser = _Parser(prog=f"calibrant {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
+    module.configure(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    args, unknown = parser.parse_known_args(arguments)
+    if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
+        known = list(parser._option_string_actions)
+        raise SpecError("invalid_arguments", f"unknown option {flag}{_suggest(flag, known)}")
+    if unknown:
+        parser.error(f'unexpected argument "{unknown[0]}"')
+    return int(module.run(args))
+
+
+def _suggest(word: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"; did you mean {close[0]}?" if close else "; see --help"
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: calibrant COMMAND [options]\n\n"
+        "Checked, reduced-precision TensorRT engines from an ONNX model and sample data.\n\n"
+        f"commands:\n{commands}\n\n`calibrant COMMAND --help` describes one."
+    )
+
+
+def _report(error: CalibrantError, as_json: bool) -> int:
+    say(f"error: {error.message} [{error.code}]")
+    if as_json:
+        print_json({"error": error.problem})
+    return WRONG_USAGE if isinstance(error, SpecError) else FAILED

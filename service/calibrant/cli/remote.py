@@ -1,0 +1,52 @@
+"""What the commands that talk to a server share."""
+
+import argparse
+import math
+import time
+from pathlib import Path
+
+from calibrant.cli.progress import follow
+from calibrant.cli.summary import show_result
+from calibrant.cli.terminal import say
+from calibrant.client import JobHandle, WaitTimeoutError
+from calibrant.jobs.records import Job
+
+_POLL_SECONDS = 0.3
+
+
+def add_server_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help="the server (CALIBRANT_URL, or http://127.0.0.1:8000)")
+
+
+def add_wait_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--wait", action="store_true", help="show progress, and exit as the job ends")
+    parser.add_argument("--timeout", type=non_negative, metavar="SECONDS", help="wait this long at most")
+
+
+def non_negative(text: str) -> float:
+    try:
+        if math.isfinite(number := float(text)) and number >= 0:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f'"{text}" is not a number of 0 or more')
+
+
+def wait_and_show(handle: JobHandle, args: argparse.Namespace, out: Path | None = None) -> int:
+    started = time.monotonic()
+
+    def get_job() -> Job:
+        job = handle.status()
+        if not job.ended and args.timeout is not None and time.monotonic() - started > args.timeout:
+            raise WaitTimeoutError(job.id, args.timeout)
+        return job
+
+    try:
+        job = follow(get_job, handle.log, _POLL_SECONDS)
+    except KeyboardInterrupt:
+        say(f"the job goes on; stop it with: calibrant cancel {handle.id}")
+        raise
+    manifest = None
+    if job.published:
+        manifest = handle.download(out) if out else handle.manifest()
+    return show_result(job, manifest, out, as_json=args.json)

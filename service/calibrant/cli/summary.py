@@ -1,0 +1,103 @@
+"""The closing summary of a job: its quality, engines and warnings, and where the files are."""
+
+from pathlib import Path
+
+from calibrant.cli.terminal import format_size, format_table, plain, print_json, say
+from calibrant.jobs.records import Job
+from calibrant.manifest import Manifest, QualityReport
+from calibrant.out_folder import manifest_in
+
+_MOST_WARNINGS = 12
+_MARGIN = 10
+
+
+def show_result(job: Job, manifest: Manifest | None, out: Path | None, *, as_json: bool = False) -> int:
+    """Print how a job ended, and return the exit status."""
+    if as_json:
+        print_json(result_document(job, manifest, out))
+    else:
+        print(f"\n{describe_result(job, manifest, out)}", flush=True)
+    failed = [engine for engine in manifest.engines if engine.error] if manifest else []
+    for engine in failed:
+        assert engine.error
+        if not job.error or engine.error.message not in job.error.message:
+            say(f"error: {engine.gpu}: {engine.error.message} [{engine.error.code}]")
+    if job.error:
+        say(f"error: {job.error.message} [{job.error.code}]")
+    return 0 if job.state == "succeeded" else 1
+
+
+def result_document(job: Job, manifest: Manifest | None, out: Path | None = None) -> dict[str, object]:
+    saved = str(out.absolute()) if out and manifest else None
+    return job.model_dump(mode="json") | {"manifest": manifest, "out": saved}
+
+
+def describe_result(job: Job, manifest: Manifest | None, out: Path | None = None) -> str:
+    took = f" in {(job.finished_at - job.created_at).total_seconds():.1f} s" if job.finished_at else ""
+    outcome = {"partial": "succeeded for some targets only", "cancelled": "was cancelled"}.get(
+        job.state, job.state
+    )
+    sections = {"Job": [f"{job.name} ({job.id}) {outcome}{took}"]}
+    if manifest:
+        reports = manifest.quality_by_precision.values() or [manifest.quality]
+        sections["Quality"] = [line for report in reports for line in _quality(report)]
+        sections["Engines"] = _engines(manifest)
+        sections["Warnings"] = _warnings(manifest)
+    sections["Files"] = _files(job, manifest, out)
+    return "\n".join(
+        f"{title * (number == 0):<{_MARGIN}}{plain(line)}"
+        for title, lines in sections.items()
+        for number, line in enumerate("\n".join(lines).splitlines())
+    )
+
+
+def _quality(report: QualityReport) -> list[str]:
+    lines = []
+    if report.measured:
+        figures = [
+            report.sqnr_db is not None and f"{report.sqnr_db:.1f} dB signal to noise",
+            report.agreement is not None and f"{report.agreement:.1f}% top-1 agreement",
+            report.accuracy is not None and f"{report.accuracy:.1f}% accuracy",
+            report.passed is False and "below the gate",
+        ]
+        samples = "held-out samples" if report.held_out else "calibration samples, not held out"
+        lines.append(
+            f"{report.precision}: {', '.join(f for f in figures if f)} on {report.samples:,} {samples}"
+        )
+    else:
+        lines.append(f"{report.precision}: not measured" + (f" ({report.reason})" if report.reason else ""))
+    if report.quantized_layers:
+        method = f", ranges by {report.method}" if report.method else ""
+        lines.append(f"{report.quantized_layers} of {report.layers} weighted layers quantized{method}")
+    return lines
+
+
+def _engines(manifest: Manifest) -> list[str]:
+    sizes = {file.path: format_size(file.size) for file in manifest.files}
+    rows = []
+    for engine in manifest.engines:
+        runtime = f"{engine.runtime} {engine.runtime_version or ''}"
+        result = ["", "FAILED", ""]
+        if engine.state == "succeeded" and engine.path:
+            result = [sizes[engine.path], "executed" if engine.executed else "not executed", engine.path]
+        rows.append([engine.gpu, engine.target, engine.precision, runtime, *result])
+    if not rows:
+        return ["none" if manifest.error else "none: the job names no target"]
+    unexecuted = any(engine.state == "succeeded" and not engine.executed for engine in manifest.engines)
+    return [format_table(rows), *["An engine is executed only by a worker that has its GPU."] * unexecuted]
+
+
+def _warnings(manifest: Manifest) -> list[str]:
+    lines = [f"{warning.message} [{warning.code}]" for warning in manifest.warnings[:_MOST_WARNINGS]]
+    more = len(manifest.warnings) - _MOST_WARNINGS
+    return [*lines, f"and {more} more in manifest.json"] if more > 0 else lines
+
+
+def _files(job: Job, manifest: Manifest | None, out: Path | None) -> list[str]:
+    if manifest is None:
+        earlier = out and manifest_in(out)
+        return [f"none; what is in {out} is from the earlier job {earlier.job}"] if earlier else []
+    if out is None:
+        return [f"calibrant download --job {job.id} --out DIR"]
+    top = dict.fromkeys("".join(file.path.partition("/")[:2]) for file in manifest.files)
+    return [str(out.absolute()), "  ".join(["manifest.json", *top])]

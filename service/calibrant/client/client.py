@@ -1,0 +1,196 @@
+"""Submitting jobs, and fetching what they published."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList
+from calibrant.catalog import IndexEntry, ModelSummary, PublishedEngine
+from calibrant.client.handle import DEFAULT_WAIT_SECONDS, JobFailedError, JobHandle
+from calibrant.client.transport import Transport, segment
+from calibrant.client.uploader import HttpUploader
+from calibrant.errors import SpecError
+from calibrant.jobs.records import Job, JobPage, JobState
+from calibrant.manifest import Manifest
+from calibrant.out_folder import check_out_folder, write_verified
+from calibrant.spec import JobSpec
+from calibrant.spec.files import read_spec_file
+from calibrant.spec.parsing import parse_spec
+from calibrant.targets import Precision, Runtime
+from calibrant.uploads import UploadSet
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_PAGE_SIZE = 200
+
+StrPath = str | os.PathLike[str]
+Spec = JobSpec | Mapping[str, Any] | StrPath
+
+
+class Client:
+    """A Calibrant server; by default the one at CALIBRANT_URL, with CALIBRANT_TOKEN.
+
+    A spec is a JobSpec, a mapping or the path of a spec file. Keyword arguments set or override its fields.
+    Requests are repeated through an outage of up to `outage_seconds`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 60,
+        outage_seconds: float = 120,
+    ) -> None:
+        url = url or os.environ.get("CALIBRANT_URL") or DEFAULT_URL
+        token = os.environ.get("CALIBRANT_TOKEN", "") if token is None else token
+        self._transport = Transport(url.strip(), token.strip(), timeout, outage_seconds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def run(
+        self,
+        spec: Spec | None = None,
+        *,
+        out: StrPath | None = None,
+        timeout: float = DEFAULT_WAIT_SECONDS,
+        idempotency_key: str | None = None,
+        **fields: Any,
+    ) -> Manifest:
+        """Submit a job, wait for it and save its files in `out`. Raise JobFailedError unless it succeeded."""
+        if out is not None:
+            check_out_folder(Path(out))
+        handle = self.submit(spec, idempotency_key=idempotency_key, **fields)
+        job = handle.wait(timeout)
+        manifest = None
+        if job.published:
+            manifest = handle.manifest() if out is None else handle.download(out)
+        if job.state != "succeeded" or manifest is None:
+            raise JobFailedError(job, manifest)
+        return manifest
+
+    def submit(
+        self,
+        spec: Spec | None = None,
+        *,
+        idempotency_key: str | None = None,
+        on_upload: Callable[[int, int], None] | None = None,
+        **fields: Any,
+    ) -> JobHandle:
+        """Upload the spec's local files and queue the job. `on_upload` gets the bytes sent and to send."""
+        parsed = _as_spec(spec, fields)
+        [body] = self._upload([parsed], on_upload)
+        job = self._transport.call("POST", "/v1/jobs", Job, json=body, headers=_once(idempotency_key))
+        return JobHandle(self._transport, job.id, parsed.local_paths)
+
+    def submit_many(self, specs: Iterable[Spec], *, idempotency_key: str | None = None) -> list[JobHandle]:
+        """Queue several jobs in one request. If any spec is wrong, none is queued."""
+        body = {"jobs": self._upload([_as_spec(spec, {}) for spec in specs])}
+        batch = self._transport.call(
+            "POST", "/v1/jobs/batch", JobBatch, json=body, headers=_once(idempotency_key)
+        )
+        return [self.job(job.id) for job in batch.jobs]
+
+    def job(self, job_id: str) -> JobHandle:
+        return JobHandle(self._transport, job_id.strip().removeprefix("job://"))
+
+    def jobs(
+        self,
+        *,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        state: JobState | None = None,
+    ) -> Iterator[Job]:
+        """Yield the jobs that meet every filter, newest first, without their specs."""
+        pairs = [f"{key}={value}" for key, value in (labels or {}).items()]
+        query: dict[str, Any] = {"name": name, "label": pairs, "state": state, "limit": _PAGE_SIZE}
+        while True:
+            page = self._transport.call("GET", "/v1/jobs", JobPage, params=query)
+            yield from page.jobs
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
+
+    def models(self) -> list[ModelSummary]:
+        return self._transport.call("GET", "/v1/models", ModelList).models
+
+    def versions(self, name: str) -> list[IndexEntry]:
+        """Return the latest jobs that published engines under this name, newest first."""
+        return self._transport.call("GET", f"/v1/models/{segment(name)}", ModelHistory).versions
+
+    def fleet(self) -> Fleet:
+        return self._transport.call("GET", "/v1/workers", Fleet)
+
+    def find_engine(
+        self,
+        name: str,
+        gpu: str,
+        *,
+        runtime: Runtime | None = None,
+        version: str | None = None,
+        os: str | None = None,
+        architecture: str | None = None,
+        precision: Precision | None = None,
+    ) -> PublishedEngine:
+        """Return the newest engine that fits. If none does, the ApiError lists what there is."""
+        query = {"gpu": gpu, "runtime": runtime, "version": version, "os": os}
+        return self._transport.call(
+            "GET",
+            f"/v1/models/{segment(name)}/engine",
+            PublishedEngine,
+            params=query | {"architecture": architecture, "precision": precision},
+            headers={"Accept": "application/json"},
+        )
+
+    def download_engine(self, name: str, gpu: str, out: StrPath, **wanted: Any) -> PublishedEngine:
+        """Save the engine that `find_engine` finds as the file `out`."""
+        engine = self.find_engine(name, gpu, **wanted)
+        self.save_engine(engine, out)
+        return engine
+
+    def save_engine(self, engine: PublishedEngine, out: StrPath) -> None:
+        """Replace the file `out` in one step, and only once the whole engine has matched its SHA-256."""
+        path = Path(out)
+        if path.exists() and not path.is_file():
+            raise SpecError("invalid_output", f"{path} is not a plain file, so an engine cannot replace it")
+        check_out_folder(path.parent)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=path.parent) as staging:
+            staged = Path(staging, "engine")
+            write_verified(self.job(engine.job).stream(engine.path), engine, staged)
+            with staged.open("rb+") as file:
+                os.fsync(file.fileno())
+            staged.replace(path)
+
+    def _upload(self, specs: list[JobSpec], on_upload: Callable[[int, int], None] | None = None) -> list[Any]:
+        uploads = UploadSet()
+        specs = [uploads.add(spec) for spec in specs]
+        uploads.send(HttpUploader(self._transport), on_upload)
+        # Defaults are left to the server, which may be of another release.
+        return [spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]
+
+
+def _as_spec(spec: Spec | None, fields: Mapping[str, Any]) -> JobSpec:
+    if isinstance(spec, JobSpec):
+        spec = spec.model_dump(exclude_defaults=True)
+    elif isinstance(spec, str | os.PathLike):
+        location = os.fspath(spec)
+        is_model = location.lower().endswith(".onnx") or "://" in location
+        spec = {"model": location} if is_model else read_spec_file(Path(location))
+    return parse_spec({**(spec or {}), **fields})
+
+
+def _once(key: str | None) -> dict[str, bytes]:
+    """Even without the caller's key, a request that is repeated after a lost answer makes one job."""
+    if key is not None and (not key.strip() or not key.isprintable()):
+        raise SpecError("invalid_arguments", "an idempotency key is one line of text, and not empty")
+    return {"Idempotency-Key": (key or uuid.uuid4().hex).strip().encode()}

@@ -1,0 +1,108 @@
+"""One job on a server."""
+
+import os
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from calibrant.bodies import EventPage
+from calibrant.client.transport import Transport, segment
+from calibrant.errors import CalibrantError
+from calibrant.jobs.records import Event, Job
+from calibrant.manifest import Manifest
+from calibrant.out_folder import parse_manifest, save_artifacts
+
+DEFAULT_WAIT_SECONDS = 86_400
+_LONGEST_PAUSE = 1.0
+
+
+class JobFailedError(CalibrantError):
+    """A job ended without building all that it was asked for. `manifest` has whatever it did publish."""
+
+    def __init__(self, job: Job, manifest: Manifest | None) -> None:
+        problems = [job.error, *(engine.error for engine in manifest.engines)] if manifest else [job.error]
+        problem = next(filter(None, problems), None)
+        cause = f": {problem.message}" if problem else ""
+        super().__init__(problem.code if problem else job.state, f"job {job.id} ended as {job.state}{cause}")
+        self.job = job
+        self.manifest = manifest
+
+
+class WaitTimeoutError(CalibrantError, TimeoutError):
+    """The wait is over, but the job goes on."""
+
+    def __init__(self, job_id: str, timeout: float) -> None:
+        super().__init__("wait_timeout", f"job {job_id} has not ended after {timeout:g} s, and goes on")
+        self.job_id = job_id
+
+
+class JobHandle:
+    def __init__(self, transport: Transport, job_id: str, inputs: Collection[Path] = ()) -> None:
+        self.id = job_id
+        self._transport = transport
+        self._path = f"/v1/jobs/{segment(job_id)}"
+        self._inputs = inputs
+
+    def __repr__(self) -> str:
+        return f"JobHandle({self.id!r})"
+
+    def status(self) -> Job:
+        return self._transport.call("GET", self._path, Job)
+
+    def wait(self, timeout: float = DEFAULT_WAIT_SECONDS) -> Job:
+        """Return the job once it has ended, in whatever state."""
+        polls = self._polls(timeout)
+        while not (job := self._transport.call("GET", self._path, Job, deadline=next(polls))).ended:
+            pass
+        return job
+
+    def log(self, after: int = 0) -> list[Event]:
+        """Return the events so far whose ids are above `after`."""
+        events: list[Event] = []
+        while page := self._page(events[-1].id if events else after).events:
+            events += page
+        return events
+
+    def events(self, after: int = 0, timeout: float = DEFAULT_WAIT_SECONDS) -> Iterator[Event]:
+        """Yield the job's events as they happen, up to its last."""
+        for deadline in self._polls(timeout):
+            while (page := self._page(after, deadline)).events:
+                yield from page.events
+                after = page.events[-1].id
+            if page.ended:
+                return
+
+    def cancel(self) -> Job:
+        return self._transport.call("POST", f"{self._path}/cancel", Job)
+
+    def manifest(self) -> Manifest:
+        return parse_manifest(self._manifest_bytes())
+
+    def read(self, path: str) -> bytes:
+        """Return one of the job's files, such as ranges.json."""
+        return b"".join(self.stream(path))
+
+    def stream(self, path: str) -> Iterator[bytes]:
+        return self._transport.download(f"{self._path}/artifacts/{'/'.join(map(segment, path.split('/')))}")
+
+    def download(self, out: str | os.PathLike[str]) -> Manifest:
+        """Save all the job's files into a folder, checking each against its SHA-256."""
+        return save_artifacts(self._manifest_bytes(), self.stream, Path(out), self._inputs)
+
+    def _manifest_bytes(self) -> bytes:
+        return self._transport.send("GET", f"{self._path}/artifacts").content
+
+    def _page(self, after: int, deadline: float | None = None) -> EventPage:
+        return self._transport.call(
+            "GET", f"{self._path}/log", EventPage, params={"after": after}, deadline=deadline
+        )
+
+    def _polls(self, timeout: float) -> Iterator[float]:
+        """Yield the deadline whenever it is time to ask again, and raise once it has passed."""
+        deadline, pause = time.monotonic() + timeout, 0.05
+        while True:
+            yield deadline
+            if (left := deadline - time.monotonic()) <= 0:
+                raise WaitTimeoutError(self.id, timeout)
+            time.sleep(min(pause, left))
+            pause = min(1.5 * pause, _LONGEST_PAUSE)

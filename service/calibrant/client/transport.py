@@ -1,0 +1,168 @@
+"""HTTP requests that ride out a restarting server, and refusals as exceptions."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from calibrant import __version__
+from calibrant.errors import CalibrantError, SpecError
+
+Body = TypeVar("Body", bound=BaseModel)
+
+_FIRST_CONTACT_SECONDS = 1.5  # A server that has never answered is more likely absent than restarting.
+_PASSING = (502, 503, 504)
+_SPEC_FAULTS = (400, 413, 422)
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_BODY_ATTEMPTS = 5
+
+
+class ApiError(CalibrantError):
+    """The server refused a request, or could not be reached, in which case `status` is None."""
+
+    def __init__(self, code: str, message: str, status: int | None = None, details: Any = None) -> None:
+        super().__init__(code, message)
+        self.status = status
+        self.details: dict[str, Any] = details or {}  # The whole problem document.
+
+
+class _SpecRefusedError(ApiError, SpecError):
+    pass
+
+
+def segment(text: str) -> str:
+    """Quote text so that it stays one part of a URL's path."""
+    return quote(text, safe="", errors="replace").replace(".", "%2E") or "%20"
+
+
+class Transport:
+    def __init__(self, url: str, token: str | None, timeout: float, outage_seconds: float) -> None:
+        try:
+            base = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL:
+            base = httpx.URL()
+        if base.scheme not in ("http", "https") or not base.host:
+            raise SpecError("invalid_setting", "CALIBRANT_URL is not a URL such as http://127.0.0.1:8000")
+        if token and not re.fullmatch(r"[!-~]+", token):
+            raise SpecError(
+                "invalid_setting", "CALIBRANT_TOKEN holds spaces or characters that are not ASCII"
+            )
+        self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+        self._outage_seconds = outage_seconds
+        self._has_answered = False
+        headers = {"User-Agent": f"calibrant/{__version__}"}
+        # httpx drops the Authorization header when a redirect leaves the server, as one to S3 does.
+        self._http = httpx.Client(
+            base_url=base,
+            headers=headers | ({"Authorization": f"Bearer {token}"} if token else {}),
+            timeout=httpx.Timeout(timeout, connect=10),
+            trust_env=base.host not in _LOOPBACK,
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def call(self, method: str, path: str, kind: type[Body], **options: Any) -> Body:
+        response = self.send(method, path, **options)
+        try:
+            return kind.model_validate_json(response.content)
+        except ValidationError:
+            raise ApiError(
+                "unexpected_answer", f"{self.url} does not answer as a Calibrant server; check CALIBRANT_URL"
+            ) from None
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        *,
+        body: Callable[[], Iterator[bytes] | bytes] | None = None,
+        stream: bool = False,
+        deadline: float | None = None,
+        **options: Any,
+    ) -> httpx.Response:
+        """Send a request until it is answered. Every request of this API is safe to repeat."""
+        patience = (
+            self._outage_seconds if self._has_answered else min(self._outage_seconds, _FIRST_CONTACT_SECONDS)
+        )
+        give_up, pause = None, 0.1
+        if "params" in options:
+            options["params"] = {
+                name: value for name, value in options["params"].items() if value is not None
+            }
+        while True:
+            request = self._http.build_request(method, path, content=body() if body else None, **options)
+            try:
+                response = self._http.send(request, stream=stream, follow_redirects=method == "GET")
+                if response.is_success:
+                    self._has_answered = True
+                    return response
+                with closing(response):
+                    response.read()
+                failure = self._refusal(response)
+                if response.status_code not in _PASSING:
+                    raise failure
+            except httpx.RequestError as error:
+                failure = self._unreachable(error)
+            give_up = give_up or min(time.monotonic() + patience, deadline or float("inf"))
+            if time.monotonic() + pause > give_up:
+                raise failure
+            time.sleep(pause)
+            pause = min(2 * pause, 2)
+
+    def download(self, path: str) -> Iterator[bytes]:
+        """Yield a file's bytes. After a dropped connection, carry on from where it stopped."""
+        position, failures = 0, 0
+        while True:
+            headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={position}-"} if position else {})
+            with closing(self.send("GET", path, stream=True, headers=headers)) as response:
+                skip = 0 if response.status_code == httpx.codes.PARTIAL_CONTENT else position
+                try:
+                    for chunk in response.iter_bytes():
+                        fresh, skip = chunk[skip:], max(0, skip - len(chunk))
+                        position += len(fresh)
+                        yield fresh
+                    return
+                except httpx.RequestError as error:
+                    failures += 1
+                    if failures == _BODY_ATTEMPTS:
+                        message = (
+                            f"the download broke off {failures} times, last after {position:,} bytes: {error}"
+                        )
+                        raise ApiError("download_failed", message) from None
+
+    def _unreachable(self, error: httpx.RequestError) -> ApiError:
+        cause = str(error) or type(error).__name__
+        if error.request.url.netloc != self._http.base_url.netloc:
+            return self._store_failure(error.request.url, cause)
+        return ApiError(
+            "server_unreachable",
+            f"cannot reach {self.url} ({cause}); start `calibrant serve`, or set CALIBRANT_URL",
+        )
+
+    def _refusal(self, response: httpx.Response) -> ApiError:
+        status = response.status_code
+        answer = f"answered {status} {response.reason_phrase}"
+        if response.url.netloc != self._http.base_url.netloc:
+            return self._store_failure(response.url, f"it {answer}", status)
+        try:
+            problem = response.json()
+            code, message = str(problem["code"]), str(problem["detail"])
+        except (ValueError, KeyError, TypeError):
+            return ApiError("unexpected_answer", f"{self.url} {answer}; check CALIBRANT_URL", status)
+        return (_SpecRefusedError if status in _SPEC_FAULTS else ApiError)(code, message, status, problem)
+
+    @staticmethod
+    def _store_failure(link: httpx.URL, cause: str, status: int | None = None) -> ApiError:
+        # Only the host is named, since the rest of a presigned link is a credential.
+        return ApiError(
+            "download_failed",
+            f"cannot download from the store at {link.netloc.decode()} ({cause}); "
+            "if clients cannot reach it, the operator can set CALIBRANT_PROXY_DOWNLOADS=true",
+            status,
+        )

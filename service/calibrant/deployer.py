@@ -1,0 +1,65 @@
+"""What the machine that downloads an engine can load, found without CUDA or TensorRT being imported."""
+
+import os
+import platform
+import re
+from importlib import metadata
+from typing import Any
+
+from calibrant.errors import SpecError
+from calibrant.targets import Runtime
+
+_DISTRIBUTION = re.compile(r"tensorrt(-rtx)?(-cu\d+)?(-bindings|-libs)?")
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+def local_gpu() -> str:
+    """Return the compute capability of the GPUs that CUDA would offer here, such as "sm75"."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            devices = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+            found = {
+                (str(index), pynvml.nvmlDeviceGetUUID(device)): pynvml.nvmlDeviceGetCudaComputeCapability(
+                    device
+                )
+                for index, device in enumerate(devices)
+            }
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        found = {}
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    chosen = [
+        capability
+        for (index, uuid), capability in found.items()
+        if index in visible or any(uuid.startswith(name) for name in visible)
+    ]
+    kinds = sorted({f"sm{major}{minor}" for major, minor in chosen or found.values()})
+    if len(kinds) != 1:
+        has = f"GPUs of several kinds ({', '.join(kinds)})" if kinds else "no NVIDIA GPU"
+        raise SpecError("no_local_gpu", f"this machine has {has}; name one, as in --gpu t4")
+    return kinds[0]
+
+
+def installed_runtimes() -> dict[Runtime, str]:
+    runtimes: dict[Runtime, str] = {}
+    for distribution in metadata.distributions():
+        if match := _DISTRIBUTION.fullmatch((distribution.name or "").lower().replace("_", "-")):
+            runtimes["tensorrt-rtx" if match[1] else "tensorrt"] = distribution.version
+    return runtimes
+
+
+def complete(wanted: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what a request for an engine leaves open with what this machine has."""
+    installed = installed_runtimes()
+    runtime = wanted.get("runtime") or (next(iter(installed)) if len(installed) == 1 else None)
+    architecture = platform.machine().lower()
+    return {
+        "runtime": runtime,
+        "version": installed.get(runtime) if runtime else None,
+        "os": platform.system().lower(),
+        "architecture": _ARCHITECTURES.get(architecture, architecture),
+    } | wanted

@@ -1,0 +1,35 @@
+"""What a job published, under jobs/<id>/."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from calibrant.errors import CalibrantError
+from calibrant.manifest import Manifest
+from calibrant.out_folder import MANIFEST_NAME, parse_manifest, save_artifacts
+from calibrant.store.base import Store
+
+
+def artifact_key(job: str, path: str = MANIFEST_NAME) -> str:
+    return f"jobs/{job}/{path}"
+
+
+def read_manifest_bytes(store: Store, job: str) -> bytes | None:
+    try:
+        return store.read(artifact_key(job))
+    except CalibrantError as error:
+        if error.code == "not_found":
+            return None
+        raise
+
+
+def read_manifest(store: Store, job: str) -> Manifest | None:
+    content = read_manifest_bytes(store, job)
+    return None if content is None else parse_manifest(content)
+
+
+def export_job(store: Store, job: str, out: Path, inputs: Collection[Path] = ()) -> Manifest | None:
+    """Copy a job's artifacts into `out`. Return None, and leave `out` alone, if it published nothing."""
+    content = read_manifest_bytes(store, job)
+    if content is None:
+        return None
+    return save_artifacts(content, lambda path: store.stream(artifact_key(job, path)), out, inputs)

@@ -1,0 +1,178 @@
+"""A job's models and shards: found, pinned to a version, and lent as local files."""
+
+import fnmatch
+import glob
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from calibrant import uris
+from calibrant.errors import CalibrantError, TransientError
+from calibrant.limits import MAX_LISTING_BYTES
+from calibrant.paths import is_hidden, side_file_path
+from calibrant.record import Record
+from calibrant.settings import Settings
+from calibrant.store import open_store
+from calibrant.store.base import ObjectInfo, Store, not_found
+from calibrant.store.local_files import file_version, find_files, lend
+from calibrant.uploads import FolderListing
+
+
+class SourceFile(Record):
+    uri: str
+    name: str  # Short, for messages. It ends with the file's own name, which a lent copy may not have.
+    size: int
+    version: str
+
+    @property
+    def sha256(self) -> str | None:
+        """The content's hash, where it is known without reading the file."""
+        upload = uris.parse_upload(self.uri)
+        return upload.sha256 if upload else None
+
+
+class Sources:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+
+    def pin(self, uri: str) -> SourceFile:
+        """Return one file at its present version."""
+        uris.check_allowed(uri, self._settings)
+        if uris.is_local(uri):
+            path = Path(uri).absolute()
+            if path.is_dir():
+                raise CalibrantError("not_found", f"{uri} is a folder, where a file is needed")
+            if not path.is_file():
+                raise not_found(uri)
+            return _local_source(path, path.name)
+        if source := self._find_object(uri):
+            return source
+        raise not_found(uri)
+
+    def expand(self, locations: list[str]) -> list[SourceFile]:
+        """Return the files that files, folders, prefixes and globs stand for, each once, in order of URI."""
+        limit = self._settings.max_shards
+        found: dict[str, SourceFile] = {}
+        for uri in locations:
+            uris.check_allowed(uri, self._settings)
+            matches = list(islice(self._matches(uri), limit + 1))
+            if not matches:
+                raise CalibrantError("no_data", f"there are no files at {uri}")
+            found |= {source.uri: source for source in matches}
+            if len(found) > limit:
+                raise CalibrantError(
+                    "too_many_shards",
+                    f"{uri} brings the job past {limit:,} files; use fewer, or pack them into larger shards",
+                )
+        return [found[uri] for uri in sorted(found)]
+
+    def beside(self, source: SourceFile, relative: str) -> SourceFile:
+        """Return a file in the same folder as `source`, or below it."""
+        path = side_file_path(relative)
+        if uris.parse_upload(source.uri):
+            raise CalibrantError(
+                "not_found", f'{source.name} needs "{path}"; upload that too and name it in model_files'
+            )
+        return self.pin(posixpath.join(posixpath.dirname(source.uri), path))
+
+    def local_copy(self, source: SourceFile, scratch: Path) -> AbstractContextManager[Path]:
+        """Lend the file for reading; raise `source_changed` unless it is still as it was pinned."""
+        uris.check_allowed(source.uri, self._settings)
+        if uris.is_local(source.uri):
+            return lend(Path(source.uri), source.version, source.uri)
+        if upload := uris.parse_upload(source.uri):
+            return self._verified_copy(upload, scratch)
+        store, key = self._locate(source.uri)
+        return store.local_copy(key, scratch, source.version)
+
+    @contextmanager
+    def _verified_copy(self, upload: uris.UploadAddress, scratch: Path) -> Iterator[Path]:
+        with self._store.local_copy(upload.key, scratch) as path:
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != upload.sha256:
+                    raise TransientError("corrupt_object", f"{upload.uri} does not match its SHA-256")
+            yield path
+
+    def _locate(self, uri: str) -> tuple[Store, str]:
+        if uri.startswith(uris.STORE):
+            return self._store, uri.removeprefix(uris.STORE)
+        if uri.startswith(uris.S3):
+            bucket, _, key = uri.removeprefix(uris.S3).partition("/")
+            return open_store(uris.S3 + bucket), key
+        raise CalibrantError("invalid_source", f"{uri} names a job, which can only stand for a model")
+
+    def _find_object(self, uri: str) -> SourceFile | None:
+        if upload := uris.parse_upload(uri):
+            info = self._store.stat(upload.key)
+            return _uploaded_source(upload, info.size) if info else None
+        store, key = self._locate(uri)
+        info = store.stat(key) if key and not key.endswith("/") else None
+        return _stored_source(uri, posixpath.basename(key), info) if info else None
+
+    def _matches(self, uri: str) -> Iterator[SourceFile]:
+        upload = uris.parse_upload(uri)
+        if uris.is_local(uri):
+            base, paths = find_files(str(Path(uri).absolute()))
+            yield from (_local_source(path, path.relative_to(base).as_posix()) for path in paths)
+        elif upload and upload.is_folder:
+            for name, file in self._listing(upload).files.items():
+                yield _uploaded_source(uris.UploadAddress(file.sha256, upload.name + name), file.size)
+        elif upload:
+            yield self.pin(uri)
+        elif source := self._find_object(uri):
+            yield source
+        else:
+            yield from self._objects_under(uri)
+
+    def _listing(self, upload: uris.UploadAddress) -> FolderListing:
+        refusal = CalibrantError("invalid_source", f"{upload.uri} is not an uploaded folder listing")
+        if self.pin(upload.uri).size > MAX_LISTING_BYTES:
+            raise refusal
+        try:
+            return FolderListing.model_validate_json(self._store.read(upload.key))
+        except ValidationError:
+            raise refusal from None
+
+    def _objects_under(self, uri: str) -> Iterator[SourceFile]:
+        store, key = self._locate(uri)
+        root = uri.removesuffix(key) if key or uri.endswith("/") else f"{uri}/"
+        folder = f"{key.rstrip('/')}/" if key else ""
+        pattern: list[str] = []
+        if glob.has_magic(key) and next(store.scan(folder), None) is None:
+            folder = re.sub(r"[^/]*[*?\[].*", "", key)
+            pattern = key.removeprefix(folder).rstrip("/").split("/")
+        shown = posixpath.basename(folder.rstrip("/"))
+        for info in store.scan(folder):
+            below = info.key.removeprefix(folder)
+            is_marker = not below or below.endswith("/")  # Consoles write an empty object for a folder.
+            if not is_marker and not is_hidden(below) and _selects(pattern, below.split("/")):
+                yield _stored_source(root + info.key, posixpath.join(shown, below), info)
+
+
+def _selects(pattern: list[str], parts: list[str]) -> bool:
+    """Match as a shell does, `**` included. A folder that matches brings all that is in it."""
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_selects(pattern[1:], parts[skipped:]) for skipped in range(len(parts)))
+    return bool(parts) and fnmatch.fnmatchcase(parts[0], pattern[0]) and _selects(pattern[1:], parts[1:])
+
+
+def _local_source(path: Path, name: str) -> SourceFile:
+    status = path.stat()
+    return SourceFile(uri=str(path), name=name, size=status.st_size, version=file_version(status))
+
+
+def _stored_source(uri: str, name: str, info: ObjectInfo) -> SourceFile:
+    return SourceFile(uri=uri, name=name, size=info.size, version=info.version)
+
+
+def _uploaded_source(upload: uris.UploadAddress, size: int) -> SourceFile:
+    return SourceFile(uri=upload.uri, name=upload.name, size=size, version=f"sha256:{upload.sha256}")

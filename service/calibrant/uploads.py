@@ -1,0 +1,156 @@
+"""Sending a spec's local files to the store, where they are kept by content."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import Field
+
+from calibrant import uris
+from calibrant.bodies import Sha256
+from calibrant.errors import CalibrantError, SpecError
+from calibrant.external_data import external_data_locations
+from calibrant.paths import side_file_path
+from calibrant.record import Record
+from calibrant.spec import JobSpec
+from calibrant.spec.data import SHARD_SUFFIXES
+from calibrant.spec.files import resolve_local_paths
+from calibrant.store.base import Store
+from calibrant.store.local_files import file_version, find_files, lend
+
+LISTING_FORMAT = 1
+_THREADS = 4
+_DAY = 86_400
+
+
+class ListedFile(Record):
+    sha256: Sha256
+    size: int = Field(ge=0)
+
+
+class FolderListing(Record):
+    """An uploaded folder. It keeps a spec short however many files there are."""
+
+    format: int = LISTING_FORMAT
+    files: dict[str, ListedFile]
+
+
+class Uploader(Protocol):
+    def missing(self, hashes: list[str]) -> list[str]: ...
+
+    def put(self, content: Path | bytes, file: ListedFile) -> None: ...
+
+
+class StoreUploader:
+    def __init__(self, store: Store, keep_days: float = 30) -> None:
+        self._store = store
+        self._keep_days = keep_days
+
+    def missing(self, hashes: list[str]) -> list[str]:
+        # One that is halfway to being collected is sent again, so that it outlasts the job it is for.
+        oldest = time.time() - self._keep_days * _DAY / 2
+        with ThreadPoolExecutor(2 * _THREADS) as pool:
+            held = pool.map(lambda sha256: self._store.stat(uris.UPLOADS + sha256), hashes)
+            return [sha for sha, info in zip(hashes, held, strict=True) if not info or info.modified < oldest]
+
+    def put(self, content: Path | bytes, file: ListedFile) -> None:
+        key = uris.UPLOADS + file.sha256
+        if isinstance(content, bytes):
+            return self._store.write(key, content)
+        # Staged first: a file that changed on the way must never sit under another content's hash.
+        version = file_version(content.stat())
+        staged = f"{key}.{time.time_ns()}"
+        try:
+            with lend(content, version, content):
+                if _describe(content) != file:
+                    raise CalibrantError(
+                        "source_changed", f"{content} was changed while it was being uploaded"
+                    )
+                self._store.write(staged, content)
+            return self._store.copy(staged, key)
+        finally:
+            self._store.delete(staged)
+
+
+class UploadSet:
+    """The local files of one or more specs. Each is hashed once, and sent only if the store lacks it."""
+
+    def __init__(self) -> None:
+        self._described: dict[Path, ListedFile] = {}
+        self._contents: dict[ListedFile, Path | bytes] = {}
+
+    def add(self, spec: JobSpec) -> JobSpec:
+        """Return the spec as it will read once `send` has been called."""
+        spec = resolve_local_paths(spec)
+        if uris.is_local(spec.model):
+            files = _side_files(Path(spec.model), spec.model_files)
+            spec = spec.model_copy(update={"name": spec.model_name, "model_files": files})
+        return spec.with_sources(lambda uri: self._address(uri) if uris.is_local(uri) else uri)
+
+    def send(self, uploader: Uploader, on_progress: Callable[[int, int], None] | None = None) -> None:
+        """Send what is missing, reporting the bytes sent and the bytes to send."""
+        missing = set(uploader.missing([file.sha256 for file in self._contents]))
+        files = [file for file in self._contents if file.sha256 in missing]
+        sent, total = 0, sum(file.size for file in files)
+        report = on_progress or (lambda sent, total: None)
+        if files:
+            report(sent, total)
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            for file, _ in zip(
+                files, pool.map(lambda f: uploader.put(self._contents[f], f), files), strict=True
+            ):
+                sent += file.size
+                report(sent, total)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _address(self, location: str) -> str:
+        base, paths = find_files(location)
+        if paths == [Path(location)]:
+            return uris.UploadAddress(self._add_file(paths[0]).sha256, _printable(paths[0].name)).uri
+        shards = [path for path in paths if path.suffix.lower() in SHARD_SUFFIXES]
+        if not shards:
+            kinds = ", ".join(sorted(SHARD_SUFFIXES))
+            raise CalibrantError("no_data", f"there are no shards at {location}; a shard is one of {kinds}")
+        folder = base / shards[0].relative_to(base).parts[0] if base != shards[0].parent else base
+        files = {_printable(path.relative_to(folder).as_posix()): self._add_file(path) for path in shards}
+        listing = FolderListing(files=files).model_dump_json().encode()
+        described = ListedFile(sha256=hashlib.sha256(listing).hexdigest(), size=len(listing))
+        self._contents[described] = listing
+        return uris.UploadAddress(described.sha256, f"{_printable(folder.name) or 'data'}/").uri
+
+    def _add_file(self, path: Path) -> ListedFile:
+        if path not in self._described:
+            self._described[path] = _describe(path)
+            self._contents[self._described[path]] = path
+        return self._described[path]
+
+
+def upload_sources(spec: JobSpec, uploader: Uploader) -> JobSpec:
+    uploads = UploadSet()
+    spec = uploads.add(spec)
+    uploads.send(uploader)
+    return spec
+
+
+def _side_files(model: Path, given: dict[str, str]) -> dict[str, str]:
+    files = dict(given)
+    for location in map(side_file_path, external_data_locations(model)):
+        path = model.parent / location
+        if location not in files and not path.is_file():
+            raise SpecError("not_found", f"{model.name} keeps weights in {location}, but there is no {path}")
+        files.setdefault(location, str(path))
+    return files
+
+
+def _describe(path: Path) -> ListedFile:
+    with path.open("rb") as file:
+        return ListedFile(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+
+
+def _printable(name: str) -> str:
+    return "".join(char if char.isprintable() and char != "\\" else f"%{ord(char):02X}" for char in name)

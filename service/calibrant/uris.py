@@ -1,0 +1,105 @@
+"""The places a job reads from, and which of them it may read.
+
+s3://bucket/key                      an object, a prefix or a glob
+store://key                          the same, in Calibrant's own store
+store://uploads/<sha256>/<name>      an uploaded file; the name gives its format
+store://uploads/<sha256>/<name>/     an uploaded folder: a listing of uploaded files
+job://<id>                           an earlier job's model
+/path                                a local file, folder or glob
+"""
+
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+from calibrant.errors import SpecError
+from calibrant.paths import stays_inside
+
+if TYPE_CHECKING:
+    from calibrant.settings import Settings
+
+S3, STORE, JOB = "s3://", "store://", "job://"
+UPLOADS = "uploads/"
+JOB_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+
+_UPLOAD = re.compile(rf"{STORE}{UPLOADS}([0-9a-f]{{64}})(?:/(.*))?")
+_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
+
+
+class UploadAddress(NamedTuple):
+    sha256: str
+    name: str
+
+    @property
+    def key(self) -> str:
+        return UPLOADS + self.sha256
+
+    @property
+    def uri(self) -> str:
+        return f"{STORE}{self.key}/{self.name}"
+
+    @property
+    def is_folder(self) -> bool:
+        return self.name.endswith("/")
+
+
+def parse_upload(uri: str) -> UploadAddress | None:
+    match = _UPLOAD.fullmatch(uri)
+    return UploadAddress(match[1], match[2] or match[1]) if match else None
+
+
+def is_local(uri: str) -> bool:
+    return not re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", uri)
+
+
+def check_form(uri: str) -> None:
+    """Refuse what can be no source on any server."""
+    if is_local(uri):
+        if "\0" in uri:
+            raise SpecError("invalid_source", f"{uri[:200]!r} is not a file name")
+        return
+    scheme, _, rest = uri.partition("://")
+    if uri.startswith(JOB):
+        well_formed = bool(JOB_ID.fullmatch(rest))
+    elif uri.startswith(S3):
+        well_formed = bool(_BUCKET.fullmatch(rest.partition("/")[0])) and stays_inside(rest.removesuffix("/"))
+    elif uri.startswith(STORE):
+        well_formed = stays_inside(rest.removesuffix("/"))
+    else:
+        # Only the scheme is repeated, since such an address may hold a password or a signature.
+        raise SpecError(
+            "invalid_source",
+            f"{scheme[:20]}:// addresses cannot be read; use s3://bucket/key, "
+            "or a local path with `calibrant run` or `calibrant submit`",
+        )
+    if not well_formed:
+        raise SpecError(
+            "invalid_source", f'{uri[:200]!r} is not a valid address: it has an empty, ".", ".." or odd part'
+        )
+
+
+def check_allowed(uri: str, settings: "Settings") -> None:
+    check_form(uri)
+    if settings.allow_local_paths or uri.startswith((STORE, JOB)):
+        return
+    if is_local(uri):
+        raise SpecError(
+            "source_not_allowed",
+            f"{uri[:200]!r} is a local path, and the server's own files cannot be read; "
+            "upload it with `calibrant submit` or POST /v1/uploads, or use an s3:// address",
+        )
+    allowed = _allowed_prefixes(settings)
+    if not any(f"{uri}/".startswith(prefix) for prefix in allowed):
+        raise SpecError(
+            "source_not_allowed",
+            f"{uri} is outside the sources that this server may read "
+            f"({', '.join(allowed) or 'uploads only'}); "
+            "the operator can add it to CALIBRANT_ALLOWED_SOURCES",
+        )
+
+
+def _allowed_prefixes(settings: "Settings") -> list[str]:
+    """Each ends with a slash, so that s3://data does not allow s3://data-private."""
+    if settings.allowed_sources:
+        return [prefix if prefix.endswith("/") else f"{prefix}/" for prefix in settings.allowed_sources]
+    store = settings.store_url or ""
+    return [f"{S3}{store.removeprefix(S3).partition('/')[0]}/"] if store.startswith(S3) else []
