@@ -69,7 +69,7 @@ class BuilderOptions(Options):
     tactic_sources: list[TacticSource] | None = Field(None, description="Exactly the sources to enable")
     hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None = None
     plugins: list[PluginName] = Field(
-        [], max_length=32, description="File names from a worker's CALIBRANT_PLUGINS"
+        [], max_length=32, description="Libraries in a worker's plugin folder"
     )
     timing_cache: bool = Field(True, description="Share kernel timings between classic builds")
     cache_version: Version | None = Field(None, description="The TensorRT that will read calibration.cache")

@@ -40,21 +40,21 @@ class Library:
         complaints = "; ".join(list(dict.fromkeys(self.errors))[:2])[:1500]
         return CalibrantError(code, f"{self} {what}: {complaints or 'it gave no reason'}")
 
-    def load_plugins(self, names: Sequence[str], installed: Sequence[str]) -> None:
+    def load_plugins(self, names: Sequence[str], folder: Path | None) -> None:
         """Load NVIDIA's own plugins, and those of the operator's libraries that the job names."""
         if self.runtime == "tensorrt":
             self.trt.init_libnvinfer_plugins(self.logger, "")
-        paths = {Path(path).name: Path(path) for path in installed}
+        installed = {path.name: path.resolve() for path in folder.glob("*")} if folder else {}
         for name in names:
-            if name not in paths:
+            if name not in installed:
                 raise CalibrantError(
                     "plugin_unavailable",
-                    f'the plugin "{name}" is not among those that this worker lists in CALIBRANT_PLUGINS: '
-                    f"{', '.join(paths) or 'none'}",
+                    f'the plugin "{name}" is not in this worker\'s CALIBRANT_PLUGIN_DIR, which holds '
+                    f"{', '.join(sorted(installed)) or 'nothing'}",
                 )
-            if paths[name] not in _registered_plugins:
-                self._load_plugin(paths[name])
-                _registered_plugins.add(paths[name])
+            if installed[name] not in _registered_plugins:
+                self._load_plugin(installed[name])
+                _registered_plugins.add(installed[name])
 
     def _load_plugin(self, path: Path) -> None:
         try:

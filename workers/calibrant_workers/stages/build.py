@@ -101,7 +101,7 @@ def run(task: Task) -> Outcome:
 
 def _build(task: Task, state: JobState, order: BuildOrder, library: Library) -> BuildResult:
     request, options = order.request, task.spec.builder
-    library.load_plugins(options.plugins, task.settings.plugins)
+    library.load_plugins(options.plugins, task.settings.plugin_dir)
     model = task.fetch_model(state.graphs[request.precision].model)
     built = build_engine(library, model, request.capability, order.profiles, options)
     plan = task.scratch / "model.plan"
