@@ -10,3 +10,5 @@ os.environ |= {
     "AWS_SECRET_ACCESS_KEY": "testing-secret",
     "AWS_DEFAULT_REGION": "us-east-1",
 }
+
+pytest_plugins = ["tests.support.servers", "tests.support.fleet"]

@@ -39,7 +39,7 @@ class Quality(Options):
     min_accuracy: Percent | None = None
     outputs: dict[str, Gate] = {}
     min_quantized_share: float = Field(0.5, ge=0, le=1, description="Of multiply-adds, for recovery")
-    samples: int = Field(512, ge=1, le=100_000, description="The most samples that are evaluated")
+    samples: int | None = Field(None, ge=1, le=100_000, description="To evaluate; by default 512 or 128 MiB")
 
 
 class Search(Options):

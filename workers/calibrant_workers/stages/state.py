@@ -23,6 +23,8 @@ class JobState(Record):
     calibrations: list[Calibration] = []  # One for each round of collection; the first is of `plan.model`.
     spans: dict[str, ShapeSpan] = {}  # Of the calibration and evaluation data together.
     reference: StoredFile | None = None  # Evaluation batches with the float model's outputs.
+    reference_samples: list[int] = []  # The number in each of those batches.
+    findings: StoredFile | None = None  # What running the float model on them showed.
     graphs: dict[Precision, BuildableGraph] = {}
     artifacts: dict[str, StoredFile] = {}  # By the path they are published under.
     account: StoredFile | None = None  # How the quantization was chosen, for the report.

@@ -1,0 +1,90 @@
+"""Small helpers for reading constants and adding nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calibrant_workers.graph.editing import Editor
+
+Array = NDArray[Any]
+
+
+def name_of(item: ir.Value | ir.Node | None) -> str:
+    assert item is not None
+    return item.name or ""
+
+
+def input_of(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None and not value.is_graph_input()
+
+
+def constant_of(value: ir.Value | None) -> Array:
+    assert value is not None
+    assert value.const_value is not None
+    return value.const_value.numpy()
+
+
+def peak(array: Array) -> float:
+    """The greatest finite magnitude."""
+    highest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    return highest if np.isfinite(highest) else peak(array[np.isfinite(array)])
+
+
+def nodes_by_name(model: ir.Model) -> dict[str, ir.Node]:
+    return {name_of(node): node for node in model.graph}
+
+
+class Rewriter(Editor):
+    """Adds nodes in any order; `finish` sorts them and drops the constants that lost their readers."""
+
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        self.graph = model.graph
+        self.nodes = nodes_by_name(model)
+
+    def add(
+        self, op: str, inputs: Sequence[ir.Value], name: str, dtype: ir.DataType | None, **attributes: Any
+    ) -> ir.Value:
+        output = ir.val(self.unique(name), dtype)
+        self.graph.append(ir.node(op, inputs, attributes, outputs=[output], name=self.unique(f"{name}/{op}")))
+        return output
+
+    def derive(
+        self, value: ir.Value, suffix: str, change: Callable[[Array], Array], dtype: ir.DataType | None = None
+    ) -> ir.Value:
+        """Add a changed copy of a constant, computed when it is read so that weights do not pile up."""
+        source = value.const_value
+        assert source is not None
+        kind = dtype or source.dtype
+        tensor = ir.LazyTensor(
+            lambda: ir.Tensor(np.asarray(change(source.numpy()), kind.numpy())),
+            kind,
+            ir.Shape(source.shape.numpy()),
+        )
+        return self.constant(f"{value.name}_{suffix}", tensor)
+
+    def take_over(self, value: ir.Value, successor: ir.Value, readers: Sequence[tuple[ir.Node, int]]) -> None:
+        """Let `successor` stand for `value` at these readers and, under its name, as a graph output."""
+        successor.shape = value.shape
+        for reader, index in readers:
+            reader.replace_input_with(index, successor)
+        if value.is_graph_output():
+            for index, output in enumerate(self.graph.outputs):
+                if output is value:
+                    self.graph.outputs[index] = successor
+            value.name, successor.name = self.unique(f"{value.name}_inner"), value.name
+
+    def finish(self) -> None:
+        for name, value in list(self.graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():
+                del self.graph.initializers[name]
+        self.graph.sort()

@@ -1,0 +1,109 @@
+"""Turning a graph to FP16, with its inputs and outputs as they were."""
+
+from collections.abc import Collection
+from functools import cache
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from calibrant_workers.quantization.editing import Array, Rewriter, is_constant, name_of
+from calibrant_workers.quantization.grids import FP16_MAX
+from calibrant_workers.quantization.layers import MATRIX_PRODUCTS
+
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+# Coordinates and scale factors lose too much in FP16, and existing Q/DQ keeps its types.
+_NEVER = {"DequantizeLinear", "GridSample", "QuantizeLinear", "Range", "RoiAlign"}
+_FIRST_INPUT_ONLY = {"Dropout", "OneHot", "Resize"}
+
+
+def is_fp16(model: ir.Model) -> bool:
+    """Whether its author has already chosen what runs in FP16."""
+    sizes = {FLOAT: 0, HALF: 0}
+    for value in model.graph.initializers.values():
+        if value.const_value is not None and value.const_value.dtype in sizes:
+            sizes[value.const_value.dtype] += value.const_value.size
+    return sizes[HALF] > sizes[FLOAT]
+
+
+def fp32_products(model: ir.Model) -> list[str]:
+    return [
+        name_of(node)
+        for node in model.graph.all_nodes()
+        if node.op_type in (*MATRIX_PRODUCTS, "Einsum") and any(v and v.dtype == FLOAT for v in node.inputs)
+    ]
+
+
+def convert_to_fp16(model: ir.Model, fp32_nodes: Collection[str]) -> None:
+    """Nodes with subgraphs, and whatever those read from outside, stay FP32 too."""
+    graph, opset = model.graph, model.opset_imports[""]
+    editor = Rewriter(model)
+    halves: dict[ir.Value, ir.Value] = {}
+
+    def half_of(value: ir.Value) -> ir.Value:
+        if value not in halves:
+            halves[value] = (
+                editor.derive(value, "fp16", _saturate, HALF)
+                if is_constant(value)
+                else editor.add("Cast", [value], f"{value.name}_fp16", HALF, to=HALF.value)
+            )
+        return halves[value]
+
+    narrowed: list[ir.Value] = []
+    fp16_readers: set[tuple[ir.Node, int]] = set()
+    for node in list(graph):
+        inputs, outputs = ([], []) if node.name in fp32_nodes else _convertible(node, opset)
+        for index in inputs:
+            value = node.inputs[index]
+            assert value is not None
+            node.replace_input_with(index, half_of(value))
+            fp16_readers.add((node, index))
+        halves |= {value: value for value in outputs}
+        narrowed += outputs
+
+    for value in narrowed:
+        fp32_readers = [use for use in value.uses() if tuple(use) not in fp16_readers]
+        value.type = ir.TensorType(HALF)
+        if fp32_readers or value.is_graph_output():
+            wide = editor.add("Cast", [value], f"{value.name}_fp32", FLOAT, to=FLOAT.value)
+            editor.take_over(value, wide, fp32_readers)
+    editor.finish()
+
+
+def _saturate(array: Array) -> Array:
+    return np.where(np.isinf(array), array, array.clip(-FP16_MAX, FP16_MAX))
+
+
+def _convertible(node: ir.Node, opset: int) -> tuple[list[int], list[ir.Value]]:
+    """The inputs that may turn to FP16, and the outputs that then do."""
+    has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+    if node.domain or has_subgraph or node.op_type in _NEVER or "Sequence" in node.op_type:
+        return [], []
+    input_types, output_types = _half_type_names(node.op_type, opset)
+    if node.op_type in _FIRST_INPUT_ONLY:
+        input_types = (input_types[0], *[None] * len(node.inputs))
+
+    def type_at(names: tuple[str | None, ...], index: int) -> str | None:
+        return names[min(index, len(names) - 1)] if names else None  # The last one may be variadic.
+
+    present = {
+        index: value for index, value in enumerate(node.inputs) if value and type_at(input_types, index)
+    }
+    if any(value.dtype is None for value in present.values()):
+        return [], []
+    inputs = [index for index, value in present.items() if value.dtype == FLOAT]
+    changed = {type_at(input_types, index) for index in inputs}
+    outputs = [value for index, value in enumerate(node.outputs) if type_at(output_types, index) in changed]
+    return inputs, [value for value in outputs if value.name]
+
+
+@cache
+def _half_type_names(op: str, opset: int) -> tuple[tuple[str | None, ...], tuple[str | None, ...]]:
+    """For each formal input and output, its type variable if that admits FP16."""
+    schema = onnx.defs.get_schema(op, opset)
+    admit = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}
+    inputs, outputs = (
+        tuple(formal.type_str if formal.type_str in admit else None for formal in formals)
+        for formals in (schema.inputs, schema.outputs)
+    )
+    return inputs, outputs

@@ -1,0 +1,80 @@
+"""Which nodes must stay FP32 when the rest of a graph turns to FP16.
+
+ONNX Runtime's CPU provider computes FP16 graphs in FP32, so comparing outputs cannot reveal an overflow.
+The choice therefore rests on measured peaks, and on what the graph alone shows: a mask overflows only on
+padded input, which the evaluation samples may lack.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant_workers.quantization.editing import constant_of, is_constant, name_of, peak
+from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
+from calibrant_workers.quantization.layers import CONVOLUTIONS, MATRIX_PRODUCTS
+
+OVERFLOW_MARGIN = 4
+_PRODUCTS = (*CONVOLUTIONS, *MATRIX_PRODUCTS, "Einsum")
+# Their results can leave FP16's range, or its precision, on ordinary input.
+_WIDENING = {"CumSum", "Exp", "Pow", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
+# They pass an extreme value on, where Softmax, a comparison or a normalisation absorbs it.
+_CARRYING = {
+    *("Abs", "Add", "Cast", "Concat", "Div", "Expand", "Flatten", "Gather", "Identity", "Max", "Min", "Mul"),
+    *("Neg", "Pad", "ReduceMax", "ReduceMean", "ReduceMin", "Reshape", "Slice", "Split", "Sqrt", "Squeeze"),
+    *("ScatterND", "Sub", "Sum", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
+}
+
+
+def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, str]:
+    """Return the reason by node name. `peaks` holds greatest finite magnitudes, where they were measured."""
+    reasons: dict[str, str] = {}
+    suspect: set[ir.Value | None] = set()
+    from_shapes: set[ir.Value | None] = set()
+    for node in graph:
+        inputs = [value for value in node.inputs if value is not None]
+        extreme_constant = _has_extreme_constant(node)
+        widens = node.op_type in _WIDENING or _squares(node)
+        carried = inputs[:1] if node.op_type == "Div" else inputs
+        if widens or (
+            node.op_type in (*_CARRYING, "ConstantOfShape") and (extreme_constant or suspect & {*carried})
+        ):
+            suspect.update(node.outputs)
+        if node.op_type in ("Shape", "Size") or all(is_constant(v) or v in from_shapes for v in inputs):
+            from_shapes.update(node.outputs)
+
+        if unsafe := [v for v in (*inputs, *node.outputs) if _out_of_range(peaks.get(name_of(v), 0))]:
+            reasons[name_of(node)] = f'"{unsafe[0].name}" peaks at {peaks[name_of(unsafe[0])]:.3g}'
+        elif extreme_constant:
+            reasons[name_of(node)] = "it has a constant that FP16 cannot hold"
+        elif node.op_type in _PRODUCTS:
+            continue
+        elif widens or (suspect & {*inputs} and node.op_type != "Shape"):
+            reasons[name_of(node)] = "it handles a mask, a power or a sum, which may leave FP16's range"
+        elif node.outputs[0] in from_shapes and node.op_type not in ("Shape", "Size"):
+            reasons[name_of(node)] = "it computes with sizes or positions, which FP16 would round"
+    return reasons
+
+
+def _out_of_range(magnitude: float) -> bool:
+    return magnitude > FP16_MAX / OVERFLOW_MARGIN or 0 < magnitude < FP16_SMALLEST_NORMAL
+
+
+def _squares(node: ir.Node) -> bool:
+    return node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def _has_extreme_constant(node: ir.Node) -> bool:
+    if node.op_type == "Clip":  # Its bounds saturate harmlessly.
+        return False
+    constants = {index: constant_of(value) for index, value in enumerate(node.inputs) if is_constant(value)}
+    if node.op_type == "ConstantOfShape" and "value" in node.attributes:
+        constants = {0: node.attributes["value"].as_tensor().numpy()}
+    for index, constant in constants.items():
+        if constant.dtype == np.float32:
+            magnitude = peak(constant)
+            # A tiny epsilon or factor matters; a bias that is tiny throughout does not.
+            is_bias = constant.size > 1 and (node.op_type == "Add" or index == 2)
+            if magnitude > FP16_MAX or (0 < magnitude < FP16_SMALLEST_NORMAL and not is_bias):
+                return True
+    return False

@@ -1,0 +1,86 @@
+"""What running the float model shows: its activations' peaks, and the work that each layer does."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant.record import Record
+from calibrant.settings import Settings
+from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.tensors import float_activations
+from calibrant_workers.inference.session import open_session
+from calibrant_workers.quantization.editing import Array, Rewriter, name_of, peak
+from calibrant_workers.quantization.layers import find_layers
+
+# Their output holds no value that their input lacks.
+_REARRANGING = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+
+
+class Findings(Record):
+    peaks: dict[str, float] = {}  # The greatest finite magnitude of each FP32 activation.
+    multiply_adds: dict[str, int] = {}
+
+
+class Probe:
+    """Runs a model and takes notes on the way. Activations are reduced inside the graph."""
+
+    def __init__(self, model: ir.Model, settings: Settings, scratch: Path) -> None:
+        self._path, self._settings = scratch / "probe.onnx", settings
+        self._outputs = [name_of(value) for value in model.graph.outputs]
+        self._peaks: dict[str, float] = {}
+        self._multiply_adds: dict[str, int] = {}
+        self._same_as: dict[str, str] = {}
+        self._extremes: dict[str, list[str]] = {}
+        self._sizes: dict[str, tuple[str, int]] = {}
+        self._exposed: list[str] = []
+
+        probed = model.clone()
+        rewriter = Rewriter(probed)
+        values = ir.convenience.create_value_mapping(probed.graph)
+
+        def report(op: str, tensor: str, dtype: ir.DataType, **attributes: int) -> str:
+            probed.graph.outputs.append(
+                rewriter.add(op, [values[tensor]], f"{tensor}_{op}", dtype, **attributes)
+            )
+            return name_of(probed.graph.outputs[-1])
+
+        for name in float_activations(model):
+            producer = values[name].producer()
+            if producer and producer.op_type in _REARRANGING:
+                self._same_as[name] = name_of(producer.inputs[0])
+            elif values[name].dtype == ir.DataType.FLOAT:
+                ops = ("ReduceMin", "ReduceMax")
+                self._extremes[name] = [report(op, name, ir.DataType.FLOAT, keepdims=0) for op in ops]
+        for layer in find_layers(model):
+            counted = layer.input if layer.op == "ConvTranspose" else layer.output
+            self._sizes[layer.name] = (
+                report("Size", counted, ir.DataType.INT64),
+                layer.multiply_adds_per_value,
+            )
+        save_model(probed, self._path)
+        self._session = open_session(self._path, settings)
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        names = [output.name for output in self._session.get_outputs()]
+        results = inputs | dict(zip(names, self._session.run(None, inputs), strict=True))
+        extremes = {name: np.array([results[key] for key in keys]) for name, keys in self._extremes.items()}
+        # An infinity hides the finite extreme, so such a tensor has to be looked at whole.
+        if hidden := [
+            name for name, pair in extremes.items() if name not in results and not np.isfinite(pair).all()
+        ]:
+            self._exposed += hidden
+            self._session = open_session(self._path, self._settings, expose=self._exposed)
+            return self.run(inputs)
+        for name, pair in extremes.items():
+            self._peaks[name] = max(self._peaks.get(name, 0), peak(results.get(name, pair)))
+        for layer, (key, per_value) in self._sizes.items():
+            self._multiply_adds[layer] = self._multiply_adds.get(layer, 0) + int(results[key]) * per_value
+        return {name: results[name] for name in self._outputs}
+
+    @property
+    def findings(self) -> Findings:
+        peaks = dict(self._peaks)
+        for name, source in self._same_as.items():
+            peaks[name] = peaks.get(source, 0)
+        return Findings(peaks=peaks, multiply_adds=self._multiply_adds)

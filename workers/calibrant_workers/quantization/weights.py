@@ -1,0 +1,44 @@
+"""Weights on an 8-bit grid, with one scale for each output channel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant_workers.quantization.editing import Array, name_of, nodes_by_name
+from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL, Grid, storable
+from calibrant_workers.quantization.layers import Layer
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    codes: Array
+    scales: Array
+
+
+def weight_scales(peaks: Array, grid: Grid) -> Array:
+    """Scales that FP16 holds exactly, so that the FP32 and the FP16 graph have the same weights."""
+    fits = FP16_SMALLEST_NORMAL <= peaks.max() <= FP16_MAX
+    dtype = ir.DataType.FLOAT16 if fits else ir.DataType.FLOAT
+    return storable(peaks.astype(np.float64) / grid.limit, dtype).astype(np.float32)
+
+
+def round_to_nearest(layer: Layer, weight: Array, grid: Grid) -> QuantizedWeight:
+    other_axes = tuple(axis for axis in range(weight.ndim) if axis != layer.output_axis)
+    scales = weight_scales(np.abs(weight).max(other_axes), grid)
+    codes = grid.snap(weight / layer.along(layer.output_axis, scales))
+    return QuantizedWeight(codes.astype(grid.dtype.numpy()), scales)
+
+
+def round_layers(model: ir.Model, layers: list[Layer], grid: Grid) -> dict[str, QuantizedWeight]:
+    """Layers that read one weight along one axis get the same object, and so share a DequantizeLinear."""
+    nodes = nodes_by_name(model)
+    rounded: dict[tuple[str, int], QuantizedWeight] = {}
+    by_layer = {}
+    for layer in layers:
+        node = nodes[layer.name]
+        key = name_of(node.inputs[layer.weight_index]), layer.output_axis
+        if key not in rounded:
+            rounded[key] = round_to_nearest(layer, layer.weight(node), grid)
+        by_layer[layer.name] = rounded[key]
+    return by_layer

@@ -1,0 +1,46 @@
+"""A candidate, as it travels between tasks."""
+
+from typing import Self
+
+from calibrant.record import Record
+from calibrant.targets import Precision
+from calibrant_workers.graph.files import load_model
+from calibrant_workers.quantization.grids import GRIDS
+from calibrant_workers.quantization.scheme import Quantizer, Scheme
+from calibrant_workers.stages.state import JobState
+from calibrant_workers.stages.task import Task
+from calibrant_workers.stats.histogram import Statistics
+from calibrant_workers.stats.methods import derive_amax
+
+
+class Recipe(Record):
+    precision: Precision
+    method: str
+    ranges: dict[str, float]
+    float_tensors: dict[str, str] = {}  # The reason, by name.
+    float_layers: dict[str, str] = {}
+
+    @classmethod
+    def from_statistics(cls, precision: Precision, method: str, statistics: Statistics) -> Self:
+        ranges, float_tensors = {}, {}
+        for name, stats in statistics.items():
+            amax = derive_amax(stats, method)
+            if stats.carries_mask:
+                float_tensors[name] = "carries a mask, which clamping would let leak"
+            elif amax is None:
+                float_tensors[name] = "never held a finite value"
+            elif amax == 0:
+                float_tensors[name] = "was zero throughout"
+            else:
+                ranges[name] = amax
+        return cls(precision=precision, method=method, ranges=ranges, float_tensors=float_tensors)
+
+    @property
+    def label(self) -> str:
+        return self.method
+
+    def quantizer(self, task: Task, state: JobState) -> Quantizer:
+        scheme = Scheme(
+            GRIDS[self.precision], self.ranges, task.spec.keep_float, self.float_tensors, self.float_layers
+        )
+        return Quantizer(load_model(task.fetch_model(state.plan.model)), scheme)

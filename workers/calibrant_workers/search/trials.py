@@ -1,0 +1,48 @@
+"""Running a graph on the evaluation samples, some of which choose while the others report."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from calibrant.record import Record, StoredFile
+from calibrant_workers.inference.session import open_session
+from calibrant_workers.quantization.quality import Comparison
+from calibrant_workers.stages.evaluation_set import ReferenceBatch, read_batches
+from calibrant_workers.stages.state import JobState
+from calibrant_workers.stages.task import Task
+
+Part = Literal["all", "choosing", "reporting"]
+LEAST_TO_SPLIT = 64
+
+
+class Trial(Record):
+    label: str
+    recipe: StoredFile
+    samples: int
+    sqnr_db: float | None
+    agreement: float | None
+    margin_db: float
+    passed: bool
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.passed, self.margin_db
+
+
+def can_split(state: JobState) -> bool:
+    return len(state.reference_samples) > 1 and sum(state.reference_samples) >= LEAST_TO_SPLIT
+
+
+def reference_batches(task: Task, state: JobState, part: Part) -> Iterator[ReferenceBatch]:
+    assert state.reference is not None
+    for number, batch in enumerate(read_batches(task, state.reference)):
+        if part == "all" or (number % 2 == 0) == (part == "choosing"):
+            yield batch
+
+
+def compare(task: Task, state: JobState, model: Path, part: Part) -> Comparison:
+    session, comparison = open_session(model, task.settings), Comparison(task.spec.quality)
+    for batch in reference_batches(task, state, part):
+        actual = dict(zip(batch.outputs, session.run(list(batch.outputs), batch.inputs), strict=True))
+        comparison.add(batch.outputs, actual, batch.samples, batch.labels, batch.filler)
+    return comparison

@@ -1,0 +1,65 @@
+"""Set the evaluation samples aside, with the float model's outputs for them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from calibrant.errors import CalibrantError
+from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome
+from calibrant_workers.graph.files import load_model
+from calibrant_workers.quantization.probing import Probe
+from calibrant_workers.signature import join_spans
+from calibrant_workers.stages import collect
+from calibrant_workers.stages.evaluation_set import ReferenceBatch, read_shards, take, write_batches
+from calibrant_workers.stages.state import JobState
+from calibrant_workers.stages.task import Task
+
+DEFAULT_SAMPLES = 512
+DEFAULT_BYTES = 128 * 2**20
+
+
+def run(task: Task) -> Outcome:
+    state = JobState.of(task)
+    plan = state.plan
+    if plan.eval_shards and not task.payload.get("scanned"):
+        # Scanning leaves out bad data, and orders the shards by content.
+        return collect.schedule(
+            task,
+            state,
+            model=plan.model,
+            tensors=[],
+            shards=plan.eval_shards,
+            after="sample",
+            after_payload={"scanned": True},
+        )
+    if state.calibrations:
+        source = state.calibrations[-1]
+        state = state.replace(
+            spans=join_spans(calibration.spans for calibration in state.calibrations),
+            calibrations=state.calibrations[:-1] if plan.eval_shards else state.calibrations,
+        )
+        state = _with_reference(task, state, read_shards(task, state, source.kept))
+    return Outcome(then=state.step(task, "search", CALIBRATE_QUEUE))
+
+
+def _with_reference(task: Task, state: JobState, batches: Iterable[ReferenceBatch]) -> JobState:
+    probe = Probe(load_model(task.fetch_model(state.plan.model)), task.settings, task.scratch)
+
+    def with_outputs() -> Iterator[ReferenceBatch]:
+        for batch in batches:
+            try:
+                outputs = probe.run(batch.inputs)
+            except Exception as error:  # ONNX Runtime's errors share no base class.
+                raise CalibrantError(
+                    "data_mismatch", f"the model fails on the evaluation data: {str(error).splitlines()[0]}"
+                ) from error
+            yield replace(batch, outputs=outputs)
+
+    wanted = task.spec.quality.samples
+    chosen = take(with_outputs(), wanted or DEFAULT_SAMPLES, None if wanted else DEFAULT_BYTES)
+    path = task.scratch / "reference.batches"
+    counts = write_batches(path, chosen)
+    return state.replace(
+        reference=task.save(path.name, path),
+        reference_samples=counts,
+        findings=task.save("findings.json", probe.findings),
+    )
