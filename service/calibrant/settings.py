@@ -72,7 +72,7 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = Field(None, ge=1)
     queues: Names = []  # If empty, every queue that the worker can serve.
-    plugins: Names = []  # Paths of TensorRT plugin libraries.
+    plugin_dir: Folder | None = None  # TensorRT plugin libraries that jobs may name.
     scratch: Folder | None = None  # Working files and the model cache; `home`/scratch if unset.
     cache_size: ByteSize = ByteSize(10 * GIB)
     child_memory_limit: ByteSize | None = None

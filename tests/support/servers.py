@@ -154,7 +154,7 @@ class MinioServer(Server):
         }
 
     def _answers(self):
-        return b" 200 " in self._ask(b"GET /minio/health/cluster HTTP/1.0\r\n\r\n")[:16]
+        return b" 200 " in self._ask(b"GET /minio/health/cluster HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")[:16]
 
 
 @pytest.fixture(scope="session")

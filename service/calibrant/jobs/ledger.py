@@ -37,7 +37,7 @@ class Ledger:
     def ping(self) -> None:
         """Raise unless Redis takes writes."""
         with self.database.connection() as redis:
-            redis.delete(key("ping"))
+            redis.set(key("ping"), 1, px=1000)
 
     def submit(
         self, spec: JobSpec, *, idempotency_key: str | None = None, only_queues: Collection[str] | None = None

@@ -59,9 +59,7 @@ class Servant:
         try:
             if request.assignment:
                 return Report(outcome=self._run(request.assignment))
-            from calibrant_workers.inference.device import choose_device
-
-            return Report(device=choose_device(self._settings))
+            return self._check_device()
         except Exception as error:
             report = explain(error, request.assignment.stage if request.assignment else "start-up")
         finally:
@@ -69,6 +67,14 @@ class Servant:
         if report.problem and report.problem.code == "disk_full":
             self._cache.evict(down_to=0)
         return report
+
+    def _check_device(self) -> Report:
+        from calibrant_workers.inference.check import check_device
+
+        found = check_device(self._settings)
+        if "reason" in found:
+            print(f"calibrating on the CPU: {found['reason']}")
+        return Report(device=found.get("device"), problem=found.get("error"))
 
     def _run(self, assignment: Assignment) -> Outcome:
         if assignment.spec is not None:

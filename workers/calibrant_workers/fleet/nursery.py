@@ -33,6 +33,13 @@ class Nursery:
             self._child = Child(self._settings, self._temporary, stages)
         return self._child
 
+    def settle_device(self, device: str) -> None:
+        """Hold every child to the device that was found to work, so that none falls back unnoticed."""
+        self.device = device
+        self._settings = self._settings.replace(device=device)
+        if device == "cpu":
+            self.retire()  # This one may still believe in the GPU.
+
     def child_for(self, step: Step) -> Child:
         if self._child and not self._suits(self._child, step):
             self.retire()

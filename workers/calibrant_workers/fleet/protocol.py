@@ -32,7 +32,7 @@ class Report(Record):
 
     progress: float | None = None
     log: str | None = None
-    device: str | None = None
+    device: Literal["cpu", "cuda"] | None = None
     outcome: Outcome | None = None
     problem: Problem | None = None
     fault: Fault = "final"

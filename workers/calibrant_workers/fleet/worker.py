@@ -58,7 +58,7 @@ def work(settings: Settings) -> None:
             child = nursery.warm(*(["plan"] if CONTROL_QUEUE in queues else []))
             may_use_gpu = settings.device == "auto" and machine.gpu and CALIBRATE_QUEUE in queues
             if settings.device == "cuda" or may_use_gpu:
-                nursery.device = _find_device(child, stopping)
+                nursery.settle_device(_find_device(child, stopping))
             host, now = socket.gethostname(), datetime.now(UTC)
             worker = Worker(
                 id=f"{host}-{os.getpid()}-{secrets.token_hex(2)}",

@@ -41,8 +41,11 @@ class Task:
     log: Callable[[str], None]  # A line in the job's events, for users.
     calibrators: Callable[[], list[str]] = list  # The device of each live worker that calibrates.
 
+    def key(self, name: str) -> str:
+        """Each attempt has its own keys, so that one that lost its lease overwrites nothing."""
+        return f"work/{self.job}/{self.id}/{self.attempt}/{name}"
+
     def save(self, name: str, content: bytes | Path | BaseModel) -> StoredFile:
-        """Write under this attempt's own keys, so that an attempt that lost its lease overwrites nothing."""
         if isinstance(content, BaseModel):
             content = content.model_dump_json().encode()
         if isinstance(content, Path):
@@ -50,7 +53,7 @@ class Task:
                 sha256, size = hashlib.file_digest(file, "sha256").hexdigest(), content.stat().st_size
         else:
             sha256, size = hashlib.sha256(content).hexdigest(), len(content)
-        key = f"work/{self.job}/{self.id}/{self.attempt}/{name}"
+        key = self.key(name)
         self.store.write(key, content)
         return StoredFile(key=key, sha256=sha256, size=size)
 
