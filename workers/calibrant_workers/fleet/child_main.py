@@ -100,6 +100,7 @@ class Servant:
         if assignment.stage not in ("collect", "merge") and (providers := sys.modules.get(_PROVIDERS)):
             providers.release_collector()
         stage = importlib.import_module(f"{self._settings.stage_package}.{assignment.stage}")
+        self._send(Report(progress=0))
         outcome: Outcome = stage.run(task)
         outcome.model_dump_json()  # So that a value that cannot be sent is this task's error.
         return outcome

@@ -18,6 +18,7 @@ from calibrant_workers.fleet.presence import Presence
 from calibrant_workers.fleet.protocol import Assignment, Report, Request
 
 _POLL_SECONDS = 0.05
+_IMPORT_SECONDS = 60  # A new child's imports do not count as silence.
 _MAX_UNSENT_LINES = 1000
 
 Answer = TypeVar("Answer")
@@ -101,7 +102,8 @@ class Runner:
     def _supervise(self, lease: Lease, child: Child, lines: list[str]) -> Report | None:
         """Return the child's last report, or None if the task was taken away or the worker is stopping."""
         progress = 0.0
-        heard = renewed = time.monotonic()
+        renewed = time.monotonic()
+        heard = renewed + _IMPORT_SECONDS
         while True:
             for report in child.receive(_POLL_SECONDS):
                 if report.last:

@@ -1,0 +1,70 @@
+"""The whole service: HTTP, separate workers, Redis, MinIO and real engine builds."""
+
+import hashlib
+import json
+import os
+import signal
+
+import httpx
+import pytest
+
+from tests.support.fleet import Gate, is_running
+from tests.support.servers import wait_for
+
+
+def test_a_job_over_http_gives_an_engine_to_download(fleet, tmp_path):
+    server = fleet.start_server(submit_tokens=["a-token-for-this-test"])
+    fleet.start_workers(1, "--queues", "control,calibrate", stage_package="calibrant_workers.stages")
+    fleet.start_workers(1, "--queues", "build", stage_package="calibrant_workers.stages")
+    spec = fleet.upload_conv_job(tmp_path)
+    body = {"name": "conv", "model": spec.model, "data": spec.data, "targets": ["t4", "rtx3080"]}
+    headers = {"Authorization": "Bearer a-token-for-this-test"}
+    with httpx.Client(base_url=server.url, headers=headers, follow_redirects=True, timeout=200) as http:
+        accepted = http.post("/v1/jobs", json=body)
+        assert accepted.status_code == 202
+        job = f"/v1/jobs/{accepted.json()['id']}"
+        assert "succeeded" in http.get(f"{job}/events").text.strip().splitlines()[-1]
+        manifest = http.get(f"{job}/artifacts").json()
+        assert (manifest["state"], manifest["quality"]["passed"]) == ("succeeded", True)
+        hashes = {file["path"]: file["sha256"] for file in manifest["files"]}
+        assert [engine["target"] for engine in manifest["engines"]] == ["sm75", "sm86"]
+        for engine in manifest["engines"]:
+            plan = http.get(f"{job}/artifacts/{engine['path']}").content
+            assert plan.startswith(b"vtrt")
+            assert hashlib.sha256(plan).hexdigest() == hashes[engine["path"]]
+        assert http.get("/v1/models/conv/engine?gpu=rtx3080").content == plan
+    server.terminate()
+    assert server.wait(30) == 0
+
+
+@pytest.mark.timeout(400)
+def test_workers_killed_mid_shard_and_mid_build_change_no_range(fleet, tmp_path):
+    spec = fleet.upload_conv_job(tmp_path, shards=6)
+    fleet.start_workers(3)
+
+    def run_with_a_kill(stage, **changes):
+        gate = Gate(tmp_path)
+        job = fleet.submit(type(spec)(**spec.model_dump() | changes | {"labels": gate.labels(stage)}))
+        child, worker = gate.arrival()
+        os.kill(worker, signal.SIGKILL)
+        wait_for(lambda: not is_running(child), seconds=5, what="the child to die with its worker")
+        gate.open()
+        assert (fleet.wait(job).state, fleet.retries(job)) == ("succeeded", ["worker_lost"])
+        return job
+
+    def ranges(job):
+        return json.loads(fleet.read(job, "ranges.json"))["tensors"]
+
+    disturbed = run_with_a_kill("collect")
+    built = run_with_a_kill("build", targets=["t4"])
+    assert fleet.read(built, "engines/sm75/model.plan").startswith(b"vtrt")
+    assert len(list(fleet.store.list("models/"))) == 1
+
+    for info in fleet.store.list(""):
+        if not info.key.startswith(("in/", "jobs/", "work/")):
+            fleet.store.delete(info.key)
+    undisturbed = fleet.run(spec)
+    assert "48 samples from 6 shards, 0 reused" in [
+        event.message for event in fleet.ledger.events(undisturbed.id)
+    ]
+    assert ranges(disturbed) == ranges(built) == ranges(undisturbed.id)

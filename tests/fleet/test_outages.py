@@ -1,0 +1,51 @@
+"""Redis and the API go away under a running job."""
+
+import time
+
+import httpx
+
+from tests.support.fleet import Fleet, scripted
+from tests.support.servers import RedisServer, wait_for
+
+
+def test_a_redis_restart_longer_than_a_lease_loses_nothing(tmp_path, bucket, gate):
+    with RedisServer(tmp_path / "redis") as redis, Fleet(tmp_path, redis.url, f"s3://{bucket}") as fleet:
+        workers = fleet.reconcile().start_workers(2)
+        job = fleet.submit(scripted(gate))
+        gate.arrival()
+        redis.kill()
+        gate.open()
+        time.sleep(fleet.settings.lease_seconds + 0.5)
+        redis.start()
+        assert (fleet.wait(job).state, fleet.retries(job)) == ("succeeded", [])
+
+        def consuming():
+            with fleet.ledger.database.connection() as client:
+                return sum(each["cmd"] == "brpop" for each in client.client_list()) == 2
+
+        wait_for(consuming, what="the busy worker and the idle one to listen to the broker again")
+        assert [worker.poll() for worker in workers] == [None, None]
+
+        redis.flush()
+        wait_for(lambda: len(fleet.ledger.workers()) == 2)
+        assert fleet.run(scripted(tasks=3)).state == "succeeded"
+
+
+def test_a_job_runs_on_while_the_api_is_down(tmp_path, redis_url, bucket, gate):
+    with Fleet(tmp_path, redis_url, f"s3://{bucket}", allowed_sources=["s3://unused/"]) as fleet:
+        server = fleet.start_server()
+        fleet.start_workers()
+        request = {
+            "json": scripted(gate, tasks=2).model_dump(mode="json"),
+            "headers": {"Idempotency-Key": "k"},
+        }
+        job = httpx.post(f"{server.url}/v1/jobs", **request).json()["id"]
+        gate.arrival()
+        server.kill()
+        gate.open()
+        assert fleet.wait(job).state == "succeeded"
+
+        server = fleet.start_server()
+        repeated = httpx.post(f"{server.url}/v1/jobs", **request).json()
+        assert (repeated["id"], repeated["state"]) == (job, "succeeded")
+        assert len(httpx.get(f"{server.url}/v1/jobs/{job}/artifacts").json()["files"]) == 2

@@ -1,0 +1,85 @@
+"""Workers that are paused, stopped, hung or out of room."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from calibrant.errors import CalibrantError
+from calibrant.liveness import check_workers, workers_folder
+from tests.support.fleet import is_running, log_lines, scripted
+from tests.support.servers import wait_for
+
+
+def test_a_paused_worker_that_wakes_too_late_changes_nothing(fleet, gate):
+    (sleeper,) = fleet.start_workers()
+    job = fleet.submit(scripted(gate))
+    paused = gate.arrival()
+    for pid in paused:
+        os.kill(pid, signal.SIGSTOP)
+    gate.open()
+    fleet.start_workers()
+    ended = fleet.wait(job)
+    assert (ended.state, fleet.retries(job)) == ("succeeded", ["worker_lost"])
+    wait_for(lambda: not list(fleet.store.list(f"work/{job}/")))
+    published, events = list(fleet.store.list(f"jobs/{job}/")), fleet.ledger.events(job)
+
+    # The child wakes first, so that it really writes its result before its worker can stop it.
+    os.kill(paused[0], signal.SIGCONT)
+    wait_for(lambda: fleet.store.stat(f"work/{job}/0002-act/1/part.txt"))
+    os.kill(paused[1], signal.SIGCONT)
+    wait_for(lambda: "task_taken_away" in [line["event"] for line in log_lines(sleeper)])
+    assert fleet.read(job, "part-0.txt") == b"part 0, attempt 2"
+    assert (list(fleet.store.list(f"jobs/{job}/")), fleet.ledger.events(job)) == (published, events)
+    assert fleet.ledger.get(job) == ended
+
+
+def test_sigterm_hands_work_back_without_waiting_for_the_lease(fleet, gate):
+    (worker,) = fleet.start_workers(lease_seconds=3600)
+    job = fleet.submit(scripted(gate))
+    child, _ = gate.arrival()
+    assert check_workers(fleet.settings) == 1
+    worker.terminate()
+    assert worker.wait(30) == 0
+    assert not is_running(child)
+    assert (fleet.retries(job), fleet.ledger.workers()) == (["handed_back"], [])
+    assert [wait.queue for wait in fleet.ledger.get(job).waiting_for] == ["calibrate"]
+    assert list(workers_folder(fleet.settings).iterdir()) == []
+    with pytest.raises(CalibrantError, match="no worker"):
+        check_workers(fleet.settings)
+
+    gate.open()
+    fleet.start_workers(1, "--queues", "control,calibrate")
+    assert fleet.wait(job).state == "succeeded"
+
+
+def test_a_hung_child_is_killed_and_says_where_it_was(fleet):
+    fleet.start_workers(1, "--queues", "control")
+    fleet.start_workers(1, "--queues", "calibrate", stall_seconds=1, max_attempts=2)
+    job = fleet.run(scripted(fault="hang"))
+    assert (job.error.code, fleet.retries(job.id)) == ("child_hung", ["child_hung"])
+    assert "no progress for 1 s" in job.error.message
+    assert "act.py" in job.error.message
+
+
+def test_a_job_that_no_worker_can_take_says_so_until_its_deadline(fleet):
+    job = fleet.submit(scripted(spec={"deadline_seconds": 1}))
+    assert fleet.ledger.events(job)[1].message == 'waiting for a worker that serves the queue "control"'
+    error = fleet.wait(job).error
+    assert (error.code, "control" in error.message) == ("deadline_exceeded", True)
+
+
+def test_a_full_scratch_disk_fails_the_job_in_words_and_spares_the_worker(fleet, tmp_path):
+    scratch = tmp_path / "small"
+    scratch.mkdir()
+    # The mount exists only in the worker's own namespace.
+    wrapper = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8k none "$0" && exec "$@"', str(scratch)]
+    if subprocess.run(["env", *wrapper, "true"], capture_output=True).returncode:
+        pytest.skip("this machine does not let a process mount a small disk of its own")
+    (worker,) = fleet.start_workers(wrapper=wrapper, scratch=scratch, max_interruptions=2)
+    job = fleet.run(fleet.upload_conv_job(tmp_path))
+    assert (job.state, job.error.code, fleet.retries(job.id)) == ("failed", "disk_full", ["disk_full"])
+    assert "CALIBRANT_SCRATCH" in job.error.message
+    assert fleet.run(scripted()).state == "succeeded"
+    assert worker.poll() is None
