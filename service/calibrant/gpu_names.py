@@ -41,7 +41,7 @@ _VARIANT = re.compile(
     r"""\bmig\b.* | (?<=\d\ )blackwell\b | \b(?:
         \d+\ ?g(i?b)? | \d+[qc] | \d+dc | hbm\d?e? | sxm\d? | pcie? | nvl\d* | dgxs? | fhhl | sff | ls | grid
         | laptop | mobile | gpu | generation | lovelace | server | workstation | founders | edition
-        | with | max\ ?q | design | agx | nx | nano | shared | lhr | v2
+        | with | max\ ?q | design | agx | nx | nano | shared | lhr | v2 | nvgpu
     )\b""",
     re.VERBOSE,
 )
@@ -58,7 +58,13 @@ def parse_gpu(text: str) -> int:
             raise _too_old(text)
         nearest = min(_NAMES, key=lambda known: abs(known - capability))
         raise SpecError("unknown_gpu", f'unknown compute capability "{text}"; did you mean "sm{nearest}"?')
-    for spelling in (name, f"rtx{name}", name.removeprefix("quadro"), name.removeprefix("rtx")):
+    # "3080" is clear enough, but "a1000" is as likely a slip for a100 as the RTX A1000.
+    for spelling in (
+        name,
+        re.sub(r"^(?=\d|pro)", "rtx", name),
+        name.removeprefix("quadro"),
+        name.removeprefix("rtx"),
+    ):
         if spelling in _CAPABILITIES:
             return _CAPABILITIES[spelling]
     if name in _AMBIGUOUS:
@@ -79,8 +85,11 @@ def _plain(text: str) -> str:
 
 
 def _nearest(name: str) -> str:
-    # Of equally near names, the table's first is the most common card.
-    return max(_CAPABILITIES, key=lambda known: difflib.SequenceMatcher(None, name, known).ratio())
+    def likeness(known: str) -> float:
+        matcher = difflib.SequenceMatcher(None, name, known)
+        return matcher.ratio() + matcher.quick_ratio()  # The second forgives swapped characters.
+
+    return max(_CAPABILITIES, key=likeness)
 
 
 def _too_old(text: str) -> SpecError:

@@ -19,8 +19,6 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_version(value: Any) -> Any:
-    if value == 10.1:
-        raise ValueError('YAML reads 10.10 as the number 10.1; put the version in quotes, as in "10.10"')
     text = _as_text(value)
     if not isinstance(text, str):
         return text
@@ -68,10 +66,9 @@ class BuilderOptions(Options):
     optimization_level: int | None = Field(None, ge=0, le=5)
     tactic_sources: list[TacticSource] | None = Field(None, description="Exactly the sources to enable")
     hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None = None
-    plugins: list[PluginName] = Field(
-        [], max_length=32, description="Libraries in a worker's plugin folder"
-    )
+    plugins: list[PluginName] = Field([], max_length=32, description="Libraries in a worker's plugin folder")
     timing_cache: bool = Field(True, description="Share kernel timings between classic builds")
+    execute: bool = Field(True, description="Run and gate an engine where its GPU is present")
     cache_version: Version | None = Field(None, description="The TensorRT that will read calibration.cache")
 
 

@@ -32,6 +32,7 @@ def build_engine(
 ) -> Built:
     """Classic TensorRT builds for the GPU that is present; pass it `b""` to start a timing cache."""
     trt = library.trt
+    library.errors.clear()
     builder = trt.Builder(library.logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)  # It owns the weights, so it must outlive the build.

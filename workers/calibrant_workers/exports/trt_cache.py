@@ -69,6 +69,8 @@ def _read_line(line: str, place: str) -> tuple[str, float]:
             f'the scale of "{tensor}" is {scale} ({bits[1]}), but a scale must be finite and not negative; '
             "delete the line to leave that tensor in float, or calibrate from data",
         )
+    if len(bits[1]) < 7 and scale:  # Fewer digits would be a scale under 1e-37.
+        raise _invalid(place, f'the scale of "{tensor}" ({bits[1]}) looks cut short')
     return tensor, abs(scale) * 127
 
 

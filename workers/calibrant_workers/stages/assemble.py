@@ -10,11 +10,10 @@ from calibrant.manifest import Engine, Manifest, ManifestFile, QualityReport
 from calibrant.record import Problem, StoredFile
 from calibrant_workers.engines.requests import EngineRequest
 from calibrant_workers.stages.build import BuildResult
+from calibrant_workers.stages.exporting import write_exports
 from calibrant_workers.stages.report import write_report
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
-
-_MOST_LEFT_OUT = 1000
 
 
 def run(task: Task) -> Outcome:
@@ -25,6 +24,9 @@ def run(task: Task) -> Outcome:
     for result in results:
         files |= result.files
         state = state.warn(*result.warnings)
+    exported = write_exports(task, state, engines, files)
+    files |= exported.files
+    state = state.warn(*exported.warnings)
 
     ending = _ending(state, engines)
     manifest = Manifest(
@@ -99,14 +101,14 @@ def _provenance(task: Task, state: JobState) -> dict[str, Any]:
         "spec": task.spec.model_dump(mode="json", exclude={"webhook"}, exclude_defaults=True),
         "inputs": [tensor.model_dump() for tensor in state.plan.inputs],
         "outputs": [tensor.model_dump() for tensor in state.plan.outputs],
+        "spans": {name: span.model_dump() for name, span in state.spans.items()},
+        "fp32_products": {precision: graph.fp32_products for precision, graph in state.graphs.items()},
     }
     if state.calibrations:
         first = state.calibrations[0]
         provenance["calibration"] = {
-            **first.model_dump(include={"samples", "shards", "reused_shards", "providers"}),
+            **first.model_dump(exclude={"kept", "statistics"}),
             "statistics_sha256": first.statistics.sha256,
             "rounds": len(state.calibrations),
-            "left_out": [item.model_dump() for item in first.left_out[:_MOST_LEFT_OUT]],
-            "left_out_count": len(first.left_out),
         }
     return provenance

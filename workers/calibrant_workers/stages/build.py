@@ -1,7 +1,9 @@
 """Build one engine for each distinct target. Each fails alone, with its log and environment."""
 
+import functools
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from calibrant.errors import CalibrantError, TransientError
@@ -11,11 +13,14 @@ from calibrant.manifest import Engine
 from calibrant.record import Problem, Record, StoredFile
 from calibrant.spec.shapes import Profile
 from calibrant.targets import incompatibility
-from calibrant_workers.engines.builder import build_engine
+from calibrant_workers.engines.builder import Built, build_engine
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.probe import this_host
 from calibrant_workers.engines.requests import EngineRequest, advice, request_engines
+from calibrant_workers.engines.runner import execution_obstacle
+from calibrant_workers.engines.timing_caches import cache_key, load_timings, save_timings
 from calibrant_workers.graph.profiles import resolve_profiles
+from calibrant_workers.stages.execution import execute, trial_warnings
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
 
@@ -77,7 +82,7 @@ def run(task: Task) -> Outcome:
     print(heading, file=sys.stderr, flush=True)
 
     try:
-        result = _build(task, state, order, library)
+        result = _make_engine(task, state, order, library, machine)
     except TransientError:
         raise
     except CalibrantError as error:
@@ -99,22 +104,62 @@ def run(task: Task) -> Outcome:
     return Outcome(value=BuildResult(engine=engine, files=files, warnings=result.warnings).model_dump())
 
 
-def _build(task: Task, state: JobState, order: BuildOrder, library: Library) -> BuildResult:
+def _make_engine(
+    task: Task, state: JobState, order: BuildOrder, library: Library, machine: Machine
+) -> BuildResult:
     request, options = order.request, task.spec.builder
+    classic = request.runtime == "tensorrt"
     library.load_plugins(options.plugins, task.settings.plugin_dir)
     model = task.fetch_model(state.graphs[request.precision].model)
-    built = build_engine(library, model, request.capability, order.profiles, options)
-    plan = task.scratch / "model.plan"
-    plan.write_bytes(built.plan)
+    build = functools.partial(build_engine, library, model, request.capability, order.profiles, options)
+    warnings = advice(request)
+    built = (
+        _build_with_timings(task, machine, build, warnings) if classic and options.timing_cache else build()
+    )
+    warnings += built.warnings
 
     details: dict[str, Any] = {"size": built.plan.nbytes}
-    if options.hardware_compatibility and request.runtime == "tensorrt":
+    if options.hardware_compatibility and classic:
         details["hardware_compatibility"] = options.hardware_compatibility
     if options.plugins:
         details["plugins"] = options.plugins
-    engine = request.engine().model_copy(update={"details": details})
-    files = {str(engine.path): task.save(plan.name, plan)}
-    return BuildResult(engine=engine, files=files, warnings=[*advice(request), *built.warnings])
+    obstacle = execution_obstacle(request.runtime, request.capability, machine.gpu)
+    if obstacle or not options.execute:
+        details["not_executed_because"] = obstacle or "builder.execute is false"
+    else:
+        trial = execute(task, state, library, built.plan, order.profiles)
+        details["execution"] = trial.model_dump()
+        warnings += trial_warnings(request, trial)
+        if trial.misses:
+            message = f"the engine ran on the GPU and missed the quality gate: {'; '.join(trial.misses)}"
+            failed = request.failed(Problem(code="quality_gate", message=message))
+            return BuildResult(engine=failed.model_copy(update={"executed": True, "details": details}))
+
+    plan = task.scratch / "model.plan"
+    plan.write_bytes(built.plan)
+    engine = request.engine().model_copy(update={"executed": "execution" in details, "details": details})
+    return BuildResult(engine=engine, files={str(engine.path): task.save(plan.name, plan)}, warnings=warnings)
+
+
+def _build_with_timings(
+    task: Task, machine: Machine, build: Callable[[bytes], Built], warnings: list[Problem]
+) -> Built:
+    key = cache_key(machine, task.spec.builder.hardware_compatibility)
+    try:
+        # The shared timings may be what ended an earlier attempt.
+        built = build(load_timings(task.store, key) if task.attempt == 1 else b"")
+    except CalibrantError as error:
+        if error.code != "timing_cache_refused":
+            raise
+        warnings.append(
+            Problem(code="timing_cache_refused", message=f"built without the timing cache: {error}")
+        )
+        built = build(b"")
+    try:
+        save_timings(task.store, key, built.timing_cache or b"")
+    except CalibrantError as error:
+        task.log(f"the timing cache was not saved: {error}")
+    return built
 
 
 def _explain(error: CalibrantError, request: EngineRequest, state: JobState) -> Problem:

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from calibrant.cli import doctor, main
+from calibrant.machine import Gpu, Machine
+from tests.support.servers import free_port
+
+
+@pytest.fixture
+def examine(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CALIBRANT_HOME", str(tmp_path))
+
+    def examine():
+        status = main(["doctor", "--json"])
+        return status, {
+            finding["check"]: finding for finding in json.loads(capsys.readouterr().out)["checks"]
+        }
+
+    return examine
+
+
+def test_a_bare_machine_is_healthy_and_builds_a_real_engine(examine, tmp_path):
+    status, found = examine()
+    assert status == 0
+    assert "embedded" in found["redis"]["message"]
+    assert "built an INT8 engine" in found["tensorrt-rtx"]["message"]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_every_fault_is_reported_and_none_hides_the_next(examine, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CALIBRANT_REDIS_URL", f"redis://:hunter2@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("CALIBRANT_STORE_URL", str(tmp_path / "file" / "store"))
+    monkeypatch.setenv("CALIBRANT_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr(doctor, "_check_calibration", lambda: doctor._ask("calibrant_workers.absent"))
+    v100 = Gpu(name="Tesla V100", capability=70, memory_mib=16_000, cuda_version="12.6")
+    machine = Machine(os="linux", architecture="x86_64", gpu=v100, tensorrt="10.5.0")
+    monkeypatch.setattr(doctor, "this_machine", lambda: machine)
+
+    status, found = examine()
+    assert status == 1
+    assert {name: finding["state"] for name, finding in found.items()} == dict.fromkeys(
+        ["redis", "store", "server", "gpu", "calibration"], "failed"
+    )
+    assert "the last version that does is 10.4" in found["gpu"]["message"]
+    assert "hunter2" not in str(found)

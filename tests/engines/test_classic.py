@@ -1,0 +1,222 @@
+"""Jobs for classic TensorRT, against a stand-in that is held to the real 10.4 and 11.4 bindings."""
+
+import ast
+import dataclasses
+import importlib.machinery
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from calibrant.machine import Gpu
+from calibrant.manifest import Manifest
+from calibrant_workers import engines
+from calibrant_workers.engines import probe, self_test
+from calibrant_workers.stages import build
+from tests.support.classic.bindings import VERSIONS, Checked, real_api
+from tests.support.classic.host_cuda import HostCuda
+from tests.support.classic.stand_in import TensorRT
+from tests.support.models import conv_model, normal, parse_model, write_conv_shards
+from tests.support.pipeline import InProcessJob, run_job
+
+# What the source calls TensorRT's objects.
+HOLDERS = {"trt", "builder", "network", "parser", "fault", "config", "bounds", "tensor", "cache", "runtime"}
+HOLDERS |= {"_engine", "_context", "inspector"}
+RTX_ONLY = {"ComputeCapability", "num_compute_capabilities", "set_compute_capability"}
+TIMINGS = "timing-caches/tesla-t4/10.4.0-linux-x86_64"
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    """Returns a function that gives this process a GPU and a TensorRT."""
+
+    def equip(version="10.4", name="Tesla T4", capability=75):
+        stand_in, cuda = TensorRT(), HostCuda()
+        stand_in.checked = Checked(stand_in, real_api(version))
+        pycuda = SimpleNamespace(driver=cuda, __spec__=importlib.machinery.ModuleSpec("pycuda", None))
+        for module_name, module in {
+            "tensorrt": stand_in.checked,
+            "pycuda": pycuda,
+            "pycuda.driver": cuda,
+        }.items():
+            monkeypatch.setitem(sys.modules, module_name, module)
+        gpu = Gpu(name=name, capability=capability, memory_mib=16_000, cuda_version="13.0")
+        monkeypatch.setattr(probe, "find_gpu", lambda: gpu)
+        return stand_in
+
+    return equip
+
+
+@pytest.fixture
+def job(tmp_path):
+    data = write_conv_shards(tmp_path / "data", shards=1, samples=7)
+    return {"model": conv_model(), "data": data, "method": "max", "runtime": "tensorrt", "targets": ["t4"]}
+
+
+def batches(low, high, *rest):
+    rest = rest or (16, 8, 8)
+    return {"x": {"min": [low, *rest], "opt": [high, *rest], "max": [high, *rest]}}
+
+
+def names_in_source():
+    names = set()
+    for module in ("library", "builder", "runner"):
+        for node in ast.walk(ast.parse(Path(engines.__file__).with_name(f"{module}.py").read_text())):
+            if isinstance(node, ast.Attribute) and node.attr not in ("__version__", "items"):
+                path = ast.unparse(node.value).split(".")
+                if path[-1] in HOLDERS or "trt" in path[-2:]:
+                    names.add(node.attr)
+    return names
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_name_and_signature_is_in_the_real_bindings(tmp_path, worker, job, version):
+    trt = worker(version, "NVIDIA A10", 86)
+    (tmp_path / "plugins").mkdir()
+    source = b"void setLoggerFinder(void *finder) {}"
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-", "-o", tmp_path / "plugins/libmine.so"], input=source, check=True
+    )
+    graph = """
+        g (float[N,16,8,8] x, int64[2] to) => (float[A,B] y, int64[4,K] found) {
+            c = Conv<pads=[1,1,1,1]>(x, w)
+            y = Reshape(c, to)
+            found = NonZero(x)
+        }"""
+    builder = {
+        "workspace_mib": 4096,
+        "optimization_level": 5,
+        "tactic_sources": ["edge_mask_convolutions", "jit_convolutions"],
+        "hardware_compatibility": "ampere_plus",
+        "plugins": ["libmine.so"],
+    }
+    profile = batches(1, 2) | {"to": {"min": [1, 1024], "opt": [2, 1024], "max": [2, 1024]}}
+
+    def run(model, **spec):
+        running = InProcessJob(
+            tmp_path, model=model, precision="fp32", runtime="tensorrt", targets=["a10"], **spec
+        )
+        running.settings = running.settings.replace(plugin_dir=tmp_path / "plugins")
+        running.run()
+        return Manifest.model_validate_json(running.store.read(f"jobs/{running.id}/manifest.json")).engines[0]
+
+    engine = run(parse_model(graph, w=normal(16, 16, 3, 3)), builder=builder, profiles=[profile])
+    assert (engine.state, engine.executed, engine.runtime_version) == (
+        "succeeded",
+        True,
+        trt.checked.__version__,
+    )
+    config, real = trt.builds[0], trt.checked
+    assert (config.workspace, config.builder_optimization_level) == (1 << 32, 5)
+    sources = real.TacticSource
+    assert config.tactic_sources == 1 << sources.EDGE_MASK_CONVOLUTIONS | 1 << sources.JIT_CONVOLUTIONS
+    assert config.network_flags == 1 << real.NetworkDefinitionCreationFlag.STRONGLY_TYPED
+    assert config.hardware_compatibility_level.name == "AMPERE_PLUS"
+    assert trt.plugins == [str(tmp_path / "plugins/libmine.so")]
+
+    custom = parse_model("g (float[2] x) => (float[2] y) { y = acme.Twirl(x) }")
+    custom.opset_import.add(domain="acme", version=1)
+    assert 'node "y_node" (Twirl): Plugin not found' in run(custom, builder=builder).error.message
+    assert "which ran and matched NumPy" in self_test.self_test("tensorrt")
+    assert names_in_source() - RTX_ONLY - trt.checked.used == set()
+
+
+def test_the_calls_that_run_an_engine_are_in_the_bindings_of_tensorrt_rtx_too(worker):
+    worker("rtx")
+    assert "which ran and matched NumPy" in self_test.self_test("tensorrt")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda trt, builder: trt.IInt8EntropyCalibrator2,
+        lambda trt, builder: builder.platform_has_fast_int8,
+        lambda trt, builder: builder.create_network("strongly typed"),
+        lambda trt, builder: builder.create_builder_config().set_timing_cache(b""),
+        lambda trt, builder: builder.create_builder_config().set_memory_pool_limit(0, 1 << 20),
+        lambda trt, builder: setattr(builder.create_builder_config(), "max_workspace_size", 1),
+    ],
+)
+def test_the_check_catches_wrong_calls(worker, mistake):
+    trt = worker("11.4").checked
+    with pytest.raises(AssertionError, match=r"has no|fits none"):
+        mistake(trt, trt.Builder(trt.ILogger()))
+
+
+def test_an_engine_is_run_and_gated_on_every_profile(tmp_path, worker, job):
+    trt = worker()
+    manifest, out = run_job(
+        tmp_path, profiles=[batches(1, 2), batches(4, 5)], exports=["triton"], name="net", **job
+    )
+    (engine,) = manifest.engines
+    trial = engine.details["execution"]
+    assert (engine.state, engine.executed, engine.runtime) == ("succeeded", True, "tensorrt")
+    assert [profile["samples"] for profile in trial["profiles"]] == [7, 7]
+    assert trial["sqnr_db"] == pytest.approx(manifest.quality.sqnr_db, abs=0.5)
+    assert trial["layer_precisions"] == {"int8": 2}
+    assert {(profile, shapes["x"][0]) for profile, shapes in trt.runs} == {(0, 1), (0, 2), (1, 4), (1, 5)}
+    assert (out / "triton/10.4.0/net/1/sm75.plan").read_bytes() == (out / engine.path).read_bytes()
+    assert sys.modules["pycuda.driver"].live == {}
+
+
+@pytest.mark.parametrize(
+    ("distort", "reason"),
+    [
+        (lambda y, profile: y * 0.3, "dB, under 10 dB"),
+        (lambda y, profile: np.where(y > 2, np.inf, y), "NaN or infinite"),
+        (lambda y, profile: y * (0.5 if profile == 3 else 1), "in profile 4"),
+    ],
+)
+def test_an_engine_that_fails_the_gate_is_not_published(tmp_path, worker, job, distort, reason):
+    worker().distort = distort
+    manifest, out = run_job(tmp_path, profiles=[batches(1, size) for size in (7, 8, 9, 10)], **job)
+    (engine,) = manifest.engines
+    assert (manifest.state, engine.executed, engine.error.code) == ("failed", True, "quality_gate")
+    assert reason in engine.error.message
+    assert not list(out.rglob("*.plan"))
+
+
+def test_a_profile_that_no_sample_fits_is_run_and_reported_as_not_gated(tmp_path, worker, job):
+    trt = worker()
+    graph = "g (float[N,16,H,W] x) => (float[N,16,H,W] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    job["model"] = parse_model(graph, w=normal(16, 16, 3, 3))
+    manifest, _ = run_job(tmp_path, profiles=[batches(1, 8), batches(1, 2, 16, 12, 4)], **job)
+    portrait = manifest.engines[0].details["execution"]["profiles"][1]
+    assert portrait["samples"] == 0
+    assert portrait["sqnr_db"] > 20
+    assert (1, {"x": (2, 16, 12, 4)}) in trt.runs
+    assert "profile 2" in next(w.message for w in manifest.warnings if w.code == "profile_not_gated")
+
+
+def test_int8_for_a_v100_builds_with_a_warning_and_running_can_be_turned_off(tmp_path, worker, job):
+    trt = worker(name="Tesla V100-SXM2-16GB", capability=70)
+    manifest, _ = run_job(tmp_path, builder={"execute": False}, **job | {"targets": ["v100"]})
+    assert (manifest.state, manifest.engines[0].executed, trt.runs) == ("succeeded", False, [])
+    assert "FP16 is likely as fast" in next(w.message for w in manifest.warnings if w.code == "v100_int8")
+
+
+def test_timings_are_shared_by_gpu_and_version_and_never_trusted_blindly(tmp_path, worker):
+    def timings_given(version="10.4", name="Tesla T4", attempt=1):
+        trt = worker(version, name)
+        job = InProcessJob(tmp_path, model=conv_model(), precision="fp16", runtime="tensorrt", targets=["t4"])
+        while not (outcome := job.run_step(job.step)).parallel:
+            job.step = outcome.then
+        result = build.run(dataclasses.replace(job.task(outcome.parallel[0]), attempt=attempt)).value
+        assert result["engine"]["state"] == "succeeded"
+        return trt.builds[-1].timings_given, "timing_cache_refused" in [w["code"] for w in result["warnings"]]
+
+    assert timings_given() == (b"", False)
+    assert timings_given() == (b"timed;", False)
+    assert timings_given(version="11.4") == timings_given(name="GeForce RTX 2080") == (b"", False)
+
+    stored = tmp_path / "store" / TIMINGS
+    stored.write_bytes(stored.read_bytes()[:-1])
+    assert timings_given() == (b"", True)
+    assert timings_given() == (b"timed;", False)
+
+    build.save_timings(InProcessJob(tmp_path, model=conv_model()).store, TIMINGS, b"another driver's")
+    assert timings_given() == (b"", True)
+    assert timings_given(attempt=2) == (b"", False)

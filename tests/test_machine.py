@@ -1,0 +1,53 @@
+import pytest
+
+from calibrant.errors import CalibrantError
+from calibrant.machine import Gpu, Machine
+from calibrant.targets import build_queue
+
+
+def machine(capability=None, os="linux", **versions):
+    gpu = capability and Gpu(name="Card", capability=capability, memory_mib=16_000, cuda_version="13.0")
+    return Machine(os=os, architecture="x86_64", gpu=gpu, **versions)
+
+
+def test_a_classic_worker_takes_only_its_own_gpu_and_version():
+    t4 = machine(75, tensorrt="10.13.3.9")
+    assert t4.default_runtime == "tensorrt"
+    for version in (None, "10", "10.13", "10.13.3", "10.13.3.9"):
+        assert build_queue("tensorrt", 75, version) in t4.queues
+    assert len(t4.queues) == 5
+    assert t4.queues_under("build") == t4.queues_under("build.tensorrt.sm75") == t4.queues
+    for queue in ("build.tensorrt.sm86", "build.tensorrt.sm75.10.1", "build.tensorrt-rtx"):
+        with pytest.raises(CalibrantError, match=r"it has Card \(sm75\), TensorRT 10.13.3.9"):
+            t4.queues_under(queue)
+
+
+def test_without_a_gpu_only_rtx_builds_are_taken():
+    laptop = machine(tensorrt="11.4.0.106", tensorrt_rtx="1.7.1.116")
+    laptop.check()
+    assert laptop.default_runtime == "tensorrt-rtx"
+    assert laptop.queues == laptop.queues_under(build_queue("tensorrt-rtx", 86))
+
+
+@pytest.mark.parametrize(
+    ("impossible", "reason"),
+    [
+        (machine(70, tensorrt="10.5.0"), "the last version that does is 10.4"),
+        (machine(70, tensorrt="11.4.0.106"), "the last version that does is 10.4"),
+        (machine(120, tensorrt="10.7.0.post1"), "use 10.8 or later"),
+        (machine(75, tensorrt="8.6.1"), "use 10.4 to 11.x"),
+        (machine(75, tensorrt="12.0.0"), "use 10.4 to 11.x"),
+        (machine(61, tensorrt="10.4.0"), "too old"),
+        (machine(86, os="windows", tensorrt="10.4.0"), "only on Linux"),
+        (machine(86, tensorrt_error="libnvinfer.so.11 is missing"), "libnvinfer"),
+    ],
+)
+def test_an_impossible_pair_is_refused_at_start(impossible, reason):
+    assert impossible.queues == []
+    with pytest.raises(CalibrantError, match=reason):
+        impossible.check()
+
+
+@pytest.mark.parametrize(("capability", "version"), [(70, "10.4.0"), (75, "10.10.0.31"), (120, "10.8.0.43")])
+def test_the_edges_of_the_supported_range_are_accepted(capability, version):
+    assert machine(capability, tensorrt=version).refusal is None
