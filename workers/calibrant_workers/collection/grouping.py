@@ -5,18 +5,21 @@ import math
 from calibrant.store.sources import SourceFile
 
 _MOST_SHARDS = 128
-# A task's share of the data, sized to take seconds, so that other jobs get their turn and a retry is cheap.
-_CPU_BYTES = 128 * 2**20
-_GPU_BYTES = 2 * 2**30
-_LEAST_GPU_SHARDS = 32  # A GPU is kept busy by reading several at once.
+_LEAST_SHARDS = {"cpu": 4, "cuda": 32}  # Enough to read several at once while others compute.
+# A task should take seconds, so that other jobs get their turn and a retry is cheap.
+_MOST_BYTES = {"cpu": 128 * 2**20, "cuda": 4 * 2**30}
+_MOST_SCANNED_BYTES = 2**30
 
 
-def group_shards(shards: list[SourceFile], workers: int, on_gpu: bool) -> list[list[SourceFile]]:
-    """Return groups of about equal size, the same number of them for each worker."""
-    per_task = min(max(math.isqrt(len(shards)), _LEAST_GPU_SHARDS if on_gpu else 4), _MOST_SHARDS)
+def group_shards(shards: list[SourceFile], devices: list[str], *, scan_only: bool) -> list[list[SourceFile]]:
+    """Return groups of about equal size. `devices` are those of the live workers, which get equally many."""
     size = sum(shard.size for shard in shards)
-    needed = max(len(shards) / per_task, size / (_GPU_BYTES if on_gpu else _CPU_BYTES))
-    workers = max(workers, 1)
-    tasks = min(math.ceil(needed / workers) * workers, len(shards))
+    if scan_only:
+        tasks = math.ceil(max(len(shards) / _MOST_SHARDS, size / _MOST_SCANNED_BYTES))
+    else:
+        slowest = "cuda" if set(devices) == {"cuda"} else "cpu"
+        per_task = min(max(math.isqrt(len(shards)), _LEAST_SHARDS[slowest]), _MOST_SHARDS)
+        workers = max(len(devices), 1)
+        tasks = workers * math.ceil(max(len(shards) / per_task, size / _MOST_BYTES[slowest]) / workers)
     largest_first = sorted(shards, key=lambda shard: -shard.size)
-    return [largest_first[start::tasks] for start in range(tasks)]
+    return [largest_first[start::tasks] for start in range(min(tasks, len(shards)))]

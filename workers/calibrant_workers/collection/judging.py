@@ -39,8 +39,8 @@ class Verdict:
     warnings: list[Problem]
 
 
-def judge(results: list[ShardResult], spec: DataOptions) -> Verdict:
-    """Raise if the data is unfit to calibrate on."""
+def judge(results: list[ShardResult], spec: DataOptions, subject: str) -> Verdict:
+    """Raise if the data is unfit for use. `subject` is what messages call it, such as "calibration data"."""
     results = sorted(results, key=lambda result: result.source.uri)
     outliers = {} if spec.keep_outlier_shards else _outliers(results)
     reasons = [_unusable(result) or outliers.get(result.source.uri) for result in results]
@@ -50,11 +50,11 @@ def judge(results: list[ShardResult], spec: DataOptions) -> Verdict:
         for result, reason in zip(results, reasons, strict=True)
         if reason or result.summary.bad_samples
     ]
-    _check_enough(results, kept, exclusions, spec.max_bad_share)
+    _check_enough(results, kept, exclusions, spec.max_bad_share, subject)
     if all(result.summary.all_zero for result in kept):
         raise CalibrantError(
             "all_zero_data",
-            "every input is all zero in every sample of the calibration data; ranges need real samples",
+            f"every input is all zero in every sample of the {subject}; give samples like those the model will see",
         )
     kept.sort(key=lambda result: result.summary.digest)
     return Verdict(kept, exclusions, _exclusion_warnings(exclusions) + _doubts(kept))
@@ -90,19 +90,23 @@ def _outliers(results: list[ShardResult]) -> dict[str, str]:
 
 
 def _check_enough(
-    results: list[ShardResult], kept: list[ShardResult], exclusions: list[Exclusion], limit: float
+    results: list[ShardResult],
+    kept: list[ShardResult],
+    exclusions: list[Exclusion],
+    limit: float,
+    subject: str,
 ) -> None:
     worst_first = sorted(exclusions, key=lambda exclusion: exclusion.reason is None)
     causes = _listed([exclusion.warning.message for exclusion in worst_first[:3]], len(exclusions), "; ")
     if not kept:
-        raise CalibrantError("no_data", f"the calibration data holds no usable sample: {causes}")
+        raise CalibrantError("no_data", f"the {subject} holds no usable sample: {causes}")
     sizes = [size for result in results if (size := result.summary.samples + result.summary.bad_samples)]
     unknown = fmean(sizes) * sum(bool(result.unreadable) for result in results)  # Taken to be of usual size.
     share = 1 - sum(result.summary.samples for result in kept) / (sum(sizes) + unknown)
     if round(share, 9) > limit:
         raise CalibrantError(
             "too_much_bad_data",
-            f"{100 * share:.3g}% of the calibration data is bad, and max_bad_share allows "
+            f"{100 * share:.3g}% of the {subject} is bad, and max_bad_share allows "
             f"{100 * limit:.3g}%: {causes}",
         )
 

@@ -9,6 +9,7 @@ constexpr int ROW = 256;
 constexpr int ROWS = 512;
 constexpr int BINS = ROWS * ROW;
 constexpr int SHARED_ROWS = 45;  // With the index, just under the 48 KiB that every GPU has.
+constexpr unsigned int ALL_LANES = ~0u;
 
 // Entries of `Shared::offset` that are not offsets.
 constexpr int UNSEEN = 1 << 28;
@@ -56,26 +57,34 @@ struct Counter {
         atomicAdd((unsigned int*)((char*)shared.counts + (offset + (int)(bits >> 15) * 4 - BIAS)), 1u);
     }
 
-    __device__ int claim(int row) {
-        volatile int* entry = &shared.offset[row];
-        int offset;
-        while ((offset = *entry) == UNSEEN || offset == PENDING) {
-            if (offset == UNSEEN && atomicCAS(&shared.offset[row], UNSEEN, PENDING) == UNSEEN) {
+    // One lane at a time, so that no lane ever waits for another of its own warp.
+    __device__ int claim_rows(unsigned int row, int offset) {
+        while (unsigned int waiting = __ballot_sync(ALL_LANES, offset == UNSEEN || offset == PENDING)) {
+            if (threadIdx.x % 32 == __ffs(waiting) - 1 &&
+                atomicCAS(&shared.offset[row], UNSEEN, PENDING) == UNSEEN) {
                 int place = atomicAdd(&shared.rows_used, 1);
                 if (place < SHARED_ROWS) shared.row_in[place] = row;
-                *entry = place < SHARED_ROWS ? BIAS + (place - row) * ROW * 4 : NO_ROOM;
+                atomicExch(&shared.offset[row], place < SHARED_ROWS ? BIAS + (place - (int)row) * ROW * 4 : NO_ROOM);
             }
+            __syncwarp();
+            offset = offset_of(row);
         }
         return offset;
     }
 
-    __device__ void add_slowly(unsigned int bits) {
-        int offset = claim(bits >> 23);
-        if (offset != NO_ROOM) return add_shared(bits, offset);
-        unsigned int peers = __match_any_sync(__activemask(), bits >> 15);
-        if (__ffs(peers) - 1 == threadIdx.x % 32) {
-            atomicAdd(&histogram[bits >> 15], (unsigned long long)__popc(peers));
-        }
+    __device__ int offset_of(unsigned int row) const { return ((volatile int*)shared.offset)[row]; }
+
+    __device__ void add_carefully(unsigned int bits, int offset, bool present) {
+        offset = claim_rows(bits >> 23, offset);
+        if (present && offset != NO_ROOM) add_shared(bits, offset);
+        if (present && offset == NO_ROOM) atomicAdd(&histogram[bits >> 15], 1ull);
+    }
+
+    // Every lane of a warp calls these together.
+    __device__ void add_one(float value, bool present) {
+        widen_range(value);
+        const unsigned int bits = canonical(value);
+        add_carefully(bits, offset_of(bits >> 23), present);
     }
 
     template <int N>
@@ -86,14 +95,11 @@ struct Counter {
         for (int i = 0; i < N; i++) {
             widen_range(values[i]);
             bits[i] = canonical(values[i]);
-            any |= offsets[i] = ((volatile int*)shared.offset)[bits[i] >> 23];
+            any |= offsets[i] = offset_of(bits[i] >> 23);
         }
-        if (any & UNSEEN) {
+        if (__any_sync(ALL_LANES, any & UNSEEN)) {
 #pragma unroll
-            for (int i = 0; i < N; i++) {
-                if (offsets[i] & UNSEEN) add_slowly(bits[i]);
-                else add_shared(bits[i], offsets[i]);
-            }
+            for (int i = 0; i < N; i++) add_carefully(bits[i], offsets[i], true);
         } else {
 #pragma unroll
             for (int i = 0; i < N; i++) add_shared(bits[i], offsets[i]);
@@ -132,9 +138,10 @@ __device__ void count_tiles(Counter& counter, const Segment& segment, unsigned i
     }
     if (whole_end < end) {
 #pragma unroll 1
-        for (auto i = (unsigned long long)whole_end * PER_TILE + threadIdx.x; i < segment.values; i += THREADS) {
-            const float value[1] = {widen(((const Value*)segment.data)[i])};
-            counter.add(value);
+        for (auto start = (unsigned long long)whole_end * PER_TILE; start < segment.values; start += THREADS) {
+            const auto index = start + threadIdx.x;
+            const Value value = ((const Value*)segment.data)[min(index, segment.values - 1)];
+            counter.add_one(widen(value), index < segment.values);
         }
     }
 }
@@ -177,8 +184,8 @@ count(const __grid_constant__ Segments segments, unsigned int tiles, float one, 
             }
         }
         for (int distance = 16; distance; distance /= 2) {
-            counter.low = fminf(counter.low, __shfl_xor_sync(~0u, counter.low, distance));
-            counter.high = fmaxf(counter.high, __shfl_xor_sync(~0u, counter.high, distance));
+            counter.low = fminf(counter.low, __shfl_xor_sync(ALL_LANES, counter.low, distance));
+            counter.high = fmaxf(counter.high, __shfl_xor_sync(ALL_LANES, counter.high, distance));
         }
         if (threadIdx.x % 32 == 0) {
             atomicMax(&extremes[2 * segment.tensor], rank(-counter.low));
@@ -202,7 +209,7 @@ extern "C" __global__ void drain_rows(unsigned long long* histograms, const uint
     const uint2 row = rows_and_places[blockIdx.x];
     unsigned long long* counter = &histograms[(size_t)row.x * ROW + threadIdx.x];
     const unsigned long long count = *counter;
-    const unsigned int occupied = __ballot_sync(~0u, count != 0);
+    const unsigned int occupied = __ballot_sync(ALL_LANES, count != 0);
     if (threadIdx.x % 32 == 0) in_warp[threadIdx.x / 32] = __popc(occupied);
     __syncthreads();
     if (!count) return;

@@ -9,7 +9,7 @@ import pycuda.driver as cuda
 from numpy.typing import NDArray
 
 from calibrant_workers.inference import kernel_build
-from calibrant_workers.stats.bins import BIN_COUNT
+from calibrant_workers.stats.bins import BIN_COUNT, floats_of_ranks
 from calibrant_workers.stats.histogram import TensorStats
 
 HISTOGRAM_BYTES = 8 * BIN_COUNT
@@ -67,6 +67,9 @@ class DeviceHistograms:
         self._extremes = self._histograms + tensors * HISTOGRAM_BYTES
         self._occupied = self._extremes + tensors * 8
         self._drained = DeviceBuffer()
+        self.clear()
+
+    def clear(self) -> None:
         cuda.memset_d32(self._histograms, 0, (self._occupied - self._histograms) // 4)
         cuda.Context.synchronize()
 
@@ -111,9 +114,12 @@ class DeviceHistograms:
         stream.synchronize()
 
         bounds = ends[_ROWS - 1 : -1 : _ROWS]
-        extremes = np.where(ranks >> 31, ranks & 0x7FFFFFFF, ~ranks).view(np.float32).reshape(-1, 2).tolist()
-        parts = zip(np.split(bins.copy(), bounds), np.split(counts.copy(), bounds), extremes, strict=True)
-        return [TensorStats.from_bins(own, amounts, -low, high) for own, amounts, (low, high) in parts]
+        extremes = floats_of_ranks(ranks)
+        parts = zip(np.split(bins.copy(), bounds), np.split(counts.copy(), bounds), strict=True)
+        return [
+            TensorStats.from_bins(*part, -extremes[2 * index], extremes[2 * index + 1])
+            for index, part in enumerate(parts)
+        ]
 
     def free(self) -> None:
         self._drained.free()

@@ -84,9 +84,12 @@ class CudaCollector:
             try:
                 yield tally
             except BaseException:
-                tally.free()  # It holds the counts of half a shard.
+                tally.discard()
                 raise
-            self._idle.append(tally)
+            finally:
+                self._idle.append(
+                    tally
+                )  # pycuda's objects can only be destroyed while the context is current.
 
     def close(self) -> None:
         with primary_context():
@@ -156,12 +159,17 @@ class _CudaTally:
         self._slots[0].finished.synchronize()
         return dict(zip(self._collector.tensors, self._histograms.take(self._stream), strict=True))
 
-    def free(self) -> None:
+    def discard(self) -> None:
+        """Forget the counts, and give back the memory of the inputs."""
         cuda.Context.synchronize()
-        self._histograms.free()
+        self._histograms.clear()
         for slot in self._slots:
             for buffer in slot.buffers.values():
                 buffer.free()
+
+    def free(self) -> None:
+        self.discard()
+        self._histograms.free()
         del self._slots, self._stream
 
 

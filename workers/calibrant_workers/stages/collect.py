@@ -51,10 +51,18 @@ def schedule(
         payload = shared | {"shards": listed.model_dump()}
         return Step(stage="collect", queue=CALIBRATE_QUEUE, payload=payload, label=label, weight=len(group))
 
-    groups = group_shards(sources, workers=2, on_gpu=False)
+    groups = group_shards(sources, task.calibrators(), scan_only=not tensors)
     with ThreadPoolExecutor(_STORE_LANES) as pool:
         steps = list(pool.map(step, range(len(groups)), groups))
-    merge = state.step(task, "merge", CONTROL_QUEUE, after=after, after_payload=after_payload or {})
+    merge = state.step(
+        task,
+        "merge",
+        CONTROL_QUEUE,
+        subject="evaluation data" if shards == state.plan.eval_shards else "calibration data",
+        already_judged=shards not in (state.plan.shards, state.plan.eval_shards),
+        after=after,
+        after_payload=after_payload or {},
+    )
     return Outcome(parallel=steps, then=merge)
 
 

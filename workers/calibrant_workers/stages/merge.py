@@ -36,7 +36,7 @@ def run(task: Task) -> Outcome:
         selection = task.load(StoredFile.model_validate(task.payload["selection"]), Selection)
     else:
         groups = [CollectedGroup.model_validate_json(content) for content in _read(task, keys)]
-        verdict = _judge(task, state, groups)
+        verdict = _judge(task, groups)
         selection, keys = _describe(task, groups, verdict), _records_to_add(groups, verdict)
         state = state.warn(*verdict.warnings, *_mixed_hardware(selection))
 
@@ -49,10 +49,11 @@ def run(task: Task) -> Outcome:
     )
 
 
-def _judge(task: Task, state: JobState, groups: list[CollectedGroup]) -> Verdict:
-    # A later round is over shards that were kept. Their median differs, and must not cost more of them.
-    spec = task.spec.model_copy(update={"keep_outlier_shards": True}) if state.calibrations else task.spec
-    return judge([result for group in groups for result in group.results], spec)
+def _judge(task: Task, groups: list[CollectedGroup]) -> Verdict:
+    spec = task.spec
+    if task.payload["already_judged"]:  # Their median has moved, and that must not cost more of them.
+        spec = spec.model_copy(update={"keep_outlier_shards": True})
+    return judge([result for group in groups for result in group.results], spec, task.payload["subject"])
 
 
 def _describe(task: Task, groups: list[CollectedGroup], verdict: Verdict) -> Selection:
@@ -68,9 +69,9 @@ def _describe(task: Task, groups: list[CollectedGroup], verdict: Verdict) -> Sel
         spans=join_spans(result.summary.spans for result in verdict.kept),
         providers=[providers[key] for key in sorted(providers)],
     )
-    task.log(
-        f"{selection.samples:,} samples from {selection.shards:,} shards, {selection.reused_shards:,} reused"
-    )
+    shards = f"{selection.shards:,} shard{'s' * (selection.shards != 1)}"
+    reused = f", {selection.reused_shards:,} of them reused" if selection.reused_shards else ""
+    task.log(f"{task.payload['subject']}: {selection.samples:,} samples from {shards}{reused}")
     return selection
 
 

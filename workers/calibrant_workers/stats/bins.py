@@ -27,3 +27,9 @@ def magnitude_edges(bins: Bins) -> tuple[Floats, Floats]:
     first = (bins & (NEGATIVE - 1)) << SHIFT
     last = first | ((1 << SHIFT) - 1)
     return first.view(np.float32).astype(np.float64), last.view(np.float32).astype(np.float64)
+
+
+def floats_of_ranks(ranks: NDArray[np.uint32]) -> list[float]:
+    """Collectors compare floats as integers, with the sign bit flipped, or all bits if it was set."""
+    floats: list[float] = np.where(ranks >> 31, ranks & 0x7FFFFFFF, ~ranks).view(np.float32).tolist()
+    return floats

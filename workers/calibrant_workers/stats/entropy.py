@@ -12,6 +12,7 @@ from calibrant_workers.stats.histogram import Magnitudes
 
 LINEAR_BINS = 2048
 _LEVELS = 128
+_SPIKE = 8
 _TIE = 1e-11  # Above the rounding error of the running sums.
 _CUTS = np.arange(_LEVELS, LINEAR_BINS + 1)
 _GROUP_EDGES = -(-_CUTS[:, None] * np.arange(_LEVELS + 1) // _LEVELS)
@@ -27,11 +28,22 @@ def _linear_histogram(values: Magnitudes) -> Floats:
     """Spread each bin's count over its width, in whole values: fractions would fill a sparse tail's gaps."""
     edges = np.linspace(0, values.peak, LINEAR_BINS + 1)
     totals = values.counts.cumsum()
-    corners = np.column_stack([values.low, values.high]).ravel()
+    corners = np.column_stack(_extents(values)).ravel()
     heights = np.column_stack([totals - values.counts, totals]).ravel()
     below = np.minimum(np.interp(edges, corners, heights).round(), totals[-1] - 1)  # The peak is in the last.
     below[0], below[-1] = 0, totals[-1]
     return np.diff(below)
+
+
+def _extents(values: Magnitudes) -> tuple[Floats, Floats]:
+    """A bin that towers over its neighbours holds one repeated value, which must stay in one linear bin."""
+    low, high, counts = values.low, values.high, values.counts
+    touching = np.isclose(high[:-1], low[1:], rtol=2**-20, atol=0)
+    neighbours = np.maximum(np.append(0, counts[:-1] * touching), np.append(counts[1:] * touching, 0))
+    repeated = counts > _SPIKE * (neighbours + 1)
+    # A round number lies on its bin's lower edge, and a clamp's limit is the peak.
+    place = np.append(low[:-1], high[-1])
+    return np.where(repeated, place, low), np.where(repeated, place, high)
 
 
 def _divergences(histogram: Floats) -> Floats:

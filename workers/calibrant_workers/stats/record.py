@@ -9,13 +9,14 @@ Each of those two columns is stored as byte planes, least significant first, whi
 
 import json
 import struct
-import zlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from calibrant.errors import CalibrantError
-from calibrant_workers.stats.bins import Counts
+from calibrant_workers.stats.bins import Bins
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 
 STATISTICS_FORMAT = 1
@@ -27,9 +28,9 @@ _SCALARS = ("min", "max", "nan", "posinf", "neginf")
 def dump_statistics(statistics: Statistics, notes: dict[str, Any] | None = None) -> bytes:
     """Equal statistics give equal bytes. `notes` is any JSON that should travel with them."""
     tensors = sorted(statistics.items())
-    nothing = [np.empty(0, np.int64)]
-    steps = _to_planes(np.concatenate(nothing + [np.diff(stats.bins, prepend=0) for _, stats in tensors]))
-    counts = _to_planes(np.concatenate(nothing + [stats.counts for _, stats in tensors]))
+    filled = [stats for _, stats in tensors if len(stats.bins)]
+    steps = _to_planes(_steps(filled))
+    counts = _to_planes(np.concatenate([np.empty(0, np.int64), *(stats.counts for stats in filled)]))
     header = {
         "tensors": [
             {"name": name, "bins": len(stats.bins)} | {key: getattr(stats, key) for key in _SCALARS}
@@ -39,7 +40,7 @@ def dump_statistics(statistics: Statistics, notes: dict[str, Any] | None = None)
         "notes": notes or {},
     }
     text = json.dumps(header, allow_nan=False, separators=(",", ":")).encode()
-    packer = zlib.compressobj(level=1, strategy=zlib.Z_RLE)
+    packer = zlib_ng.compressobj(level=1, strategy=zlib_ng.Z_RLE)
     body = [packer.compress(part) for part in (_NUMBER.pack(len(text)), text, *steps, *counts)]
     return b"".join([_MAGIC, _NUMBER.pack(STATISTICS_FORMAT), *body, packer.flush()])
 
@@ -55,7 +56,7 @@ def load_record(content: bytes) -> tuple[Statistics, dict[str, Any]]:
     header = json.loads(body[_NUMBER.size : start])
     step_planes, count_planes = header["planes"]
     planes = np.frombuffer(body, np.uint8, offset=start).reshape(step_planes + count_planes, -1)
-    steps, counts = _from_planes(planes[:step_planes]), _from_planes(planes[step_planes:])
+    steps, counts = _from_planes(planes[:step_planes], "<i4"), _from_planes(planes[step_planes:], "<i8")
     statistics, end = {}, 0
     for entry in header["tensors"]:
         span = slice(end, end := end + entry["bins"])
@@ -76,19 +77,26 @@ def _unpack(content: bytes) -> bytes:
             "upgrade Calibrant on every worker",
         )
     try:
-        return zlib.decompress(content[start:])
-    except zlib.error as error:
+        return zlib_ng.decompress(content[start:])
+    except zlib_ng.error as error:
         raise CalibrantError("corrupt_object", f"a statistics record is damaged ({error})") from error
 
 
-def _to_planes(column: Counts) -> list[bytes]:
+def _steps(tensors: list[TensorStats]) -> Bins:
+    """Return each bin's distance from the one before it in the same tensor, or from 0."""
+    steps = np.diff(np.concatenate([np.zeros(1, np.int32), *(stats.bins for stats in tensors)]))
+    starts = np.cumsum([0, *(len(stats.bins) for stats in tensors)])[:-1]
+    steps[starts] = [stats.bins[0] for stats in tensors]
+    return steps
+
+
+def _to_planes(column: NDArray[Any]) -> list[bytes]:
     width = max(1, (int(column.max(initial=0)).bit_length() + 7) // 8)
     return [(column >> 8 * plane).astype(np.uint8).tobytes() for plane in range(width)]
 
 
-def _from_planes(planes: np.ndarray[Any, np.dtype[np.uint8]]) -> Counts:
-    column: Counts = planes[-1].astype(np.int64)
-    for plane in planes[-2::-1]:
-        column <<= 8
-        column |= plane
-    return column
+def _from_planes(planes: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+    digits = np.zeros((planes.shape[1], np.dtype(dtype).itemsize), np.uint8)
+    for position, plane in enumerate(planes):
+        digits[:, position] = plane
+    return digits.view(dtype).reshape(-1)
