@@ -6,6 +6,7 @@ import shutil
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from calibrant.errors import CalibrantError
@@ -24,10 +25,20 @@ def run_job(tmp_path, **spec):
 
     Paths may be Path objects, and `model` a ModelProto. Jobs with the same `tmp_path` share a store.
     """
-    job = InProcessJob(tmp_path, **spec)
-    job.run()
-    folder = job.root / "store" / "jobs" / job.id
-    return Manifest.model_validate_json((folder / "manifest.json").read_bytes()), folder
+    return InProcessJob(tmp_path, **spec).finish()
+
+
+def calibrate(tmp_path, model, *shards, method="max", **spec):
+    """Run a job on shards that are given as dictionaries of arrays."""
+    data = write_shards(tmp_path / f"data-{uuid.uuid4().hex[:8]}", *shards)
+    return run_job(tmp_path, model=model, data=data, method=method, **spec)
+
+
+def write_shards(folder, *shards):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, arrays in enumerate(shards):
+        np.savez(folder / f"{number:03d}.npz", **arrays)
+    return folder
 
 
 def refusal(tmp_path, **spec):
@@ -64,6 +75,11 @@ class InProcessJob:
             self.results = [self._run_parallel(step) for step in outcome.parallel]
             self.step = outcome.then
         return self.task(self.step, self.results) if self.step else None
+
+    def finish(self):
+        self.run()
+        folder = self.root / "store" / "jobs" / self.id
+        return Manifest.model_validate_json((folder / "manifest.json").read_bytes()), folder
 
     def run_step(self, step, inputs=()):
         task = self.task(step, inputs)

@@ -2,7 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from calibrant.errors import CalibrantError
 from calibrant.record import Record
+from calibrant.spec.data import CompactInput
 
 
 class TensorSpec(Record):
@@ -14,6 +19,10 @@ class TensorSpec(Record):
     @property
     def is_dynamic(self) -> bool:
         return self.shape is None or not all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def shown_shape(self) -> str:
+        return show_shape(self.shape)
 
     def accepts(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -45,3 +54,24 @@ def show_shape(shape: Sequence[int | str | None] | None) -> str:
     if shape is None:
         return "any shape"
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def per_channel(
+    name: str, compact: CompactInput, shape: Sequence[int | str | None] | None
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Return an 8-bit input's scale and offset, shaped to broadcast along its channel axis."""
+    scale, offset = np.array(compact.scale, np.float32), np.array(compact.offset, np.float32)
+    channels = max(scale.size, offset.size)
+    if channels == 1:
+        return scale.reshape(()), offset.reshape(())
+    rank = len(shape or ())
+    axes = [axis for axis, size in enumerate(shape or ()) if size == channels]
+    if compact.axis is not None:
+        axes = [axis for axis in axes if compact.axis in (axis, axis - rank)]
+    if len(axes) != 1:
+        fault = f"several axes of {channels}; set `axis`" if axes else f"no such axis of {channels}"
+        raise CalibrantError(
+            "invalid_input", f'input "{name}" is given {channels} scales, but {show_shape(shape)} has {fault}'
+        )
+    trailing = [1] * (rank - axes[0] - 1)
+    return scale.reshape(-1, *trailing), offset.reshape(-1, *trailing)

@@ -53,8 +53,8 @@ class Preprocess(Options):
             raise ValueError("std must be above 0")
         if self.shorter_side and self.resize != "crop":
             raise ValueError("shorter_side only goes with `resize: crop`")
-        if "scale" not in self.model_fields_set and min(self.std) > 2:
-            raise ValueError("std looks meant for pixels in 0..255; add `scale: 1`, or divide it by 255")
+        if self.scale == 1 / 255 and max(*self.mean, *self.std) > 2:
+            raise ValueError("mean and std look meant for 0..255; add `scale: 1`, or divide them by 255")
         return self
 
 

@@ -30,20 +30,18 @@ class Editor:
         self._model.graph.register_initializer(value)
         return value
 
-    def node(
-        self,
-        op_type: str,
-        inputs: Sequence[ir.Value | None],
-        name: str,
-        *,
-        before: ir.Node,
-        **attributes: Any,
-    ) -> ir.Value:
-        """Insert a node with one output, and return that output."""
-        node = ir.node(op_type, inputs, attributes, name=self.unique(f"{name}/{op_type}"))
-        node.outputs[0].name = self.unique(f"{node.name}_output")
-        before.prepend(node)
-        return node.outputs[0]
+    def node(self, name: str, op_type: str, operands: Sequence[Any], **attributes: Any) -> ir.Node:
+        """Make a node with one output, for the caller to insert. NumPy operands become constants."""
+        name = self.unique(f"{name}/{op_type}")
+        inputs = [
+            self.constant(f"{name}_constant", operand)
+            if isinstance(operand, np.ndarray | np.generic)
+            else operand
+            for operand in operands
+        ]
+        node = ir.node(op_type, inputs, attributes, name=name)
+        node.outputs[0].name = self.unique(f"{name}_output")
+        return node
 
 
 def constant_value(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:

@@ -5,9 +5,12 @@ from onnx_ir.passes import common
 
 from calibrant_workers.graph.rewrites.batch_norm import fold_batch_norm
 from calibrant_workers.graph.rewrites.constants import fold_constants, lift_constants
+from calibrant_workers.graph.rewrites.eight_bit import widen_eight_bit
 from calibrant_workers.graph.rewrites.names import name_nodes
 from calibrant_workers.graph.rewrites.opset import convert_opset
+from calibrant_workers.graph.rewrites.quantized_bias import dequantize_biases
 from calibrant_workers.graph.rewrites.shapes import forget_shapes, infer_shapes
+from calibrant_workers.graph.rewrites.softmax import unwrap_softmax
 from calibrant_workers.graph.validity import check_structure
 
 
@@ -31,6 +34,11 @@ def normalize(model: ir.Model, *, keep_activations: bool = False) -> ir.Model:
     name_nodes(model)
     infer_shapes(model)
     fold_constants(model)
+    infer_shapes(model)
+    unwrap_softmax(model)
+    dequantize_biases(model)
+    widen_eight_bit(model)
+    common.RemoveUnusedNodesPass()(model)
     if not keep_activations:
         fold_batch_norm(model)
     common.RemoveUnusedNodesPass()(model)

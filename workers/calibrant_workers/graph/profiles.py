@@ -14,8 +14,7 @@ def resolve_profiles(
 
     What a profile leaves out follows an axis of the same name in it, or else the data, or else a batch of 1.
     """
-    for number, profile in enumerate(profiles, 1):
-        _check(profile, inputs, f"profile {number}")
+    check_profiles(profiles, inputs)
     needed = [tensor for tensor in inputs if tensor.is_dynamic or tensor.is_shape]
     if not needed:
         return []
@@ -27,6 +26,11 @@ def resolve_profiles(
         }
         for profile in profiles or [{}]
     ]
+
+
+def check_profiles(profiles: list[Profile], inputs: list[TensorSpec]) -> None:
+    for number, profile in enumerate(profiles, 1):
+        _check(profile, inputs, f"profile {number}")
 
 
 def _check(profile: Profile, inputs: list[TensorSpec], place: str) -> None:

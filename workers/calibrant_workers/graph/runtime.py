@@ -8,8 +8,15 @@ import onnxruntime
 from numpy.typing import NDArray
 
 _NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:"
-    r"|\S+\.(?:cc|h|cpp):\d+:? (?:.*?\)(?: const)? |\w+: )?"
+    "|".join(
+        [
+            r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
+            r"Load model from \S+ failed:",
+            r"\[\w+InferenceError\] |Inference error\(s\): ",
+            r"\S+:\d+: \w+: Assertion `.*` failed: ",
+            r"\S+\.(?:cc|h|cpp):\d+:? (?:.*?\)(?: const)? |\w+: )?",
+        ]
+    )
 )
 
 

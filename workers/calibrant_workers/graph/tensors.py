@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import onnx
 import onnx_ir as ir
 
 RANDOM_OPS = frozenset(
@@ -45,6 +46,11 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def is_foreign(node: ir.Node) -> bool:
+    """Whether the operator is a plugin's or a runtime's own, which ONNX does not define."""
+    return not onnx.defs.has(node.op_type, node.domain)
 
 
 def only_consumer(value: ir.Value) -> ir.Node | None:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from calibrant.errors import CalibrantError
 from calibrant_workers.graph.files import outline
 from calibrant_workers.graph.runtime import RuntimeRefusalError, load_once
+from calibrant_workers.graph.tensors import is_foreign
 
 
 def check_structure(model: ir.Model) -> None:
@@ -24,12 +25,26 @@ def check_structure(model: ir.Model) -> None:
         raise _invalid("its nodes form a cycle") from error
 
 
-def check_loads(model: ir.Model) -> None:
-    """Refuse a model that ONNX Runtime will not load, without reading its weights."""
+def check_loads(model: ir.Model, *, must_run: bool) -> None:
+    """Refuse a model that ONNX Runtime will not load, without reading its weights.
+
+    One that is only to be built may have operators that ONNX Runtime lacks.
+    """
     try:
         load_once(outline(model).SerializeToString())
     except RuntimeRefusalError as error:
-        raise CalibrantError("invalid_model", f"ONNX Runtime cannot load the model: {error}") from error
+        foreign = next(filter(is_foreign, model.graph.all_nodes()), None)
+        if not foreign and "Could not find an implementation" not in str(error):
+            raise _invalid(str(error)) from error
+        if must_run:
+            cause = (
+                f'it lacks the operator of node "{foreign.name}" ({foreign.op_type})' if foreign else error
+            )
+            raise CalibrantError(
+                "unsupported_model",
+                f"ONNX Runtime cannot run the model on data: {cause}; without data it can still be built, "
+                "in fp16 or from a calibration cache",
+            ) from error
 
 
 def _is_undefined(value: ir.Value) -> bool:

@@ -12,6 +12,7 @@ from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.spec.data import PICTURE_SUFFIXES, SHARD_SUFFIXES
 from calibrant.store.sources import SourceFile, Sources
+from calibrant_workers.planning.wording import listing
 from calibrant_workers.shards.batch import Batch
 from calibrant_workers.shards.errors import UnreadableShard
 from calibrant_workers.shards.reader import ShardReader
@@ -54,8 +55,7 @@ class DataSurvey:
         }
         data.shards = [file for file in files if file.uri not in stray]
         if ignored := [file.name for file in files if file.uri in stray]:
-            listed = ", ".join(ignored[:5]) + (f" and {len(ignored) - 5:,} more" if len(ignored) > 5 else "")
-            message = f"ignored files that hold no input of this model: {listed}"
+            message = f"ignored files that hold no input of this model: {listing(ignored)}"
             data.warnings.append(Problem(code="stray_files", message=message))
         return data
 

@@ -1,9 +1,10 @@
 """Fetching the user's model, with its external weights, at one pinned version."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,12 @@ from calibrant_workers.graph.weights import files_beside, missing_weights
 
 @dataclass(frozen=True)
 class SourceModel:
-    model: ir.Model
-    provenance: dict[str, Any]
+    load: Callable[[], ir.Model]  # Each call gives a fresh copy, and reads no weights.
+    files: list[dict[str, Any]]  # The model, then the side files that loading has asked for.
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return self.files[0] | {"external_data": self.files[1:]}
 
 
 @contextmanager
@@ -38,6 +43,7 @@ def open_model(
             described.append({"uri": source.uri, "size": source.size, "sha256": source.sha256 or _hash(path)})
             return path
 
+        @cache
         def locate(location: str) -> Path:
             if location in named:
                 return borrow(sources.pin(named[location]))
@@ -48,8 +54,7 @@ def open_model(
             except CalibrantError as error:
                 raise missing_weights(location) if error.code == "not_found" else error from None
 
-        model = load_model(borrow(main), name=main.name, locate=locate)
-        yield SourceModel(model, described[0] | {"external_data": described[1:]})
+        yield SourceModel(partial(load_model, borrow(main), name=main.name, locate=locate), described)
 
 
 def _hash(path: Path) -> str:

@@ -1,6 +1,18 @@
 """The two ways in which a shard can be wrong."""
 
+import struct
+import tarfile
+import tokenize
+import zipfile
+import zlib
+
 from calibrant.errors import CalibrantError
+
+# What the parsers of NumPy, Pillow and the standard library raise for damaged bytes.
+DAMAGE = (
+    *(EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
+    *(struct.error, tarfile.TarError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 class UnreadableShard(CalibrantError):  # noqa: N818

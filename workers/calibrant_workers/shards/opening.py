@@ -1,17 +1,52 @@
 """Telling a shard's format by its first bytes, since names are not always right."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
 
-from calibrant_workers.shards.column import DamagedSample, Part
-from calibrant_workers.shards.formats import npy, npz
+from calibrant.spec.data import PICTURE_SUFFIXES
+from calibrant_workers.shards.column import UNNAMED, DamagedSample, Part
+from calibrant_workers.shards.formats import archive, npy, npz, polygraphy, safetensors
+from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
+
+_PICTURES = (b"\xff\xd8\xff", b"\x89PNG")
+_COMPRESSED = (b"\x1f\x8b", b"BZh")
 
 
-def read_parts(path: Path, name: str) -> Iterator[Part | DamagedSample]:
+def read_parts(
+    path: Path, name: str, decode: archive.DecodePicture, inputs: Collection[str]
+) -> Iterator[Part | DamagedSample]:
+    suffix = PurePosixPath(name).suffix.lower()
     with path.open("rb") as file:
         start = file.read(512)
     if not start:
         raise EOFError("the file is empty")
     if start.startswith(npy.MAGIC):
-        return npy.read_npy(path)
-    return npz.read_npz(path)
+        yield from npy.read_npy(path)
+    elif start[257:262] == b"ustar" or start.startswith(_COMPRESSED) or suffix == ".tar":
+        yield from archive.read_tar(path, decode, inputs)
+    elif start.startswith(b"PK") and (suffix == ".npz" or _holds_inputs(path, inputs, suffix)):
+        yield from npz.read_npz(path)
+    elif start.startswith(b"PK"):
+        yield from archive.read_zip(path, decode, inputs)
+    elif safetensors.looks_like(start):
+        yield from safetensors.read_safetensors(path)
+    elif start.startswith(_PICTURES) or suffix in PICTURE_SUFFIXES:
+        check_size("the picture", path.stat().st_size, MAX_HELD_BYTES)
+        yield {UNNAMED: decode(path.read_bytes())}
+    elif suffix == ".json" or start.lstrip().startswith(b"["):
+        yield from polygraphy.read_polygraphy(path)
+    elif start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+    elif start.startswith(b"\x80"):
+        raise ValueError("it looks pickled, and pickles are never loaded; save plain arrays with numpy.savez")
+    else:
+        raise ValueError(f"it is not a {suffix or 'shard'} file")
+
+
+def _holds_inputs(path: Path, inputs: Collection[str], suffix: str) -> bool:
+    """Tell an .npz under another name from a zip of samples."""
+    with zipfile.ZipFile(path) as zipped:
+        names = zipped.namelist()
+    only_arrays = all(name.endswith(".npy") for name in names)
+    return only_arrays and (suffix != ".zip" or any(f"{name}.npy" in names for name in inputs))

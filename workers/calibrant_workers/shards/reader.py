@@ -2,11 +2,6 @@
 
 import errno
 import math
-import struct
-import tarfile
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -17,12 +12,12 @@ from calibrant.spec.data import DataOptions
 from calibrant_workers.shards import values
 from calibrant_workers.shards.batch import Batch, join
 from calibrant_workers.shards.column import Allocate, Array, Column, DamagedSample, Part
-from calibrant_workers.shards.errors import MisfitError, UnreadableShard
+from calibrant_workers.shards.errors import DAMAGE, MisfitError, UnreadableShard
 from calibrant_workers.shards.fitting import Layout, Samples
 from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
 from calibrant_workers.shards.matching import find_labels, is_unnamed, match_inputs
 from calibrant_workers.shards.opening import read_parts
-from calibrant_workers.signature import ShapeSpan, TensorSpec, join_spans
+from calibrant_workers.signature import ShapeSpan, TensorSpec, join_spans, per_channel
 
 __all__ = ["Batch", "ShardReader", "ShardStream", "UnreadableShard"]
 
@@ -33,19 +28,6 @@ _MAX_DEFAULT_BATCH = 64
 # The largest batch that a default profile allows, however many samples a shard holds.
 _MAX_PROFILE_BATCH = 32
 
-_DAMAGE = (
-    *(
-        EOFError,
-        NotImplementedError,
-        OSError,
-        OverflowError,
-        RuntimeError,
-        SyntaxError,
-        TypeError,
-        ValueError,
-    ),
-    *(struct.error, tarfile.TarError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
-)
 _WORKER_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
@@ -65,6 +47,11 @@ class ShardReader:
     ) -> "ShardStream":
         """`allocate` makes the arrays that the file is read into. A model's fixed batch size always wins."""
         return ShardStream(self, path, name, batch_size, allocate)
+
+    def decode_picture(self, content: bytes) -> Column:
+        from calibrant_workers.shards.pictures import PictureDecoder  # Most jobs never need Pillow.
+
+        return PictureDecoder(list(self.inputs.values()), self.spec)(content)
 
     def default_batch_size(self, rows: Part) -> int:
         kinds = {name: np.dtype(self.inputs[name].dtype) for name in rows}
@@ -100,7 +87,7 @@ class ShardStream:
                 yield batch.filled_to(size) if size and batch.batched and batch.samples < size else batch
         except MisfitError as error:
             raise CalibrantError(error.code, f"shard {self._name}: {error}") from None
-        except _DAMAGE as error:
+        except DAMAGE as error:
             if isinstance(error, OSError) and error.errno in _WORKER_FAULTS:
                 raise
             cause = (error.strerror if isinstance(error, OSError) else None) or str(error) or "it is damaged"
@@ -138,7 +125,7 @@ class ShardStream:
 
     def _samples(self) -> Iterator[Samples]:
         reader = self._reader
-        for part in read_parts(self._path, self._name):
+        for part in read_parts(self._path, self._name, reader.decode_picture, reader.inputs):
             if isinstance(part, DamagedSample):
                 self.left_out.append((self._seen, part.reason))
                 self._seen += 1
@@ -172,13 +159,19 @@ class ShardStream:
         piece = Batch(
             arrays, stop - start, None if labels is None else labels[start:stop], 0, frozenset(rows)
         )
-        return piece.without(set(faults)) if faults else piece
+        piece = piece.without(set(faults)) if faults else piece
+        for name in self._reader.spec.inputs if piece.samples else ():
+            piece.arrays[name] = piece.arrays[name].astype(self._reader.inputs[name].dtype, copy=False)
+        return piece
 
     def _read(self, name: str, column: Column, allocate: Allocate) -> Array:
         wanted = np.dtype(self._reader.inputs[name].dtype)
         check_size(
             f'one batch of input "{name}"', math.prod(column.shape) * column.dtype.itemsize, MAX_HELD_BYTES
         )
+        if (compact := self._reader.spec.inputs.get(name)) and column.dtype.kind not in "iub":
+            scale, offset = per_channel(name, compact, self._reader.inputs[name].shape)
+            return values.in_byte_units(name, column.read(), scale, offset, wanted)
         return values.convert(name, column.read(allocate if column.dtype == wanted else np.empty), wanted)
 
     def _labels(self, samples: Samples) -> Array | None:

@@ -47,6 +47,24 @@ def convert(name: str, array: Array, wanted: np.dtype[Any]) -> Array:
     raise MisfitError(f"{lead}, which cannot hold its value {array[lost][0]}")
 
 
+def in_byte_units(name: str, array: Array, scale: Array, offset: Array, wanted: np.dtype[Any]) -> Array:
+    """Return the nearest bytes to floats that were saved for a model before it took bytes.
+
+    They stay floats, so that a sample with NaN or an infinity can still be found and left out.
+    """
+    limits, floats = np.iinfo(wanted), array.astype(np.float32)
+    finite = np.isfinite(floats)
+    for candidate in (np.rint((floats - offset) / scale), floats):
+        clipped = np.where(finite, np.clip(np.rint(candidate), limits.min, limits.max), floats)
+        if (abs(clipped[finite] - candidate[finite]) <= (candidate is not floats)).all():
+            return clipped
+    ends = np.array([limits.min * scale + offset, limits.max * scale + offset])
+    raise MisfitError(
+        f'input "{name}" runs from {floats[finite].min():.4g} to {floats[finite].max():.4g}, but as '
+        f"{wanted.name} with this scale and offset it covers only {ends.min():.4g} to {ends.max():.4g}"
+    )
+
+
 def non_finite_rows(array: Array, *, has_siblings: bool) -> dict[int, str]:
     """Say what is wrong with each row that holds NaN or an infinity, unless the input is an additive mask."""
     if array.dtype.kind != "f" or not array.size or _all_finite(array):
@@ -56,7 +74,7 @@ def non_finite_rows(array: Array, *, has_siblings: bool) -> dict[int, str]:
     others = rows[~has_nan & ~has_posinf]
     # A model's only input, wholly -inf, masks nothing.
     is_mask = _mask_values(others).all() and (has_siblings or (others == 0).any())
-    has_neginf = np.isneginf(rows).any(axis=1) & ~is_mask
+    has_neginf = np.isneginf(rows).any(axis=1) & (not is_mask)
     found = {"-inf": has_neginf, "inf": has_posinf, "NaN": has_nan}
     return {int(row): what for what, rows_with in found.items() for row in np.flatnonzero(rows_with)}
 

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from calibrant.store.sources import SourceFile
-
-from calibrant.manifest import QualityReport
 from calibrant.record import Record, StoredFile
+from calibrant.store.sources import SourceFile
 from calibrant_workers.signature import TensorSpec
 from calibrant_workers.stages.task import StoredModel
 
@@ -23,7 +21,6 @@ class Plan(Record):
     eval_shards: StoredFile | None = None
     observed: list[str] = []
     already_quantized: bool = False  # Built as it is.
-    inherited_quality: QualityReport | None = None  # What an earlier job measured for this very graph.
     imported_ranges: dict[str, float] | None = None  # amax by tensor, from a calibration cache.
     random_nodes: list[str] = []
     provenance: dict[str, Any] = {}

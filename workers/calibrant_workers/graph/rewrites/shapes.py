@@ -4,14 +4,14 @@ import onnx
 import onnx_ir as ir
 
 from calibrant_workers.graph.files import outline
-from calibrant_workers.graph.tensors import all_values
+from calibrant_workers.graph.tensors import all_values, is_foreign
 
 
 def forget_shapes(model: ir.Model) -> None:
     """Drop recorded shapes of inner tensors, and read a negative size as the dynamic axis it stands for."""
     for node in model.graph.all_nodes():
         for value in node.outputs:
-            if not value.is_graph_output() and onnx.defs.has(node.op_type, node.domain):
+            if not value.is_graph_output() and not is_foreign(node):
                 value.shape = None
     for value in all_values(model):
         if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):

@@ -25,6 +25,8 @@ def read_npz(path: Path) -> Iterator[Part]:
     source = OpenFile(path)
     with zipfile.ZipFile(path) as archive, ExitStack() as stack:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if not members:
+            raise zipfile.BadZipFile("it holds no arrays")
         packed = sum(member.file_size for member in members if member.compress_type != zipfile.ZIP_STORED)
         check_size("unpacked, it", packed, MAX_UNPACKED_BYTES)
         yield {
@@ -39,6 +41,8 @@ def _column(source: OpenFile, member: zipfile.ZipInfo, stream: IO[bytes], stack:
     header = npy.read_header(stream, member.file_size)
     if header.dtype.hasobject:
         return npy.pickled(header)
+    if header.size + header.nbytes != member.file_size:  # Reading would stop short of the checksum.
+        raise zipfile.BadZipFile(f'"{member.filename}" is longer than its header says')
     if header.fortran_order:
         return _unpacked_on_demand(stream, header, stack)
     if member.compress_type == zipfile.ZIP_STORED:

@@ -1,0 +1,173 @@
+import base64
+import io
+import json
+import pickle
+import tarfile
+import tracemalloc
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from calibrant.errors import CalibrantError
+from calibrant.spec.data import DataOptions
+from calibrant_workers.shards.errors import UnreadableShard
+from calibrant_workers.shards.formats import npz
+from calibrant_workers.shards.reader import ShardReader
+from calibrant_workers.signature import TensorSpec
+from tests.support.models import normal
+
+IMAGE = ("float32", ["N", 3, 4, 5])
+X = normal(10, 3, 4, 5)
+
+
+def npy_bytes(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def npz_bytes(save=np.savez, **arrays):
+    file = io.BytesIO()
+    save(file, **arrays)
+    return file.getvalue()
+
+
+def tar_bytes(files, mode="w"):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode=mode) as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
+def zip_bytes(files):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def polygraphy_text(x, encode=npy_bytes):
+    batches = [
+        {
+            "x": {
+                "array": base64.b64encode(encode(x[start : start + 3])).decode(),
+                "polygraphy_class": "ndarray",
+            }
+        }
+        for start in range(0, len(x), 3)
+    ]
+    return json.dumps(batches, indent=4)
+
+
+def samples(x, suffix=".npy", encode=npy_bytes):
+    return {f"./set.v1/{index:04}{suffix}": encode(sample) for index, sample in enumerate(x)}
+
+
+FORMATS = {
+    "s.npz": lambda x: npz_bytes(x=x),
+    "packed.npz": lambda x: npz_bytes(np.savez_compressed, x=x),
+    "s.npy": npy_bytes,
+    "fortran.npy": lambda x: npy_bytes(np.asfortranarray(x)),
+    "really-npz.npy": lambda x: npz_bytes(x=x),
+    "no-suffix": npy_bytes,
+    "s.safetensors": lambda x: safetensors.numpy.save({"a": np.arange(3), "x": x}, {"by": "me"}),
+    "s.json": lambda x: polygraphy_text(x).encode(),
+    "windows.json": lambda x: polygraphy_text(x).replace("\n", "\r\n").encode("utf-8-sig"),
+    "wide.json": lambda x: polygraphy_text(x).encode("utf-16"),
+    "early.json": lambda x: polygraphy_text(x, lambda batch: npz_bytes(arr_0=batch)).encode(),
+    "s.tar": lambda x: tar_bytes({"README.md": b"", "._0000.npy": b"junk"} | samples(x)),
+    "named.tar.gz": lambda x: tar_bytes(samples(x, ".x.npy"), "w:gz"),
+    "of-npz.tar": lambda x: tar_bytes(samples(x, ".npz", lambda sample: npz_bytes(x=sample[None]))),
+    "s.zip": lambda x: zip_bytes(samples(x)),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_batches(read, tmp_path, name):
+    (tmp_path / name).write_bytes(FORMATS[name](X))
+    reading = read(tmp_path / name, {"batch_size": 4}, x=IMAGE)
+    assert reading.sizes == [4, 4, 2]
+    np.testing.assert_array_equal(reading["x"], X, strict=True)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5])
+def test_a_file_cut_short_is_unreadable(read, tmp_path, name, kept):
+    content = FORMATS[name](X)
+    (tmp_path / name).write_bytes(content[: int(len(content) * kept)])
+    with pytest.raises(UnreadableShard, match=f"^shard {name}: it cannot be read"):
+        read(tmp_path / name, x=IMAGE)
+
+
+@pytest.mark.parametrize("name", ["s.npz", "packed.npz", "s.npy", "s.safetensors", "s.json", "s.tar"])
+def test_a_shard_streams(tmp_path, name):
+    x = np.zeros((384, 2**14), np.float32)
+    (tmp_path / name).write_bytes(FORMATS[name](x))
+    reader = ShardReader(
+        [TensorSpec(name="x", dtype="float32", shape=["N", 2**14])], DataOptions(batch_size=4)
+    )
+    tracemalloc.start()
+    try:
+        count = sum(batch.samples for batch in reader.read(tmp_path / name, name))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == len(x)
+    assert peak < x.nbytes / 3
+
+
+def test_bfloat16_is_widened(read, tmp_path):
+    narrow = X.astype(ml_dtypes.bfloat16)
+    safetensors.numpy.save_file({"x": narrow}, tmp_path / "s.safetensors")
+    np.testing.assert_array_equal(read(tmp_path / "s.safetensors", x=IMAGE)["x"], np.float32(narrow))
+
+
+def test_a_tar_has_labels_lengths_that_differ_and_a_damaged_sample(read, tmp_path):
+    files = {}
+    for index, length in enumerate([3, 3, 5, 3, 5]):
+        files[f"{index}.ids.npy"] = b"junk" if index == 3 else npy_bytes(np.arange(length))
+        files |= {f"{index}.cls": b"%d\n" % (index + 10), f"{index}.json": b"{}"}
+    (tmp_path / "s.tar").write_bytes(tar_bytes(files))
+    reading = read(tmp_path / "s.tar", ids=("int64", ["N", "T"]))
+
+    assert [batch.arrays["ids"].shape for batch in reading.batches] == [(2, 3), (2, 5)]
+    assert reading.labels == [10, 11, 12, 14]
+    assert [index for index, _ in reading.stream.left_out] == [3]
+
+
+class Trap:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return self.marker.touch, ()
+
+
+@pytest.mark.parametrize("name", ["s.npz", "s.npy", "s.tar", "s.json", "raw.npy", "torch.json"])
+def test_nothing_is_unpickled(read, tmp_path, name):
+    trap = np.array([Trap(tmp_path / "sprung")], object)
+    tensor = {"tensor": base64.b64encode(pickle.dumps(trap)).decode(), "polygraphy_class": "torch.Tensor"}
+    others = {
+        "raw.npy": pickle.dumps(trap),
+        "torch.json": json.dumps([{"x": tensor}]).encode(),
+        "s.tar": tar_bytes({"0.npy": npy_bytes(trap), "0.pyd": pickle.dumps(trap)}),
+    }
+    (tmp_path / name).write_bytes(others.get(name) or FORMATS[name](trap))
+    with pytest.raises(CalibrantError, match="pickled"):
+        read(tmp_path / name, x=IMAGE)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_shard_that_unpacks_past_the_limit_is_refused(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(npz, "MAX_UNPACKED_BYTES", 1000)
+    (tmp_path / "s.npz").write_bytes(FORMATS["packed.npz"](X))
+    with pytest.raises(CalibrantError, match="over the limit") as raised:
+        read(tmp_path / "s.npz", x=IMAGE)
+    assert raised.value.code == "shard_too_large"

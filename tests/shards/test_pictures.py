@@ -1,0 +1,103 @@
+import tarfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from calibrant.errors import CalibrantError
+from calibrant_workers.shards.errors import UnreadableShard
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+BYTES = ("uint8", ["N", 4, 6, 3])
+
+
+@pytest.fixture
+def png(tmp_path):
+    def save(pixels=PIXELS, name="p.png", **options):
+        picture = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+        picture.save(tmp_path / name, **options)
+        return tmp_path / name
+
+    return save
+
+
+def test_channel_order_layout_mean_and_deviation(read, png):
+    steps = {"channels": "BGR", "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.25, 2]}
+    reading = read(png(), {"preprocess": steps}, x=("float32", ["N", 3, 4, 6]))
+    expected = (PIXELS[..., ::-1] / 255 - steps["mean"]) / steps["std"]
+    np.testing.assert_allclose(reading["x"][0], expected.transpose(2, 0, 1), atol=1e-6)
+
+
+def test_an_8_bit_input_takes_pixels_as_they_are(read, png):
+    np.testing.assert_array_equal(read(png(), x=BYTES)["x"][0], PIXELS)
+    np.testing.assert_array_equal(read(png(), x=("int8", BYTES[1]))["x"][0], PIXELS.astype(int) - 128)
+
+
+def test_crop_letterbox_and_stretch(read, png):
+    def fit(side, **steps):
+        options = {"preprocess": steps | {"size": side, "interpolation": "nearest"}}
+        return read(png(), options, x=("uint8", ["N", "H", "W", 3]))["x"][0]
+
+    doubled = PIXELS.repeat(2, 0).repeat(2, 1)
+    np.testing.assert_array_equal(fit(4, resize="crop"), PIXELS[:, 1:5])
+    np.testing.assert_array_equal(fit(4, resize="crop", shorter_side=8), doubled[2:6, 4:8])
+    np.testing.assert_array_equal(
+        fit(6, resize="letterbox"), np.pad(PIXELS, [(1, 1), (0, 0), (0, 0)], constant_values=114)
+    )
+    np.testing.assert_array_equal(fit([8, 6]), PIXELS.repeat(2, 0))
+
+
+def test_exif_rotation_is_applied(read, png):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    np.testing.assert_array_equal(read(png(np.rot90(PIXELS), exif=exif), x=BYTES)["x"][0], PIXELS)
+
+
+@pytest.mark.parametrize("depth", [np.uint8(1), np.uint16(257)])
+def test_grey_pictures_fill_three_channels_or_one(read, png, depth):
+    path = png(PIXELS[..., 0] * depth)
+    np.testing.assert_array_equal(read(path, x=BYTES)["x"][0], PIXELS[..., [0, 0, 0]])
+    np.testing.assert_array_equal(read(path, x=("uint8", ["N", 1, 4, 6]))["x"][0, 0], PIXELS[..., 0])
+
+
+def test_transparent_pixels_show_the_background(read, png):
+    alpha = np.uint8(np.indices((4, 6, 1))[1] < 3) * 255
+    found = read(png(np.dstack([PIXELS, alpha])), x=BYTES)["x"][0]
+    np.testing.assert_array_equal(found, np.where(alpha, PIXELS, 255))
+
+
+@pytest.mark.parametrize(("mode", "name"), [("CMYK", "p.jpg"), ("RGB", "P.JPEG"), ("P", "p.png")])
+def test_other_colour_modes_become_rgb(read, png, mode, name):
+    picture = Image.new("RGB", (6, 4), (204, 51, 0)).convert(mode)
+    assert abs(read(png(picture, name), x=BYTES)["x"] - np.array([204, 51, 0])).max() <= 3
+
+
+@pytest.mark.parametrize(("names", "sizes"), [(["a.png", "b.png"], [2]), (["cat.1.png", "cat.2.png"], [2])])
+def test_a_tar_of_pictures_is_batched(read, png, tmp_path, names, sizes):
+    with tarfile.open(tmp_path / "s.tar", "w") as archive:
+        for name in names:
+            archive.add(png(), name)
+    assert read(tmp_path / "s.tar", x=BYTES).sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("options", "tensor", "message"),
+    [
+        ({}, ("float32", ["N", 3, 4, 6]), "declare `preprocess`"),
+        ({"preprocess": {}}, ("float32", ["N", 3, 8, 3]), "set preprocess.layout"),
+        ({"preprocess": {}}, ("int64", ["N", "T"]), "no picture"),
+        ({"preprocess": {"mean": 0.5}}, BYTES, "remove mean and std"),
+        ({"preprocess": {"mean": [0.5, 0.5]}}, ("float32", BYTES[1]), "need one value, or 3"),
+    ],
+)
+def test_what_cannot_be_known_is_asked_for(read, png, options, tensor, message):
+    with pytest.raises(CalibrantError, match=f'^shard p.png: input "x" .*{message}'):
+        read(png(), options, x=tensor)
+
+
+def test_a_damaged_picture_is_unreadable(read, png):
+    path = png()
+    for content in (path.read_bytes()[:60], b"<html>"):
+        path.write_bytes(content)
+        with pytest.raises(UnreadableShard):
+            read(path, x=BYTES)

@@ -1,0 +1,111 @@
+"""What TensorRT will refuse in a normalised graph, found without TensorRT and named by node."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from calibrant.record import Record
+from calibrant.targets import Runtime
+from calibrant_workers.graph.rewrites.eight_bit import EIGHT_BIT, is_quantized
+from calibrant_workers.graph.tensors import is_foreign, is_op
+
+INTEGER_OPS = frozenset(
+    {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+)
+UNSUPPORTED_OPS = frozenset({
+    "AffineGrid", "Bernoulli", "BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor",
+    "CenterCropPad", "Col2Im", "Compress", "ConcatFromSequence", "CumProd", "DFT", "Det", "Expm1", "GeGLU",
+    "ImageDecoder", "Log1p", "LogCumSumExp", "MaxRoiPool", "MaxUnpool", "MelWeightMatrix", "Multinomial",
+    "NegativeLogLikelihoodLoss", "Optional", "OptionalGetElement", "OptionalHasElement", "RegexFullMatch",
+    "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength",
+    "SequenceMap", "SoftmaxCrossEntropyLoss", "SplitToSequence", "StringConcat", "StringNormalizer",
+    "StringSplit", "SwiGLU", "TfIdfVectorizer", "Unique",
+})  # fmt: skip
+_CLASSIC_ONLY_OPS = frozenset({"DeformConv", "NonMaxSuppression", "NonZero"})
+_UNSUPPORTED_TYPES = frozenset(
+    ir.DataType[name] for name in ("INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", "COMPLEX128")
+)
+_REQUANTIZE = "start from the float model, or quantize it as symmetric INT8 in Q/DQ form"
+
+
+class Refusal(Record):
+    node: str
+    op: str
+    reason: str
+    runtime: Runtime | None = None  # The only runtime that refuses it.
+    is_quantization: bool = False  # The model was quantized in a way that no job can use.
+    needs_plugin: bool = False
+
+    def __str__(self) -> str:
+        return f'node "{self.node}" ({self.op}): {self.reason}'
+
+
+def find_refusals(model: ir.Model) -> list[Refusal]:
+    """Return the first fault of each node."""
+    found = (next(_faults(node), None) for node in model.graph.all_nodes())
+    return [refusal for refusal in found if refusal]
+
+
+def is_already_quantized(model: ir.Model) -> bool:
+    """Whether a model has Q/DQ of its own. A DequantizeLinear on an input alone is only compact I/O."""
+    return any(
+        is_op(node, "DequantizeLinear") and (source.const_value is not None or is_quantized(source))
+        for node in model.graph.all_nodes()
+        for source in node.inputs[:1]
+        if source is not None
+    )
+
+
+def _faults(node: ir.Node) -> Iterator[Refusal]:
+    base = Refusal(node=node.name or "", op=node.op_type, reason="")
+
+    def refusal(reason: str, **details: object) -> Refusal:
+        return base.model_copy(update={"reason": reason, **details})
+
+    if node.op_type in INTEGER_OPS or node.op_type.startswith("QLinear"):
+        yield refusal(f"TensorRT has no integer operators; {_REQUANTIZE}", is_quantization=True)
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        zero = node.inputs[2] if len(node.inputs) > 2 else None
+        if zero is not None and (zero.const_value is None or zero.const_value.numpy().astype(float).any()):
+            yield refusal(f"TensorRT takes only a zero point of 0; {_REQUANTIZE}", is_quantization=True)
+        if ir.DataType.UINT8 in _types(node):
+            yield refusal(
+                f"classic TensorRT quantizes to INT8, not UINT8; {_REQUANTIZE}",
+                runtime="tensorrt",
+                is_quantization=True,
+            )
+    elif node.op_type.endswith("_TRT"):
+        yield refusal(
+            "only classic TensorRT ships this plugin; use `runtime: tensorrt`", runtime="tensorrt-rtx"
+        )
+    elif node.op_type.startswith("TRT_"):  # The parser's own additions to ONNX.
+        return
+    elif is_foreign(node):
+        operator = f"{node.domain}.{node.op_type}".lstrip(".")
+        yield refusal(
+            f"{operator} is no standard operator; export without it, or name its plugin in builder.plugins",
+            needs_plugin=True,
+        )
+    elif node.op_type in UNSUPPORTED_OPS or node.domain:
+        yield refusal("TensorRT has no such operator; export the model without it", needs_plugin=True)
+    elif _misuses_eight_bit(node):
+        yield refusal(
+            "it works on 8-bit integers, which TensorRT takes only as a model's inputs and outputs, and "
+            "there is no exact rewrite; cast to float before it"
+        )
+    if odd := sorted(dtype.name.lower() for dtype in _types(node) & _UNSUPPORTED_TYPES):
+        yield refusal(f"TensorRT has no type {odd[0]}; use int32 or float32")
+    if node.op_type in _CLASSIC_ONLY_OPS:
+        yield refusal("TensorRT-RTX cannot build it; use `runtime: tensorrt`", runtime="tensorrt-rtx")
+
+
+def _types(node: ir.Node) -> set[ir.DataType]:
+    return {value.dtype for value in (*node.inputs, *node.outputs) if value is not None and value.dtype}
+
+
+def _misuses_eight_bit(node: ir.Node) -> bool:
+    if _types(node).isdisjoint(EIGHT_BIT) or any(map(is_quantized, node.inputs)):
+        return False
+    return not is_op(
+        node, "Cast"
+    )  # One that is left narrows an output, or feeds a node that is named itself.

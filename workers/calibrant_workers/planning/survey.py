@@ -1,0 +1,161 @@
+"""Everything that can be known of a job from its model, its spec and a few of its shards."""
+
+import difflib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from calibrant.errors import CalibrantError
+from calibrant.record import Problem
+from calibrant.spec import JobSpec
+from calibrant.store.sources import Sources
+from calibrant.targets import Runtime
+from calibrant_workers.graph.equivalence import compare_outputs, made_up_feeds
+from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.interface import input_specs, output_specs
+from calibrant_workers.graph.normalize import normalize
+from calibrant_workers.graph.profiles import check_profiles, resolve_profiles
+from calibrant_workers.graph.rewrites.compact_inputs import compact_inputs
+from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
+from calibrant_workers.graph.runtime import RuntimeRefusalError
+from calibrant_workers.graph.support import Refusal, find_refusals, is_already_quantized
+from calibrant_workers.graph.tensors import float_activations, random_nodes
+from calibrant_workers.graph.trial_shapes import try_profiles
+from calibrant_workers.graph.validity import check_loads
+from calibrant_workers.planning.data import Data, DataSurvey
+from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
+from calibrant_workers.planning.source_model import SourceModel
+from calibrant_workers.planning.wording import listing
+from calibrant_workers.quantization.placement import Placement, place
+from calibrant_workers.shards.reader import ShardReader
+from calibrant_workers.signature import TensorSpec, join_spans
+
+
+@dataclass
+class Survey:
+    model: ir.Model  # Normalised.
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    source_opset: int
+    already_quantized: bool
+    placement: Placement
+    refusals: list[Refusal]
+    data: Data = field(default_factory=Data)
+    eval_data: Data = field(default_factory=Data)
+    cache: ImportedCache | None = None
+    warnings: list[Problem] = field(default_factory=list)
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+
+def observes_all(spec: JobSpec) -> bool:
+    return spec.observe == "all" or exports_ranges(spec)
+
+
+def exports_ranges(spec: JobSpec) -> bool:
+    return bool({"trt-cache", "ort-table"} & set(spec.exports))
+
+
+def quantizes(spec: JobSpec) -> bool:
+    return bool(spec.precisions & {"int8", "fp8"})
+
+
+def runtimes(spec: JobSpec, default: Runtime) -> set[Runtime]:
+    return {target.runtime or spec.runtime or default for target in spec.targets} or {spec.runtime or default}
+
+
+def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
+    model = source.load()
+    source_opset = opset_of(model)
+    compact_inputs(model, spec.inputs)
+    normalize(model, keep_activations=observes_all(spec) or bool(spec.calib))
+    inputs = input_specs(model)
+    check_profiles(spec.profiles, inputs)
+    outputs = output_specs(model)
+    _check_gated_outputs(spec, [output.name for output in outputs])
+    refusals = find_refusals(model)
+    return Survey(
+        model,
+        inputs,
+        outputs,
+        source_opset,
+        is_already_quantized(model),
+        place(model, spec.keep_float),
+        [refusal for refusal in refusals if not (refusal.needs_plugin and spec.builder.plugins)],
+        provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)},
+    )
+
+
+def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, scratch: Path) -> None:
+    """Add what the data, the cache and the profiles show, and refuse what cannot work together."""
+    check_loads(survey.model, must_run=bool(spec.data or spec.eval_data))
+    if spec.data or spec.eval_data:
+        shards = DataSurvey(sources, ShardReader(survey.inputs, spec), scratch)
+        survey.data, survey.eval_data = (
+            shards.survey(where) if where else Data() for where in (spec.data, spec.eval_data)
+        )
+        survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
+        _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+    if spec.calib and (survey.already_quantized or not (quantizes(spec) or exports_ranges(spec))):
+        cause = "the model has scales of its own" if survey.already_quantized else "nothing is quantized"
+        survey.warnings.append(Problem(code="option_ignored", message=f"calib is not used, since {cause}"))
+    elif spec.calib:
+        activations = float_activations(survey.model)
+        survey.cache = import_cache(sources, spec.calib, scratch, activations, survey.placement.tensors)
+        survey.warnings += survey.cache.warnings
+        survey.provenance["calibration_cache"] = survey.cache.provenance
+    _check_shapes(survey, spec)
+    if was_converted(survey.model):
+        _compare_with_original(survey, source, spec, scratch)
+
+
+def _check_gated_outputs(spec: JobSpec, outputs: list[str]) -> None:
+    if unknown := next((name for name in spec.quality.outputs if name not in outputs), None):
+        nearest = difflib.get_close_matches(unknown, outputs, len(outputs), cutoff=0)
+        raise CalibrantError(
+            "invalid_spec", f'quality.outputs names "{unknown}", but the model gives {listing(nearest)}'
+        )
+
+
+def _check_labels(spec: JobSpec, data: Data) -> None:
+    if spec.label_key and data.example is not None and not data.has_labels:
+        raise CalibrantError(
+            "data_mismatch",
+            f'label_key is "{spec.label_key}", but shard {data.shards[0].name} has no such array',
+        )
+
+
+def _check_shapes(survey: Survey, spec: JobSpec) -> None:
+    spans = join_spans([survey.data.spans, survey.eval_data.spans])
+    if not (spec.targets or spec.profiles) or ((spec.data or spec.eval_data) and not spans):
+        return
+    profiles = resolve_profiles(spec.profiles, survey.inputs, spans)
+    if spec.profiles:
+        try_profiles(survey.model, profiles, {tensor.name for tensor in survey.inputs if tensor.is_shape})
+    elif profiles and not spans:
+        message = "with no data and no profile, the engine takes a batch of 1 only; --max-shapes allows more"
+        survey.warnings.append(Problem(code="default_profile", message=message))
+
+
+def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, scratch: Path) -> None:
+    example = survey.data.example or survey.eval_data.example
+    feeds = example.arrays if example else made_up_feeds(survey.inputs, next(iter(spec.profiles), {}))
+    original, paths = source.load(), (scratch / "original.onnx", scratch / "converted.onnx")
+    # What the original declares is no part of what it computes.
+    original.ir_version = max(min(original.ir_version, survey.model.ir_version), 4)
+    compact_inputs(original, spec.inputs)
+    try:
+        if random_nodes(survey.model):
+            raise RuntimeRefusalError("it has random operators")
+        save_model(original, paths[0])
+        save_model(survey.model, paths[1])
+        sqnr_db = compare_outputs(*paths, survey.outputs, feeds)
+    except RuntimeRefusalError as error:
+        message = (
+            f"the model was converted from opset {survey.source_opset} to {opset_of(survey.model)}, but the "
+            f"original could not be run to compare their outputs: {error}"
+        )
+        survey.warnings.append(Problem(code="conversion_unchecked", message=message))
+    else:
+        survey.provenance["conversion"] = {"sqnr_db": round(sqnr_db, 1), "on": "data" if example else "noise"}

@@ -1,0 +1,74 @@
+"""Polygraphy's saved inputs: a JSON list with an object for each batch, read one object at a time."""
+
+import base64
+import codecs
+import io
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from calibrant_workers.shards.column import Column, Part
+from calibrant_workers.shards.errors import MisfitError
+from calibrant_workers.shards.formats import npy
+from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
+
+_READ_CHARACTERS = 1 << 20
+_GAP = re.compile(r"[\s,]*")
+
+
+def read_polygraphy(path: Path) -> Iterator[Part]:
+    with path.open("rb") as raw:
+        is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8-sig") as file:
+            for entry in _entries(file):
+                if not isinstance(entry, dict):
+                    raise _other_json()
+                yield {name: _column(name, value) for name, value in entry.items()}
+
+
+def _entries(file: IO[str]) -> Iterator[Any]:
+    text = file.read(_READ_CHARACTERS).lstrip()
+    if not text.startswith("["):
+        raise _other_json()
+    decoder, position = json.JSONDecoder(), 1
+    while True:
+        gap = _GAP.match(text, position)
+        position = gap.end() if gap else position
+        if text.startswith("]", position):
+            return
+        try:
+            entry, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError:
+            text, position = text[position:], 0
+            check_size("one batch", len(text), MAX_HELD_BYTES)
+            if not (more := file.read(max(len(text), _READ_CHARACTERS))):
+                raise EOFError("the JSON is cut short or malformed") from None
+            text += more
+        else:
+            yield entry
+
+
+def _column(name: str, value: Any) -> Column:
+    if isinstance(value, dict) and "tensor" in value:
+        raise MisfitError(
+            f'input "{name}" is a pickled PyTorch tensor, which is never loaded; save NumPy arrays instead',
+            "pickled_data",
+        )
+    if not isinstance(value, dict) or not isinstance(value.get("array"), str):
+        raise _other_json()
+    content = base64.b64decode(value["array"])
+    if content.startswith(b"PK"):  # Early releases wrapped each array in an .npz.
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = archive.infolist()
+            if not members:
+                raise ValueError(f'input "{name}" is an empty archive')
+            check_size(f'input "{name}"', members[0].file_size, MAX_HELD_BYTES)
+            content = archive.read(members[0])
+    return npy.from_bytes(content)
+
+
+def _other_json() -> MisfitError:
+    return MisfitError("this JSON is not Polygraphy's list of batches, as `--save-inputs` writes it")

@@ -1,0 +1,51 @@
+"""safetensors: a JSON header, then the arrays in C order. Read here so that rows go straight into batches."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from calibrant_workers.open_file import OpenFile
+from calibrant_workers.shards.column import Column, Part
+from calibrant_workers.shards.formats.npy import in_file
+
+_MAX_HEADER_BYTES = 100_000_000
+_TYPES: dict[str, Any] = {
+    "BOOL": "?",
+    "BF16": ml_dtypes.bfloat16,
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+def looks_like(start: bytes) -> bool:
+    return int.from_bytes(start[:8], "little") <= _MAX_HEADER_BYTES and start[8:9] == b"{"
+
+
+def read_safetensors(path: Path) -> Iterator[Part]:
+    source = OpenFile(path)
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    try:
+        part = {name: _column(source, start, name, entry) for name, entry in header.items()}
+    except KeyError as error:
+        raise ValueError(f"its header lacks {error}") from None
+    yield part
+
+
+def _column(source: OpenFile, start: int, name: str, entry: dict[str, Any]) -> Column:
+    shape, (first, last) = tuple(map(int, entry["shape"])), entry["data_offsets"]
+    if not 0 <= first <= last <= source.size - start or min(shape, default=0) < 0:
+        raise EOFError(f'array "{name}" is cut short')
+    if entry["dtype"] not in _TYPES:  # Refused only if the model needs it.
+        return in_file(source, start + first, shape, np.dtype("V1"))
+    dtype = np.dtype(_TYPES[entry["dtype"]])
+    if math.prod(shape) * dtype.itemsize != last - first:
+        raise ValueError(f'array "{name}" does not hold as many values as its shape says')
+    return in_file(source, start + first, shape, dtype)

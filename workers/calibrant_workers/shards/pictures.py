@@ -1,0 +1,117 @@
+"""Turning a JPEG or a PNG into one sample, as the spec's `preprocess` says."""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from calibrant.spec.data import DataOptions, Preprocess
+from calibrant_workers.shards.column import Array, Column
+from calibrant_workers.shards.errors import MisfitError
+from calibrant_workers.shards.limits import MAX_PICTURE_PIXELS
+from calibrant_workers.signature import TensorSpec, show_shape
+
+# Pillow knows many more, some of which start other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
+
+
+class PictureDecoder:
+    def __init__(self, inputs: list[TensorSpec], spec: DataOptions) -> None:
+        tensor = max(inputs, key=lambda tensor: len(tensor.shape or ()))
+        self._steps = steps = spec.preprocess or Preprocess()
+        self._lead = f'input "{tensor.name}" is {tensor.dtype} {show_shape(tensor.shape)}'
+        if tensor.shape is None or len(tensor.shape) not in (3, 4):
+            raise MisfitError(f"{self._lead}, which is no picture")
+        takes_bytes = tensor.dtype in ("uint8", "int8")
+        normalises = (steps.mean, steps.std) != ([0], [1])
+        if not takes_bytes and spec.preprocess is None:
+            raise MisfitError(
+                f"{self._lead}, and it is ambiguous how a picture becomes that; declare `preprocess` in the "
+                "spec, such as {resize: crop, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}"
+            )
+        if takes_bytes and normalises and tensor.name not in spec.inputs:
+            raise MisfitError(f"{self._lead}, so it takes pixels as they are; remove mean and std")
+        self._byte_type = tensor.dtype if takes_bytes and not normalises else None
+        self._is_batched = len(tensor.shape) == 4
+        sample = tensor.shape[-3:]
+        self._channels_first = self._is_channels_first(sample)
+        channels, height, width = sample if self._channels_first else (sample[2], *sample[:2])
+        self._order = steps.channels or ("grey" if channels == 1 else "rgb")
+        count = 1 if self._order == "grey" else 3
+        if isinstance(channels, int) and channels != count:
+            raise MisfitError(f"{self._lead}, but {self._order} pictures have {count} channel(s)")
+        if {len(steps.mean), len(steps.std)} - {1, count}:
+            raise MisfitError(f"{self._lead}, so mean and std need one value, or {count}")
+        fixed = (height, width) if isinstance(height, int) and isinstance(width, int) else None
+        self._size = steps.size or fixed
+
+    def __call__(self, content: bytes) -> Column:
+        picture = self._fit(self._flatten(_open(content)))
+        pixels = np.atleast_3d(np.asarray(picture))
+        values = self._normalise(pixels[..., ::-1] if self._order == "bgr" else pixels)
+        values = values.transpose(2, 0, 1) if self._channels_first else values
+        return Column.of(values[np.newaxis] if self._is_batched else values)
+
+    def _is_channels_first(self, sample: list[int | str | None]) -> bool:
+        if self._steps.layout:
+            return self._steps.layout == "nchw"
+        first, last = sample[0] in (1, 3), sample[2] in (1, 3)
+        if first == last:
+            raise MisfitError(
+                f"{self._lead}, which does not show where 1 or 3 channels go; set preprocess.layout"
+            )
+        return first
+
+    def _flatten(self, picture: Image.Image) -> Image.Image:
+        if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling them.
+            picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+        if picture.has_transparency_data:
+            background = Image.new("RGBA", picture.size, (*[self._steps.background] * 3, 255))
+            picture = Image.alpha_composite(background, picture.convert("RGBA"))
+        return picture.convert("L" if self._order == "grey" else "RGB")
+
+    def _fit(self, picture: Image.Image) -> Image.Image:
+        if self._size is None:
+            return picture
+        steps, (height, width) = self._steps, self._size
+        resample = Image.Resampling[steps.interpolation.upper()]
+        if steps.resize == "stretch":
+            return picture.resize((width, height), resample)
+        if steps.resize == "letterbox":
+            ratio = min(width / picture.width, height / picture.height)
+            inner = picture.resize([max(round(side * ratio), 1) for side in picture.size], resample)
+            canvas = Image.new(picture.mode, (width, height), (steps.fill,) * len(picture.mode))
+            canvas.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
+            return canvas
+        ratio = max(
+            width / picture.width, height / picture.height, (steps.shorter_side or 0) / min(picture.size)
+        )
+        # Rounded as torchvision's Resize and CenterCrop do, which most classifiers were evaluated with.
+        resized = [int(side * ratio + 1e-6) for side in picture.size]
+        _check_pixels(*resized)
+        left, top = round((resized[0] - width) / 2), round((resized[1] - height) / 2)
+        return picture.resize(resized, resample).crop((left, top, left + width, top + height))
+
+    def _normalise(self, pixels: Array) -> Array:
+        if self._byte_type:
+            return pixels if self._byte_type == "uint8" else (pixels.astype(np.int16) - 128).astype(np.int8)
+        mean, std = np.array(self._steps.mean, np.float32), np.array(self._steps.std, np.float32)
+        return np.asarray((pixels / np.float32(1 / self._steps.scale) - mean) / std, np.float32)
+
+
+def _open(content: bytes) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of odd metadata, and of a size refused below.
+            picture = Image.open(io.BytesIO(content), formats=_FORMATS)
+            _check_pixels(*picture.size)
+            return ImageOps.exif_transpose(picture)
+    except UnidentifiedImageError:
+        raise ValueError("it is not a JPEG, PNG, BMP or WebP picture") from None
+    except Image.DecompressionBombError:
+        raise ValueError(f"it is over the limit of {MAX_PICTURE_PIXELS:,} pixels") from None
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PICTURE_PIXELS:
+        raise ValueError(f"at {width} x {height} it is over the limit of {MAX_PICTURE_PIXELS:,} pixels")
