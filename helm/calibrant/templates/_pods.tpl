@@ -1,0 +1,91 @@
+{{/* What every pod's spec has. Takes (list $ values), for the values' nodeSelector and tolerations. */}}
+{{- define "calibrant.pod" -}}
+{{- $ := first . -}}
+serviceAccountName: {{ include "calibrant.serviceAccount" $ }}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext:
+  {{- toYaml $.Values.podSecurityContext | nindent 2 }}
+{{- with $.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . }}
+  {{- end }}
+{{- end }}
+{{- with (last .).nodeSelector }}
+nodeSelector:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with (last .).tolerations }}
+tolerations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "calibrant.containerSecurity" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{/* What every container of Calibrant's own has. Takes (list $ values), and ends inside `env`. */}}
+{{- define "calibrant.container" -}}
+{{- $ := first . -}}
+image: {{ include "calibrant.image" (list $ (last .).image) | quote }}
+imagePullPolicy: {{ $.Values.image.pullPolicy }}
+{{ include "calibrant.containerSecurity" $ }}
+resources:
+  {{- toYaml (last .).resources | nindent 2 }}
+volumeMounts:
+  - {name: scratch, mountPath: /scratch}
+  {{- if not $.Values.store.url }}
+  - {name: store, mountPath: /store}
+  {{- end }}
+envFrom:
+  - configMapRef:
+      name: {{ include "calibrant.fullname" $ }}-settings
+  {{- with $.Values.store.existingSecret }}
+  - secretRef:
+      name: {{ . }}
+  {{- end }}
+env:
+  - {name: HOME, value: /scratch}
+  - {name: TMPDIR, value: /scratch}
+  {{- with include "calibrant.redisSecret" $ }}
+  - name: CALIBRANT_REDIS_PASSWORD
+    valueFrom:
+      secretKeyRef: {name: {{ . }}, key: redis-password}
+  {{- end }}
+{{- end }}
+
+{{/* Takes (list $ values). */}}
+{{- define "calibrant.volumes" -}}
+{{- $ := first . -}}
+volumes:
+  - name: scratch
+    emptyDir:
+      sizeLimit: {{ (last .).scratchSize }}
+  {{- if not $.Values.store.url }}
+  - name: store
+    persistentVolumeClaim:
+      claimName: {{ $.Values.store.volume.existingClaim | default (printf "%s-store" (include "calibrant.fullname" $)) }}
+  {{- end }}
+{{- end }}
+
+{{/* A variable from the auth Secret. Only `token` must be there. Takes (list $ key). */}}
+{{- define "calibrant.authVariable" -}}
+- name: CALIBRANT_{{ last . | upper | replace "-" "_" }}
+  valueFrom:
+    secretKeyRef:
+      name: {{ include "calibrant.authSecret" (first .) }}
+      key: {{ last . }}
+      optional: {{ ne (last .) "token" }}
+{{- end }}
+
+{{/* Restarts pods when what they read changes. Generated secrets never do. */}}
+{{- define "calibrant.checksums" -}}
+checksum/settings: {{ include (print .Template.BasePath "/settings.yaml") . | sha256sum }}
+checksum/secrets: {{ list .Values.auth .Values.redis.password | toJson | sha256sum }}
+{{- end }}
