@@ -51,7 +51,7 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.service, app.state.metrics = service, metrics
     for module in (jobs, events, artifacts, uploads, models, operation, console):
-        app.include_router(module.router, responses={"4XX": _PROBLEM, 503: _PROBLEM})
+        app.include_router(module.router, responses={"4XX": _PROBLEM, "5XX": _PROBLEM})
     handle_errors(app)
     app.add_middleware(Gateway, service=service, metrics=metrics)
     return app

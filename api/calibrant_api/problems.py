@@ -12,12 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from calibrant.catalog import EngineChoiceError
-from calibrant.errors import CalibrantError, SpecError
+from calibrant.errors import CalibrantError, SpecError, TransientError
 from calibrant.spec.parsing import explain
 
 MEDIA_TYPE = "application/problem+json"
 
-# Any other SpecError is a 422, and what remains is the fault of Redis or the store: a 503.
 _STATUSES = {
     400: ("invalid_json", "invalid_cursor", "too_deep", "checksum_mismatch", "incomplete_body"),
     401: ("unauthorized",),
@@ -27,7 +26,6 @@ _STATUSES = {
     413: ("too_large",),
     415: ("unsupported_media_type",),
     429: ("queue_full",),
-    500: ("internal_error",),
 }
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "30"}, 503: {"Retry-After": "2"}}
@@ -44,7 +42,8 @@ class ProblemDocument(BaseModel):
 
 
 def problem_response(error: CalibrantError, **extra: Any) -> Response:
-    status = _STATUS_OF.get(error.code, 422 if isinstance(error, SpecError) else 503)
+    usual = 422 if isinstance(error, SpecError) else 503 if isinstance(error, TransientError) else 500
+    status = _STATUS_OF.get(error.code, usual)
     if isinstance(error, EngineChoiceError):
         extra["available"] = error.available
     return _response(status, error.code, error.message, _HEADERS.get(status), **extra)

@@ -19,10 +19,17 @@ def admit(spec: JobSpec, settings: Settings, store: Store) -> JobSpec:
         uris.check_allowed(uri, settings)
     if spec.webhook:
         check_webhook(spec.webhook, settings)
-    name = spec.name or _earlier_name(spec.model, store) or spec.model_name
+    earlier_name = _earlier_name(spec.model, store)
+    name = spec.name or earlier_name or spec.model_name
     return spec.model_copy(update={"name": name, "runtime": spec.runtime or settings.default_runtime})
 
 
 def _earlier_name(model: str, store: Store) -> str | None:
-    earlier = model.startswith(uris.JOB) and read_manifest(store, model.removeprefix(uris.JOB))
-    return earlier.name if earlier else None
+    if not model.startswith(uris.JOB):
+        return None
+    earlier = read_manifest(store, model.removeprefix(uris.JOB))
+    if earlier is None:
+        raise SpecError(
+            "invalid_source", f"{model} has published nothing; check the id, or wait until it ends"
+        )
+    return earlier.name

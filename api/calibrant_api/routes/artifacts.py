@@ -49,6 +49,10 @@ def get_artifact(service: Served, id: str, path: str) -> Response:
 
 def send_file(service: Service, job: str, file: ManifestFile, filename: str) -> Response:
     key, suffix = artifact_key(job, file.path), posixpath.splitext(file.path)[1]
+    stored = service.store.stat(key)
+    if stored is None or stored.size != file.size:
+        fault = f"has {stored.size:,} bytes instead of {file.size:,}" if stored else "is missing"
+        raise CalibrantError("corrupt_object", f"{key} in the store {fault}; run the job again")
     headers = {"X-Calibrant-Sha256": file.sha256}
     if suffix not in _SHOWN_IN_PLACE:
         if not service.settings.proxy_downloads and (link := service.store.download_link(key, filename)):

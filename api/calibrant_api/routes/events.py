@@ -19,6 +19,7 @@ router = APIRouter(prefix="/v1/jobs/{id}", tags=["jobs"], dependencies=READ)
 
 _POLL_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 15
+_EVENT = {"schema": {"type": "object", "properties": {"data": {"contentMediaType": "application/json"}}}}
 
 After = Annotated[int, Query(ge=0, description="The id of the last event seen")]
 
@@ -34,7 +35,9 @@ def read_log(service: Served, id: str, after: After = 0) -> EventPage:
     return EventPage(events=service.ledger.events(id, after), ended=ended)
 
 
-@router.get("/events", response_class=EventStream)
+@router.get(
+    "/events", response_class=EventStream, responses={200: {"content": {EventStream.media_type: _EVENT}}}
+)
 def stream_events(
     service: Served,
     id: str,

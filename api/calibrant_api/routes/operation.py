@@ -20,12 +20,14 @@ def list_workers(service: Served) -> Fleet:
     return Fleet(workers=service.ledger.workers(), queues=service.ledger.queues())
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def check_alive() -> dict[str, str]:
     """The process answers. Restarting it would not bring back Redis or the store, so they are not asked."""
     return {"status": "ok"}
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
 def check_ready(service: Served) -> dict[str, str]:
     """Redis takes writes and the store answers, now."""

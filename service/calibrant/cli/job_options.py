@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from calibrant.cli.arguments import parse_pairs
 from calibrant.errors import SpecError
 from calibrant.spec import JobSpec
 from calibrant.spec.documents import read_yaml
@@ -118,12 +119,6 @@ def spec_from_args(args: argparse.Namespace, defaults: Mapping[str, Any] | None 
     if not fields.get("model"):
         raise SpecError("invalid_arguments", "name a MODEL, or give a --spec that does")
     return resolve_local_paths(parse_spec(fields))
-
-
-def parse_pairs(flag: str, pairs: list[str]) -> dict[str, str]:
-    if wrong := next((pair for pair in pairs if "=" not in pair), None):
-        raise SpecError("invalid_arguments", f'{flag} takes a name, "=" and a value, not "{wrong}"')
-    return dict(pair.split("=", 1) for pair in pairs if pair)
 
 
 def _read_value(path: str, text: str) -> Any:

@@ -1,10 +1,10 @@
 """What the commands that talk to a server share."""
 
 import argparse
-import math
 import time
 from pathlib import Path
 
+from calibrant.cli.arguments import non_negative
 from calibrant.cli.progress import follow
 from calibrant.cli.summary import show_result
 from calibrant.cli.terminal import say
@@ -21,15 +21,6 @@ def add_server_option(parser: argparse.ArgumentParser) -> None:
 def add_wait_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wait", action="store_true", help="show progress, and exit as the job ends")
     parser.add_argument("--timeout", type=non_negative, metavar="SECONDS", help="wait this long at most")
-
-
-def non_negative(text: str) -> float:
-    try:
-        if math.isfinite(number := float(text)) and number >= 0:
-            return number
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f'"{text}" is not a number of 0 or more')
 
 
 def wait_and_show(handle: JobHandle, args: argparse.Namespace, out: Path | None = None) -> int:

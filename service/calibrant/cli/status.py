@@ -4,9 +4,9 @@ import argparse
 from itertools import islice
 from typing import get_args
 
-from calibrant.cli.job_options import parse_pairs
+from calibrant.cli.arguments import non_negative, parse_pairs
 from calibrant.cli.progress import describe_count
-from calibrant.cli.remote import add_server_option, add_wait_options, non_negative, wait_and_show
+from calibrant.cli.remote import add_server_option, add_wait_options, wait_and_show
 from calibrant.cli.summary import show_result
 from calibrant.cli.terminal import format_table, plain, print_json
 from calibrant.client import Client

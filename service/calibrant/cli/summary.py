@@ -17,11 +17,6 @@ def show_result(job: Job, manifest: Manifest | None, out: Path | None, *, as_jso
         print_json(result_document(job, manifest, out))
     else:
         print(f"\n{describe_result(job, manifest, out)}", flush=True)
-    failed = [engine for engine in manifest.engines if engine.error] if manifest else []
-    for engine in failed:
-        assert engine.error
-        if not job.error or engine.error.message not in job.error.message:
-            say(f"error: {engine.gpu}: {engine.error.message} [{engine.error.code}]")
     if job.error:
         say(f"error: {job.error.message} [{job.error.code}]")
     return 0 if job.state == "succeeded" else 1

@@ -20,10 +20,8 @@ class JobFailedError(CalibrantError):
     """A job ended without building all that it was asked for. `manifest` has whatever it did publish."""
 
     def __init__(self, job: Job, manifest: Manifest | None) -> None:
-        problems = [job.error, *(engine.error for engine in manifest.engines)] if manifest else [job.error]
-        problem = next(filter(None, problems), None)
-        cause = f": {problem.message}" if problem else ""
-        super().__init__(problem.code if problem else job.state, f"job {job.id} ended as {job.state}{cause}")
+        code, cause = (job.error.code, f": {job.error.message}") if job.error else (job.state, "")
+        super().__init__(code, f"job {job.id} ended as {job.state}{cause}")
         self.job = job
         self.manifest = manifest
 

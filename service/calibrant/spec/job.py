@@ -69,7 +69,10 @@ def _check_webhook(url: str) -> str:
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 Source = Annotated[
-    str, Field(min_length=1, max_length=4096), BeforeValidator(_as_text), AfterValidator(_check_source)
+    str,
+    Field(min_length=1, max_length=4096, examples=["store://models/sst2/model.onnx"]),
+    BeforeValidator(_as_text),
+    AfterValidator(_check_source),
 ]
 Shards = Annotated[list[Source], BeforeValidator(_as_list)]
 LabelKey = Annotated[Text, AfterValidator(_check_label_key)]

@@ -203,7 +203,8 @@ class S3Store(Store):
 
     def _open(self, reading: _Reading, start: int, stop: int | None) -> Any:
         """Return the body of a range, or None if the object is empty."""
-        request = self._at(reading.key) | {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
+        request = self._at(reading.key)
+        request["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
         if reading.version:
             request["IfMatch"] = f'"{reading.version}"'
         try:

@@ -1,0 +1,45 @@
+import { request } from "./api.js";
+import { card, chip, code, el, empty, heading, jobLink, pill, region, row, soft, table } from "./dom.js";
+import { count, date, plural } from "./format.js";
+
+export function fleetPage({ signal }) {
+  const queues = region(drawQueues);
+  const workers = region(drawWorkers);
+  async function refresh() {
+    const fleet = await request("v1/workers", { signal });
+    queues.show(fleet.queues);
+    workers.show(fleet.workers.map(({ seen_at, ...worker }) => worker));
+    return 2;
+  }
+  return { title: "Fleet", content: [heading("Fleet", "Workers, and the queues they serve"), workers, queues], refresh };
+}
+
+// A worker also serves a queue for each version that a target could pin, which is mostly noise.
+const isPinned = (queue) => /\.\d+$/.test(queue);
+
+function drawQueues(queues) {
+  const shown = queues.filter((queue) => queue.queued || queue.running || !isPinned(queue.name));
+  const rows = shown.map((queue) => [
+    code(queue.name),
+    count(queue.queued),
+    count(queue.running),
+    queue.workers || !queue.queued ? count(queue.workers) : pill("no worker", "warn"),
+  ]);
+  return card("Queues", table(["Queue", "Queued", "Running", "Workers"], rows));
+}
+
+function drawWorkers(workers) {
+  const rows = workers.map((worker) => [
+    [el("span.name", {}, worker.host), el("div.soft", {}, `pid ${worker.pid} · since ${date(worker.started_at)}`)],
+    [worker.details.gpu?.name ?? "No GPU", el("div.soft", {}, runtimes(worker.details))],
+    row(worker.queues.filter((queue) => !isPinned(queue)).map(chip)),
+    worker.job ? row(pill(worker.stage ?? "busy", "busy"), jobLink(worker.job)) : pill("idle"),
+  ]);
+  const none = empty("No workers", "Jobs wait until one is started with ", code("calibrant worker"), ".");
+  const body = rows.length ? table(["Worker", "Hardware", "Queues", "Doing"], rows) : none;
+  return card("Workers", body, soft(plural(workers.length, "worker")));
+}
+
+function runtimes({ tensorrt, tensorrt_rtx }) {
+  return [tensorrt && `TensorRT ${tensorrt}`, tensorrt_rtx && `TensorRT-RTX ${tensorrt_rtx}`].filter(Boolean).join(", ");
+}

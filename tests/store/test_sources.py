@@ -1,0 +1,104 @@
+import pytest
+
+from calibrant.errors import CalibrantError
+from calibrant.settings import Settings
+from calibrant.store import open_store
+from calibrant.store.sources import Sources
+from calibrant.uris import check_allowed
+
+FILES = [
+    "calib/0.npz",
+    "calib/1.npz",
+    "calib/deep/2.npz",
+    "calib/notes.txt",
+    "calib/.DS_Store",
+    "calib/._0.npz",
+    "calib/__MACOSX/0.npz",
+    "calib-old/0.npz",
+    "set [1]/a[0].npz",
+]
+
+
+@pytest.fixture(params=["local", "store", "s3"])
+def place(request, tmp_path):
+    """Sources, and the address under which FILES lie."""
+    url = f"s3://{request.getfixturevalue('bucket')}" if request.param == "s3" else str(tmp_path)
+    store = open_store(url)
+    for name in FILES:
+        store.write(name, name.encode())
+    settings = Settings(store_url=url, allow_local_paths=request.param == "local", max_shards=5)
+    return Sources(store, settings), "store://" if request.param == "store" else f"{url}/"
+
+
+def test_files_folders_and_globs_mean_the_same_everywhere(place):
+    sources, root = place
+    everything = FILES[:4]
+    for locations, expected in [
+        (["calib"], everything),
+        (["calib/"], everything),
+        (["calib/*.npz"], everything[:2]),
+        (["calib/**/*.npz"], everything[:3]),
+        (["calib/d*"], ["calib/deep/2.npz"]),
+        (["cal*/0.npz"], ["calib-old/0.npz", "calib/0.npz"]),
+        (["calib/1.npz", "calib/?.npz"], everything[:2]),
+        (["set [1]"], FILES[-1:]),
+        (["set [1]/a[0].npz"], FILES[-1:]),
+    ]:
+        found = sources.expand([root + location for location in locations])
+        assert [source.uri for source in found] == [root + name for name in expected], locations
+    assert [source.name for source in sources.expand([root + "calib"])] == everything
+
+
+def test_reading_and_its_refusals(place, tmp_path):
+    sources, root = place
+    first = sources.pin(root + "calib/0.npz")
+    with sources.local_copy(sources.beside(first, ".\\deep/2.npz"), tmp_path) as path:
+        assert path.read_bytes() == b"calib/deep/2.npz"
+    for action, code in [
+        (lambda: sources.pin(root + "absent.onnx"), "not_found"),
+        (lambda: sources.pin(root + "calib"), "not_found"),
+        (lambda: sources.expand([root + "calib/*.png"]), "no_data"),
+        (lambda: sources.expand([root + "calib", root + "calib-old", root + "set [1]"]), "too_many_shards"),
+        (lambda: sources.beside(first, "../calib-old/0.npz"), "invalid_path"),
+        (lambda: sources.beside(first, "/etc/hostname"), "invalid_path"),
+    ]:
+        with pytest.raises(CalibrantError) as caught:
+            action()
+        assert caught.value.code == code
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    (tmp_path / "blob").write_bytes(b"x")
+    (tmp_path / "calib").mkdir()
+    (tmp_path / "calib/0.npz").symlink_to(tmp_path / "blob")
+    (tmp_path / "calib/again").symlink_to(tmp_path / "calib")
+    sources = Sources(open_store(tmp_path / "store"), Settings(allow_local_paths=True))
+    assert [source.name for source in sources.expand([str(tmp_path / "calib")])] == ["calib/0.npz"]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "uri", "is_allowed"),
+    [
+        ([], "s3://own/elsewhere/model.onnx", True),
+        ([], "s3://own-other/model.onnx", False),
+        ([], "/etc/hostname", False),
+        ([], "model.onnx", False),
+        ([], "file:///etc/hostname", False),
+        ([], "store://../secret", False),
+        (["s3://data/team"], "s3://data/team", True),
+        (["s3://data/team"], "s3://data/team/*.npz", True),
+        (["s3://data/team"], "s3://data/team-private/0.npz", False),
+        (["s3://data/team"], "s3://data/team*", False),
+        (["s3://data/team"], "s3://data/team/../other/0.npz", False),
+        (["s3://data/team"], "s3://own/model.onnx", False),
+        (["s3://"], "s3://any/model.onnx", True),
+        (["/"], "/etc/hostname", False),
+    ],
+)
+def test_allowed_sources(allowed, uri, is_allowed):
+    settings = Settings(store_url="s3://own/calibrant", allowed_sources=allowed)
+    if is_allowed:
+        assert check_allowed(uri, settings) is None
+    else:
+        with pytest.raises(CalibrantError):
+            check_allowed(uri, settings)

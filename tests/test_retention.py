@@ -1,0 +1,81 @@
+import json
+import os
+import time
+
+import pytest
+
+from calibrant.cli import main
+from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
+from tests.support.api import engine, publish
+
+STATISTICS = f"statistics/{'a' * 40}/{'b' * 40}"
+
+
+@pytest.fixture
+def gc(api, monkeypatch, capsys):
+    monkeypatch.setenv("CALIBRANT_REDIS_URL", api.settings.redis_url)
+    monkeypatch.setenv("CALIBRANT_STORE_URL", api.settings.store_url)
+
+    def run(*flags):
+        assert main(["gc", "--json", *flags]) == 0
+        removed = json.loads(capsys.readouterr().out)["removed"]
+        return {kind: total["count"] for kind, total in removed.items() if total["count"]}
+
+    return run
+
+
+def age(api, days):
+    for info in api.store.list(""):
+        os.utime(api.store.root / info.key, (time.time() - days * 86_400,) * 2)
+
+
+def keys(api):
+    return {info.key for info in api.store.list("")}
+
+
+def test_old_things_go_but_not_published_files_or_peoples_own(api, gc):
+    api.submit()
+    job = api.finish(engines=[engine()]).job
+    for key in ("uploads/holiday.jpg", "work/thesis/draft", "jobs/offers/a.txt", "statistics/2026/q1"):
+        api.store.write(key, b"a person's")
+    kept = keys(api)
+    for key in (
+        f"uploads/{'0' * 64}",
+        STATISTICS,
+        f"work/{job}/1/1/state.json",
+        f"jobs/j{'0' * 17}/half.plan",
+    ):
+        api.store.write(key, b"x")
+    assert gc() == {}
+    age(api, 1000)
+    expected = {"job_records": 1, "uploads": 1, "statistics": 1, "working_files": 2}
+    assert gc("--jobs-days", "0", "--dry-run") == gc("--jobs-days", "0") == expected
+    assert keys(api) == kept
+    assert list(api.client.jobs()) == []
+    assert api.client.find_engine("net", "t4").job == job
+
+
+def test_what_an_unfinished_job_needs_is_spared(api, gc, tmp_path):
+    (tmp_path / "0.npz").write_text("shard")
+    earlier = publish(api.store).job
+    handle = api.client.submit(f"job://{earlier}", data=tmp_path)
+    api.leases.finish(api.claim(), Outcome(then=Step(stage="collect", queue=CALIBRATE_QUEUE)))
+    for key in (STATISTICS, f"work/{handle.id}/1/1/state.json"):
+        api.store.write(key, b"x")
+    age(api, 40)
+    assert gc("--jobs-days", "0", "--published-days", "0") == {}
+    handle.cancel()
+    gc("--published-days", "0")
+    assert keys(api) == set()
+
+
+def test_asked_to_remove_published_files_it_keeps_the_newest_engine_of_each_kind(api, gc):
+    only_v100, superseded, newest = (
+        publish(api.store, engines=[engine(gpu) for gpu in gpus]).job
+        for gpus in (["t4", "v100"], ["t4"], ["t4"])
+    )
+    age(api, 10)
+    assert gc("--published-days", "11") == {}
+    assert gc("--published-days", "9") == {"published_files": 3}
+    assert [entry.job for entry in api.client.versions("net")] == [newest, only_v100]
+    assert not any(superseded in key for key in keys(api))
