@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import quote
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -103,6 +104,20 @@ class Settings(BaseSettings):
     def tick_seconds(self) -> float:
         """How often leases are renewed and checked."""
         return min(1, self.lease_seconds / 5)
+
+    def require_redis_url(self) -> str:
+        """Return the URL with the password in it."""
+        if self.redis_url is None:
+            raise SpecError(
+                "invalid_setting",
+                "there is no Redis to use; set CALIBRANT_REDIS_URL, or start `calibrant serve` here first",
+            )
+        if self.redis_password is None:
+            return self.redis_url
+        scheme, _, rest = self.redis_url.partition("://")
+        credentials, _, address = rest.rpartition("@")
+        password = quote(self.redis_password.get_secret_value(), safe="")
+        return f"{scheme}://{credentials.partition(':')[0]}:{password}@{address}"
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

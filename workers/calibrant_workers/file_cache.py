@@ -4,6 +4,7 @@ Workers may share one cache. An entry is a folder that appears in one rename; wh
 shared lock on it, and it is evicted only under an exclusive one.
 """
 
+import errno
 import hashlib
 import os
 import shutil
@@ -15,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from calibrant.errors import TransientError
-from calibrant.held_folder import held_folder, lock_folder
+from calibrant.held_folder import discard, held_folder, lock_folder
 from calibrant.record import StoredFile
 from calibrant.settings import GIB, MIB
 from calibrant.store.base import Store
@@ -62,10 +63,7 @@ class FileCache:
         for _, size, folder in sorted(entries):
             if total > down_to and (descriptor := lock_folder(folder)) is not None:
                 try:
-                    # Renamed first, so that dying halfway leaves no entry with files missing.
-                    shutil.rmtree(
-                        folder.rename(self._root / "staging" / f"held-{folder.name}"), ignore_errors=True
-                    )
+                    discard(folder, self._root / "staging")
                 finally:
                     os.close(descriptor)
                 total -= size
@@ -98,8 +96,8 @@ class FileCache:
                 _verify(partial / name, stored)
             try:
                 partial.rename(folder)
-            except OSError:
-                if not folder.exists():  # Otherwise another worker was quicker.
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Another worker was quicker.
                     raise
 
 

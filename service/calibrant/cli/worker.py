@@ -35,8 +35,9 @@ def run(args: argparse.Namespace) -> int:
         settings = settings.replace(queues=",".join(args.queues).replace(",", " ").split())
     if args.device:
         settings = settings.replace(device=args.device)
-    configure_logging(settings)
     attached = attach(settings)
+    attached.require_redis_url()
+    configure_logging(settings)
     if settings.redis_url and not settings.store_url:
         logger.warning("store_defaulted", extra={"store": attached.store_url, "set": "CALIBRANT_STORE_URL"})
     load("calibrant_workers.fleet.worker").work(attached)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
-from urllib.parse import quote
 
 import redis
 from redis.backoff import NoBackoff
@@ -29,20 +28,6 @@ def key(*parts: str) -> str:
     return ":".join(("calibrant", *parts))
 
 
-def redis_url(settings: Settings) -> str:
-    if settings.redis_url is None:
-        raise SpecError(
-            "invalid_setting",
-            "there is no Redis to use; set CALIBRANT_REDIS_URL, or start `calibrant serve` here first",
-        )
-    if settings.redis_password is None:
-        return settings.redis_url
-    scheme, _, rest = settings.redis_url.partition("://")
-    credentials, _, address = rest.rpartition("@")
-    password = quote(settings.redis_password.get_secret_value(), safe="")
-    return f"{scheme}://{credentials.partition(':')[0]}:{password}@{address}"
-
-
 def encode_step(step: Step) -> dict[str, Any]:
     """Lua rounds numbers and confuses [] with {}, so the step itself travels as text."""
     return {
@@ -62,7 +47,7 @@ class Database:
     def __init__(self, settings: Settings) -> None:
         try:
             self._client = redis.Redis.from_url(
-                redis_url(settings),
+                settings.require_redis_url(),
                 protocol=2,
                 decode_responses=True,
                 socket_timeout=TIMEOUT_SECONDS,

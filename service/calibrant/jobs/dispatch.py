@@ -8,7 +8,7 @@ import logging
 import threading
 from typing import Any
 
-from calibrant.jobs.database import TIMEOUT_SECONDS, Database, key, redis_url
+from calibrant.jobs.database import TIMEOUT_SECONDS, Database, key
 from calibrant.settings import Settings
 
 WAKE_TASK = "calibrant.wake"
@@ -23,7 +23,7 @@ def broker_queue(queue: str) -> str:
 def create_celery(settings: Settings) -> Any:
     from celery import Celery  # Slow to import, and not needed to read the ledger.
 
-    url = redis_url(settings)
+    url = settings.require_redis_url()
     app = Celery("calibrant", set_as_current=False, fixups=[])
     app.conf.update(
         # CELERY_BROKER_URL would override broker_url, but not these two.

@@ -14,7 +14,7 @@ from calibrant.jobs.database import TIMEOUT_SECONDS, Database, encode_step, key
 from calibrant.jobs.dispatch import Dispatcher
 from calibrant.jobs.records import JOB_FORMAT, Counters, Event, Job, JobPage, JobState, Queue, Worker
 from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, Step
-from calibrant.jobs.stored import group_tallies, parse_job
+from calibrant.jobs.stored import group_tallies, is_readable, parse_job
 from calibrant.settings import Settings
 from calibrant.spec import JobSpec
 
@@ -83,7 +83,7 @@ class Ledger:
         return job, verdict == "created"
 
     def get(self, job_id: str) -> Job:
-        for job in self._describe([job_id], specs=True):
+        for job in self._describe([job_id], listing=False):
             return job
         raise job_not_found(job_id)
 
@@ -108,7 +108,7 @@ class Ledger:
             limit=limit + 1,
         )
         return JobPage(
-            jobs=self._describe([job_id for job_id, _ in found[:limit]], specs=False),
+            jobs=self._describe([job_id for job_id, _ in found[:limit]], listing=True),
             next_cursor=found[limit - 1][1] if len(found) > limit else None,
         )
 
@@ -139,7 +139,8 @@ class Ledger:
 
     def ended_before(self, moment: datetime) -> Iterator[str]:
         with self.database.connection() as redis:
-            return iter(redis.zrangebyscore(key("ended"), "-inf", moment.timestamp()))
+            jobs: list[str] = redis.zrangebyscore(key("ended"), "-inf", moment.timestamp())
+        return iter(jobs)
 
     def active_jobs(self) -> list[str]:
         """Return the ids of the jobs that are queued or running."""
@@ -178,12 +179,13 @@ class Ledger:
             }
         )
 
-    def _describe(self, job_ids: list[str], *, specs: bool) -> list[Job]:
-        reply = json.loads(self.database.run("describe", jobs=job_ids, specs=specs))
+    def _describe(self, job_ids: list[str], *, listing: bool) -> list[Job]:
+        """A listing has no specs, and passes over what a newer release has stored."""
+        reply = json.loads(self.database.run("describe", jobs=job_ids, specs=not listing))
         return [
             parse_job(job_id, stored, reply["served"])
             for job_id, stored in zip(job_ids, reply["jobs"], strict=True)
-            if stored["fields"]
+            if stored["fields"] and (is_readable(stored) or not listing)
         ]
 
 

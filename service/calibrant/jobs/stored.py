@@ -11,9 +11,13 @@ from calibrant.jobs.records import JOB_FORMAT, Job
 Tallies = dict[str, dict[str, str]]
 
 
+def is_readable(stored: dict[str, Any]) -> bool:
+    return int(stored["fields"]["format"]) <= JOB_FORMAT
+
+
 def parse_job(job_id: str, stored: dict[str, Any], served_queues: Container[str]) -> Job:
     fields = stored["fields"]
-    if int(fields["format"]) > JOB_FORMAT:
+    if not is_readable(stored):
         raise CalibrantError(
             "newer_format", f"job {job_id} was stored by a newer Calibrant; upgrade this one"
         )

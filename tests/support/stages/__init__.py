@@ -1,7 +1,7 @@
 """The real stages with gates in them, and scripted stand-ins. Workers load these by CALIBRANT_STAGE_PACKAGE.
 
-A job with the label `script` has no model: `plan` fans out into `act` tasks, which `gather` joins for the real
-`publish`. Any other job runs the real stages, and with the label `gate` stops at that gate inside a task.
+A job with the label `script` has no model: `plan` fans out into `act` tasks, and `gather` joins them for
+the real `publish`. Any other job runs the real stages. With the label `gate`, tasks stop at that gate.
 """
 
 import os

@@ -1,6 +1,13 @@
+import time
+
+from calibrant.record import StoredFile
 from calibrant_workers.stages import collect
+from calibrant_workers.stages.planned import ShardList
 from tests.support.stages import run_gated
 
 
 def run(task):
+    if seconds := task.spec.labels.get("seconds_per_shard"):  # Stands in for a large model's forward passes.
+        shards = task.load(StoredFile.model_validate(task.payload["shards"]), ShardList).shards
+        time.sleep(float(seconds) * len(shards))
     return run_gated("collect", collect.run, task)

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from calibrant.settings import Settings
 from calibrant.tether import python_module, tethered
 from calibrant_workers.fleet.protocol import Report, Request
 
+POLL_SECONDS = 0.05
 _TAIL_LINES = 20
 _LONGEST_LINE = 500
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 class Child:
     def __init__(self, settings: Settings, temporary: Path, warm_stages: Sequence[str] = ()) -> None:
         self.job: str | None = None  # Whose spec it holds.
+        self.peak_memory = 0  # The most measured since the last request.
         self._context: dict[str, object] = {}
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._unsent, self._unread, self._unlogged = b"", bytearray(), b""
@@ -59,17 +61,30 @@ class Child:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    @property
-    def memory(self) -> int:
+    def measure_memory(self) -> int:
         try:
-            return int(psutil.Process(self.pid).memory_info().rss)
+            memory = int(psutil.Process(self.pid).memory_info().rss)
         except psutil.Error:
             return 0
+        self.peak_memory = max(self.peak_memory, memory)
+        return memory
+
+    def ask(self, request: Request, patience: float, stopping: Callable[[], bool] = bool) -> Report | None:
+        """Wait for the answer to a question, or give None if it does not come in time."""
+        self.send(request, {})
+        give_up = time.monotonic() + patience
+        while time.monotonic() < give_up and not stopping():
+            for report in self.receive(POLL_SECONDS):
+                if report.last:
+                    return report
+        return None
 
     def send(self, request: Request, context: dict[str, object]) -> None:
         """Start a request. `context` goes into the log with whatever the child prints meanwhile."""
         self._context = context
         self._tail.clear()
+        self.peak_memory = 0
+        self.measure_memory()
         self._unsent = request.model_dump_json().encode() + b"\n"
         self._write()
 
@@ -157,6 +172,9 @@ class Child:
 
     def _log_lines(self, lines: list[bytes]) -> None:
         for line in filter(None, (line.decode(errors="replace").rstrip() for line in lines)):
-            logger.info("child_output", extra=self._context | {"line": line})
-            if not line.startswith("Extension modules: "):  # Python's long last word after a crash.
+            # Builders repeat one warning for every layer, and Python lists every extension after a crash.
+            if line[:_LONGEST_LINE] not in list(self._tail)[-2:] and not line.startswith(
+                "Extension modules: "
+            ):
+                logger.info("child_output", extra=self._context | {"line": line})
                 self._tail.append(line[:_LONGEST_LINE])

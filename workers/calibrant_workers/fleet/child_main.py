@@ -15,6 +15,7 @@ import traceback
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.jobs.steps import Outcome
@@ -26,7 +27,6 @@ from calibrant_workers.file_cache import FileCache
 from calibrant_workers.fleet.protocol import Assignment, Report, Request
 from calibrant_workers.stages.task import Task
 
-_PROVIDERS = "calibrant_workers.inference.providers"
 _REPORT_SECONDS = 0.1
 _LONGEST_LINE = 2000
 _NO_MEMORY = re.compile(r"bad_alloc|out of memory|failed to allocate|cannot allocate memory", re.IGNORECASE)
@@ -49,19 +49,20 @@ class Servant:
 
     def serve(self) -> None:
         for line in self._channel.makefile("rb"):
-            started = time.monotonic()
-            report = self._answer(Request.model_validate_json(line))
-            if time.monotonic() - started > 0.25:
-                _return_memory()
+            report = self._answer(Request.model_validate_json(line).subject)
+            _return_memory()
             self._send(report)
 
-    def _answer(self, request: Request) -> Report:
+    def _answer(self, subject: Assignment | str) -> Report:
         try:
-            if request.assignment:
-                return Report(outcome=self._run(request.assignment))
-            return self._check_device()
+            if isinstance(subject, Assignment):
+                return Report(outcome=self._run(subject))
+            if subject == "device":
+                return self._check_device()
+            _release_session()
+            return Report()
         except Exception as error:
-            report = explain(error, request.assignment.stage if request.assignment else "start-up")
+            report = explain(error, subject.stage if isinstance(subject, Assignment) else subject)
         finally:
             self._cache.release()
         if report.problem and report.problem.code == "disk_full":
@@ -97,9 +98,9 @@ class Servant:
             progress=self._progress,
             log=lambda line: self._send(Report(log=_printable(line[:_LONGEST_LINE]))),
         )
-        if assignment.stage not in ("collect", "merge") and (providers := sys.modules.get(_PROVIDERS)):
-            providers.release_collector()
-        stage = importlib.import_module(f"{self._settings.stage_package}.{assignment.stage}")
+        if assignment.stage not in ("collect", "merge"):
+            _release_session()
+        stage = _import_stage(self._settings, assignment.stage)
         self._send(Report(progress=0))
         outcome: Outcome = stage.run(task)
         outcome.model_dump_json()  # So that a value that cannot be sent is this task's error.
@@ -141,6 +142,24 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def _import_stage(settings: Settings, stage: str) -> ModuleType:
+    name = f"{settings.stage_package}.{stage}"
+    if name not in sys.modules:
+        # What an import makes is never garbage. Keeping it from the collector makes both far quicker.
+        gc.disable()
+        try:
+            importlib.import_module(name)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules[name]
+
+
+def _release_session() -> None:
+    if providers := sys.modules.get("calibrant_workers.inference.providers"):
+        providers.release_collector()
+
+
 def _return_memory() -> None:
     gc.collect()
     with suppress(AttributeError):  # Only glibc has this.
@@ -156,7 +175,7 @@ def main(descriptor: str, *warm_stages: str) -> None:
     settings = Settings.load()
     for stage in warm_stages:
         with suppress(Exception):  # It will happen again, and be reported, in the task that needs the stage.
-            importlib.import_module(f"{settings.stage_package}.{stage}")
+            _import_stage(settings, stage)
     with suppress(ConnectionError):
         Servant(settings, channel).serve()
 

@@ -6,6 +6,7 @@ from calibrant.jobs.steps import Step
 from calibrant.settings import MIB, Settings
 from calibrant.targets import BUILD_QUEUE, is_classic_queue
 from calibrant_workers.fleet.child import Child
+from calibrant_workers.fleet.protocol import Request
 
 # Above this a child has grown. CUDA's libraries alone take gigabytes, and seconds to load again.
 _ROOMY = {"cpu": 400 * MIB, "cuda": 6144 * MIB}
@@ -51,7 +52,11 @@ class Nursery:
 
     def rest(self) -> None:
         """Give back the memory and the GPU that an idle child holds."""
-        if self._child and self._last and (self._child.memory > _ROOMY["cpu"] or is_build(self._last)):
+        if (
+            self._child
+            and self._last
+            and (is_build(self._last) or self._child.measure_memory() > _ROOMY["cpu"])
+        ):
             self.retire()
 
     def retire(self) -> None:
@@ -60,14 +65,19 @@ class Nursery:
         self._child = self._last = None
 
     def _suits(self, child: Child, step: Step) -> bool:
-        last, memory, roomy = self._last, child.memory, _ROOMY[self.device]
+        last, memory, roomy = self._last, child.measure_memory(), _ROOMY[self.device]
         # The two TensorRT runtimes cannot share a process, and a classic build wants the GPU to itself.
         if is_classic_queue(step.queue) or (last and is_classic_queue(last.queue)):
             return False
         if last is None:
             return True
         if last.stage != step.stage or is_build(step):
-            return memory < roomy
+            return memory < roomy or (self._tidy(child) and child.measure_memory() < roomy)
         # Like tasks share a warm session however large it is, unless something leaks.
         self._memory_after_first = self._memory_after_first or memory
         return memory < max(roomy, 1.25 * self._memory_after_first)
+
+    def _tidy(self, child: Child) -> bool:
+        # The next task's lease is already running, so there is little time to wait.
+        answer = child.ask(Request(subject="tidy"), self._settings.lease_seconds / 4)
+        return answer is not None and answer.problem is None

@@ -22,9 +22,9 @@ class Assignment(Record):
 
 
 class Request(Record):
-    """With no assignment, this asks which device the child can calibrate on."""
+    """A task to run, or a question: which device works, or to let go of the warm session."""
 
-    assignment: Assignment | None = None
+    subject: Assignment | Literal["device", "tidy"]
 
 
 class Report(Record):

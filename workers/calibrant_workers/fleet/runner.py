@@ -12,12 +12,11 @@ from calibrant.jobs.leases import Lease, Leases, new_ticket
 from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import CONTROL_QUEUE
 from calibrant.settings import MIB
-from calibrant_workers.fleet.child import Child
+from calibrant_workers.fleet.child import POLL_SECONDS, Child
 from calibrant_workers.fleet.nursery import Nursery, is_build
 from calibrant_workers.fleet.presence import Presence
 from calibrant_workers.fleet.protocol import Assignment, Report, Request
 
-_POLL_SECONDS = 0.05
 _IMPORT_SECONDS = 60  # A new child's imports do not count as silence.
 _MAX_UNSENT_LINES = 1000
 
@@ -70,9 +69,9 @@ class Runner:
         lines: list[str] = []
         report = None
         if assignment := self._persist(lambda: self._assign(lease, child), lease):
-            child.send(Request(assignment=assignment), context)
+            child.send(Request(subject=assignment), context)
             report = self._supervise(lease, child, lines)
-        context |= {"seconds": round(time.monotonic() - started, 3), "memory_mib": child.memory // MIB}
+        context |= {"seconds": round(time.monotonic() - started, 3), "peak_mib": child.peak_memory // MIB}
         if report is None or report.traceback:
             self._nursery.retire()
         if lines:
@@ -105,7 +104,7 @@ class Runner:
         renewed = time.monotonic()
         heard = renewed + _IMPORT_SECONDS
         while True:
-            for report in child.receive(_POLL_SECONDS):
+            for report in child.receive(POLL_SECONDS):
                 if report.last:
                     return report
                 heard = time.monotonic()
@@ -132,8 +131,8 @@ class Runner:
             child.ask_for_stacks()
             cause = f"it showed no progress for {patience:g} s (CALIBRANT_{setting.upper()})"
             return child.failure("child_hung", cause)
-        limit = self._settings.child_memory_limit
-        if limit and child.memory > limit:
+        memory, limit = child.measure_memory(), self._settings.child_memory_limit
+        if limit and memory > limit:
             cause = f"it needed over {limit // MIB} MiB of memory (CALIBRANT_CHILD_MEMORY_LIMIT)"
             return child.failure("out_of_memory", cause)
         return None
@@ -172,5 +171,5 @@ class Runner:
     def _pause(self, seconds: float, lease: Lease | None) -> None:
         until = time.monotonic() + seconds
         while time.monotonic() < until and not self._stopping():
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
             self._presence.show(lease)

@@ -20,14 +20,13 @@ from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE
 from calibrant.liveness import workers_folder
 from calibrant.settings import Settings
 from calibrant_workers.engines.probe import probe_machine
-from calibrant_workers.fleet.child import Child
+from calibrant_workers.fleet.child import POLL_SECONDS, Child
 from calibrant_workers.fleet.nursery import Nursery
 from calibrant_workers.fleet.protocol import Request
 from calibrant_workers.fleet.queues import choose_queues
 
 _REST_SECONDS = 60
 _DEVICE_CHECK_SECONDS = 300
-_POLL_SECONDS = 0.05
 
 logger = logging.getLogger(__name__)
 
@@ -77,17 +76,12 @@ def work(settings: Settings) -> None:
 
 
 def _find_device(child: Child, stopping: Stop) -> str:
-    child.send(Request(), {})
-    give_up = time.monotonic() + _DEVICE_CHECK_SECONDS
-    while not stopping():
-        if time.monotonic() > give_up:
-            raise CalibrantError("cuda_unavailable", f"CUDA did not start in {_DEVICE_CHECK_SECONDS} s")
-        for report in child.receive(_POLL_SECONDS):
-            if report.problem:
-                raise CalibrantError(report.problem.code, report.problem.message)
-            if report.device:
-                return report.device
-    return "cpu"
+    report = child.ask(Request(subject="device"), _DEVICE_CHECK_SECONDS, stopping)
+    if report is None and not stopping():
+        raise CalibrantError("cuda_unavailable", f"CUDA did not start in {_DEVICE_CHECK_SECONDS} s")
+    if report and report.problem:
+        raise CalibrantError("cuda_unavailable", report.problem.message)
+    return (report and report.device) or "cpu"
 
 
 def _serve(worker: Worker, settings: Settings, nursery: Nursery, folder: Path, stopping: Stop) -> None:
@@ -111,7 +105,7 @@ def _serve(worker: Worker, settings: Settings, nursery: Nursery, folder: Path, s
         while not stopping():
             # Announcing also shows ready tasks, so a broker connection that is down only slows the worker.
             overlooked = presence.show(None)
-            with doorbell.answer(0 if overlooked else _POLL_SECONDS) as rung:
+            with doorbell.answer(0 if overlooked else POLL_SECONDS) as rung:
                 if (rung or overlooked) and runner.drain():
                     last_task = time.monotonic()
             if time.monotonic() - last_task > _REST_SECONDS:

@@ -1,0 +1,117 @@
+import base64
+import hashlib
+import hmac
+import json
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from calibrant.errors import SpecError
+from calibrant.jobs.ledger import Ledger
+from calibrant.jobs.reconciler import Reconciler
+from calibrant.jobs.webhooks import check_webhook
+from calibrant.settings import Settings
+from calibrant.store import open_store
+from tests.support.desk import job_spec
+from tests.support.servers import wait_for
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.requests.append((self.path, self.headers, body))
+        status = self.server.answers.pop(0)
+        if status is not None:
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def receiver():
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def end_a_job(redis_url, tmp_path, receiver):
+    """Cancel a job with a webhook, and return it once the delivery is settled."""
+
+    def end(answers, **changes):
+        receiver.answers = answers
+        address = f"127.0.0.1:{receiver.server_port}"
+        quick = {"lease_seconds": 0.1, "retry_seconds": 0.001, "webhook_attempts": 4}
+        settings = Settings(redis_url=redis_url, webhook_hosts=[address], webhook_secret="shared", **quick)
+        with closing(Ledger(settings.replace(**changes))) as ledger, Reconciler(ledger, open_store(tmp_path)):
+            job = ledger.submit(job_spec(webhook=f"http://{address}/hook?key=hush", labels={"run": "7"}))[
+                0
+            ].id
+            ledger.cancel(job)
+            wait_for(lambda: ledger.get(job).webhook.state != "pending")
+            return ledger.get(job), ledger.counters().webhooks
+
+    return end
+
+
+def test_a_signed_request_is_repeated_until_it_is_taken(end_a_job, receiver):
+    job, counted = end_a_job([500, None, 204])
+    assert (job.webhook.state, job.webhook.attempts, job.webhook.error) == ("delivered", 3, None)
+    assert counted == {"retried": 2, "delivered": 1}
+    assert len(receiver.requests) == 3
+    for path, headers, body in receiver.requests:
+        signed = f"{job.id}.{headers['webhook-timestamp']}.".encode() + body
+        signature = base64.b64encode(hmac.new(b"shared", signed, hashlib.sha256).digest()).decode()
+        assert (path, headers["webhook-id"], headers["webhook-signature"]) == (
+            "/hook?key=hush",
+            job.id,
+            f"v1,{signature}",
+        )
+        data = json.loads(body)["data"]
+        assert (data["id"], data["state"], data["labels"]) == (job.id, "cancelled", {"run": "7"})
+        assert b"hush" not in body
+
+
+def test_a_redirect_is_not_followed_and_attempts_are_bounded(end_a_job, receiver):
+    job, _ = end_a_job([307] * 4)
+    assert (job.webhook.state, job.webhook.error) == ("failed", "the receiver answered 307")
+    assert [path for path, *_ in receiver.requests] == ["/hook?key=hush"] * 4
+
+
+def test_a_host_that_is_no_longer_allowed_gets_nothing(end_a_job, receiver):
+    job, _ = end_a_job([204], webhook_hosts=[])
+    assert (job.webhook.state, receiver.requests) == ("failed", [])
+    assert "CALIBRANT_WEBHOOK_HOSTS" in job.webhook.error
+
+
+@pytest.mark.parametrize(
+    ("url", "allowed"),
+    [
+        ("https://CI.invalid:9/a", True),
+        ("https://ports.invalid/", True),
+        ("https://a.b.team.invalid/", True),
+        ("http://ports.invalid/", False),
+        ("https://team.invalid/", False),
+        ("https://otherteam.invalid/", False),
+        ("https://ci.invalid.other.invalid/", False),
+        ("https://ci.invalid@other.invalid/", False),
+        ("ftp://ci.invalid/", False),
+        ("https://ci.invalid:port/", False),
+        ("ci.invalid", False),
+    ],
+)
+def test_which_urls_an_allow_list_lets_through(url, allowed):
+    settings = Settings(webhook_hosts="ci.invalid, ports.invalid:443, *.team.invalid", webhook_secret="s")
+    if allowed:
+        check_webhook(url, settings)
+        settings = settings.replace(webhook_secret=None)
+    with pytest.raises(SpecError) as refusal:
+        check_webhook(url, settings)
+    assert ("CALIBRANT_WEBHOOK_SECRET" in refusal.value.message) == allowed
