@@ -46,7 +46,7 @@ class Editor:
 
 def constant_value(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
     return ir.Value(
-        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor
+        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
     )
 
 

@@ -1,5 +1,6 @@
 """Reading and writing ONNX files, holding one weight at a time in memory."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,9 @@ from calibrant_workers.open_file import OpenFile
 
 # Protobuf stops at 2 GiB; the margin is for the graph itself.
 SINGLE_FILE_BYTES = 1900 * 2**20
+
+# It logs each loose end of a broken graph, of which planning reports the first.
+logging.getLogger("onnx_ir").setLevel(logging.ERROR)
 
 _ALIGNMENT = 4096  # Lets a runtime map external weights instead of copying them.
 _OTHER_FORMATS = {
@@ -72,9 +76,14 @@ def save_model(model: ir.Model, path: Path) -> None:
         with _replacing(data) as file:
             for value, tensor in weights:
                 offset = file.seek(-file.tell() % _ALIGNMENT, 1)
-                tensor.tofile(file)
+                _write_tensor(tensor, file)
                 value.const_value = ir.ExternalTensor(
-                    data.name, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=""
+                    data.name,
+                    offset,
+                    tensor.nbytes,
+                    tensor.dtype,
+                    shape=ir.Shape(tensor.shape.numpy()),
+                    name="",
                 )
         with _replacing(path) as file:
             file.write(ir.to_proto(model).SerializeToString())
@@ -127,7 +136,14 @@ def _write_whole(model: ir.Model, file: BinaryIO) -> None:
     file.write(proto.SerializeToString() + wire.field_header(wire.MODEL_GRAPH, size) + graph)
     for start, tensor in zip(headers, weights.values(), strict=True):
         file.write(start)
-        tensor.tofile(file)
+        _write_tensor(tensor, file)
+
+
+def _write_tensor(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
+    if isinstance(tensor, ir.Tensor | ir.LazyTensor):
+        tensor.tofile(file)  # Spares the copy that `tobytes` makes.
+    else:
+        file.write(tensor.tobytes())
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from onnx_ir.passes import common
 from calibrant_workers.graph.rewrites.batch_norm import fold_batch_norm
 from calibrant_workers.graph.rewrites.constants import fold_constants, lift_constants
 from calibrant_workers.graph.rewrites.eight_bit import widen_eight_bit
+from calibrant_workers.graph.rewrites.loops import complete_loops
 from calibrant_workers.graph.rewrites.names import name_nodes
 from calibrant_workers.graph.rewrites.opset import convert_opset
 from calibrant_workers.graph.rewrites.quantized_bias import dequantize_biases
@@ -36,6 +37,7 @@ def normalize(model: ir.Model, *, keep_activations: bool = False) -> ir.Model:
     fold_constants(model)
     infer_shapes(model)
     unwrap_softmax(model)
+    complete_loops(model)
     dequantize_biases(model)
     widen_eight_bit(model)
     common.RemoveUnusedNodesPass()(model)

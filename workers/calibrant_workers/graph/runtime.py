@@ -11,7 +11,7 @@ _NOISE = re.compile(
     "|".join(
         [
             r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
-            r"Load model from \S+ failed:",
+            r"Load model from \S+ failed:|This is an invalid model\. ",
             r"\[\w+InferenceError\] |Inference error\(s\): ",
             r"\S+:\d+: \w+: Assertion `.*` failed: ",
             r"\S+\.(?:cc|h|cpp):\d+:? (?:.*?\)(?: const)? |\w+: )?",
@@ -47,6 +47,6 @@ def run_once(model: Path | bytes, feeds: dict[str, NDArray[Any]]) -> list[Any]:
         raise RuntimeRefusalError(first_line(error)) from error
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Return the cause in a native error, without its source file and status code."""
     return _NOISE.sub("", str(error).strip().partition("\n")[0]).strip().rstrip(".")[:500]

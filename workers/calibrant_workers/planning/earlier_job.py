@@ -30,8 +30,8 @@ def inherit(task: Task) -> tuple[Task, JobState]:
     known = earlier.provenance
     if exports_ranges(spec) and known.get("observed") != "all":
         raise _unusable(earlier, "did not observe every tensor, as a cache export needs; calibrate again")
-    names = {precision: _graph_name(earlier, precision) for precision in sorted(spec.precisions)}
-    qualities = {precision: _quality(task, earlier, precision) for precision in names}
+    qualities = {precision: _quality(task, earlier, precision) for precision in sorted(spec.precisions)}
+    names = {precision: _graph_name(earlier, precision) for precision in qualities}
     wanted = {f"model.{precision}.onnx" for precision in names} | {*names.values(), "ranges.json"}
     files = _adopt(task, earlier, wanted | {f"{name}.data" for name in wanted})
     graphs = {
@@ -75,17 +75,18 @@ def _read(task: Task, job: str) -> Manifest:
 def _graph_name(earlier: Manifest, precision: Precision) -> str:
     paths = {file.path for file in earlier.files}
     for name in (f"model.{precision}-fp16.onnx", f"model.{precision}.onnx"):
-        if name in paths and precision in earlier.quality_by_precision:
+        if name in paths:
             return name
-    if not earlier.quality_by_precision:
-        raise _unusable(earlier, "wrote no model")
-    raise _unusable(
-        earlier, f"has no {precision} model; set the precision to {' or '.join(earlier.quality_by_precision)}"
-    )
+    raise _unusable(earlier, f"published no {precision} model")
 
 
 def _quality(task: Task, earlier: Manifest, precision: Precision) -> QualityReport:
     """What failed its gate stays unbuilt, and the new job's gate holds too."""
+    if precision not in earlier.quality_by_precision:
+        others = " or ".join(earlier.quality_by_precision)
+        raise _unusable(
+            earlier, f"has no {precision} model" + (others and f"; set the precision to {others}")
+        )
     quality, gate = earlier.quality_by_precision[precision], task.spec.quality
     lead = f"the {precision} model of job {earlier.job}"
     if quality.passed is False:

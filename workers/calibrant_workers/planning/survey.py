@@ -23,7 +23,7 @@ from calibrant_workers.graph.runtime import RuntimeRefusalError
 from calibrant_workers.graph.support import Refusal, find_refusals, is_already_quantized
 from calibrant_workers.graph.tensors import float_activations, random_nodes
 from calibrant_workers.graph.trial_shapes import try_profiles
-from calibrant_workers.graph.validity import check_loads
+from calibrant_workers.graph.validity import blaming_the_model, check_loads
 from calibrant_workers.planning.data import Data, DataSurvey
 from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
 from calibrant_workers.planning.source_model import SourceModel
@@ -68,8 +68,10 @@ def runtimes(spec: JobSpec, default: Runtime) -> set[Runtime]:
 def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     model = source.load()
     source_opset = opset_of(model)
-    compact_inputs(model, spec.inputs)
-    normalize(model, keep_activations=observes_all(spec) or bool(spec.calib))
+    with blaming_the_model():
+        compact_inputs(model, spec.inputs)
+        normalize(model, keep_activations=observes_all(spec) or bool(spec.calib))
+        check_loads(model, must_run=bool(spec.data or spec.eval_data))
     inputs = input_specs(model)
     check_profiles(spec.profiles, inputs)
     outputs = output_specs(model)
@@ -89,7 +91,6 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
 
 def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, scratch: Path) -> None:
     """Add what the data, the cache and the profiles show, and refuse what cannot work together."""
-    check_loads(survey.model, must_run=bool(spec.data or spec.eval_data))
     if spec.data or spec.eval_data:
         shards = DataSurvey(sources, ShardReader(survey.inputs, spec), scratch)
         survey.data, survey.eval_data = (
@@ -107,7 +108,8 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
         survey.provenance["calibration_cache"] = survey.cache.provenance
     _check_shapes(survey, spec)
     if was_converted(survey.model):
-        _compare_with_original(survey, source, spec, scratch)
+        with blaming_the_model():
+            _compare_with_original(survey, source, spec, scratch)
 
 
 def _check_gated_outputs(spec: JobSpec, outputs: list[str]) -> None:

@@ -30,7 +30,7 @@ def _fold_next(conv: ir.Node, editor: Editor) -> bool:
     tensor = weight.const_value
     channels, *others = tensor.shape.numpy()
     follower = only_consumer(conv.outputs[0])
-    affine = follower and _affine(follower, conv.outputs[0], channels, len(tensor.shape))
+    affine = None if follower is None else _affine(follower, conv.outputs[0], channels, len(tensor.shape))
     if follower is None or affine is None or tensor.dtype != ir.DataType.FLOAT:
         return False
     scale, shift = affine
@@ -38,7 +38,9 @@ def _fold_next(conv: ir.Node, editor: Editor) -> bool:
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         return False
     factors = scale.astype(np.float32).reshape(channels, *[1] * len(others))
-    scaled = ir.LazyTensor(lambda: ir.Tensor(tensor.numpy() * factors), tensor.dtype, ir.Shape(tensor.shape))
+    scaled = ir.LazyTensor(
+        lambda: ir.Tensor(tensor.numpy() * factors), tensor.dtype, ir.Shape(tensor.shape.numpy())
+    )
     conv.resize_inputs(3)
     if (scale != 1).any():
         conv.replace_input_with(1, editor.constant(f"{weight.name}_folded", scaled))

@@ -3,6 +3,8 @@
 Q/DQ, random operators and whatever would make the file much larger are left in the graph.
 """
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
@@ -40,7 +42,7 @@ def _is_foldable(node: ir.Node, computed: set[ir.Value]) -> bool:
         return False
     if node.op_type in _GROWING:
         shape = node.outputs[0].shape
-        return shape is not None and shape.is_static() and np.prod(shape.numpy()) <= _MAX_GROWN_VALUES
+        return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= _MAX_GROWN_VALUES
     return True
 
 
@@ -56,7 +58,7 @@ def _fold_lazily(node: ir.Node) -> None:
         node.graph.remove(node, safe=True)
     elif is_op(node, "Transpose") and dtype in FLOAT_TYPES:
         axes = list(node.attributes.get_ints("perm") or reversed(range(len(tensor.shape))))
-        shape = ir.Shape([tensor.shape[axis] for axis in axes])
+        shape = ir.Shape([tensor.shape.numpy()[axis] for axis in axes])
         _install(
             output, ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().transpose(axes).copy()), dtype, shape)
         )
@@ -66,7 +68,7 @@ def _fold_lazily(node: ir.Node) -> None:
             with np.errstate(over="ignore"):
                 return ir.Tensor(tensor.numpy().astype(dtype.numpy()))
 
-        _install(output, ir.LazyTensor(cast, dtype, ir.Shape(tensor.shape)))
+        _install(output, ir.LazyTensor(cast, dtype, ir.Shape(tensor.shape.numpy())))
 
 
 def _next_group(graph: ir.Graph) -> list[ir.Node]:

@@ -23,7 +23,7 @@ def restore_opset_10_resize(model: ir.Model) -> None:
     """After conversion from opset 10 or earlier, where corners were not shifted by half a pixel."""
     for node in model.graph.all_nodes():
         if is_op(node, "Resize"):
-            scales = node.inputs[2] and node.inputs[2].const_value
+            scales = None if node.inputs[2] is None else node.inputs[2].const_value
             shrinks = scales is not None and scales.numpy().min() < 1
             _set(node, "asymmetric", "ceil" if shrinks else "floor")
 

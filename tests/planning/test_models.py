@@ -1,0 +1,274 @@
+"""Models as people have them, each through a whole job."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import helper
+
+from calibrant_workers.graph import files
+from calibrant_workers.graph.rewrites import opset
+from calibrant_workers.quantization.placement import place
+from tests.support.graphs import interface, normalized, op_types
+from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db
+from tests.support.pipeline import calibrate, read_ranges, refusal, run_job, write_shards
+
+X = normal(8, 16, 8, 8)
+W = normal(16, 16, 3, 3, seed=1, scale=0.1)
+BUILD = {"targets": ["rtx3080"]}
+
+
+def assert_close(folder, model, **feeds):
+    for name in ("model.int8.onnx", "model.int8-fp16.onnx"):
+        for expected, actual in zip(
+            run_model(model, **feeds), run_model(folder / name, **feeds), strict=True
+        ):
+            assert sqnr_db(expected, actual) > 28
+
+
+def test_names_with_colons_and_spaces_round_trip(tmp_path):
+    names = {"x": "input:0", "c1": "onnx::Conv_1", "r1": "a b", "y": "out/é:0"}
+    model = conv_model()
+    for node in model.graph.node:
+        node.input[:], node.output[:] = (
+            [names.get(n, n) for n in side] for side in (node.input, node.output)
+        )
+    model.graph.input[0].name, model.graph.output[0].name = names["x"], names["y"]
+    manifest, folder = calibrate(tmp_path, model, {"input:0": X}, exports=["trt-cache"], **BUILD)
+    again, second = run_job(tmp_path, model=model, calib=folder / "calibration.cache")
+
+    assert set(read_ranges(folder)) == set(names.values())
+    assert again.provenance["calibration_cache"]["matched"] == 4
+    assert read_ranges(second)["a b"]["amax"] == pytest.approx(read_ranges(folder)["a b"]["amax"])
+    assert manifest.state == again.state == "succeeded"
+
+
+def test_external_weights_stay_external_in_a_model_too_large_for_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SINGLE_FILE_BYTES", 1000)
+    path = tmp_path / "net.onnx"
+    onnx.save(conv_model(opset=11), path, save_as_external_data=True, all_tensors_to_one_file=False)
+    manifest, folder = calibrate(tmp_path, path, {"x": X}, **BUILD)
+    later, _ = run_job(tmp_path, model=f"job://{manifest.job}", targets=["t4"])
+
+    assert manifest.state == later.state == "succeeded"
+    assert {"model.int8.onnx.data", "model.int8-fp16.onnx.data"} <= {file.path for file in manifest.files}
+    assert len(manifest.provenance["model"]["external_data"]) == 2
+    assert_close(folder, conv_model(), x=X)
+
+
+def test_a_missing_side_file_is_named_and_may_be_given_elsewhere(tmp_path):
+    path = tmp_path / "net.onnx"
+    onnx.save(conv_model(), path, save_as_external_data=True, location="w.bin")
+    moved = (tmp_path / "w.bin").rename(tmp_path / "elsewhere")
+    error = refusal(tmp_path, model=path, precision="fp32")
+    assert (error.code, '"w.bin"' in error.message) == ("missing_weights", True)
+    assert (
+        run_job(tmp_path, model=path, precision="fp32", model_files={"w.bin": moved})[0].state == "succeeded"
+    )
+
+
+@pytest.mark.parametrize("version", [11, 17])
+def test_branches_keep_the_outer_tensors_and_weights_that_they_capture(tmp_path, version):
+    model = parse_model(
+        """g (float[N,16,8,8] x, bool flag) => (float[N,16,8,8] y) {
+            c = Conv<pads=[1,1,1,1]>(x, w)
+            r = Relu(c)
+            y = If(flag) <
+                then_branch = yes () => (float[N,16,8,8] a) { [inner] a = Conv<pads=[1,1,1,1]>(r, w) },
+                else_branch = no () => (float[N,16,8,8] b) { t = Transpose<perm=[1,0,2,3]>(v)
+                    [other] b = Conv<pads=[1,1,1,1]>(c, t) }
+            >
+        }""",
+        version,
+        w=W,
+        v=W * 2,
+    )
+    manifest, folder = calibrate(tmp_path, model, {"x": X, "flag": True}, {"x": X, "flag": False}, **BUILD)
+
+    assert (manifest.state, manifest.quality.quantized_layers) == ("succeeded", 1)
+    assert set(place(ir.from_proto(normalized(model))).float_layers) == {"inner", "other"}
+    for flag in (True, False):
+        assert_close(folder, model, x=X, flag=np.array(flag))
+
+
+def test_a_loop_survives(tmp_path):
+    model = parse_model(
+        """g (float[N,16] x) => (float[N,16] y) {
+            h = MatMul(x, w)
+            y = Loop(n, "", h) <body = step (int64 i, bool go, float[N,16] s) => (bool on, float[N,16] t) {
+                on = Identity(go) m = MatMul(s, w) t = Add(m, h) }>
+        }""",
+        w=normal(16, 16, scale=0.1),
+        n=np.int64(3),
+    )
+    manifest, folder = calibrate(tmp_path, model, {"x": normal(8, 16)}, **BUILD)
+    assert manifest.state == "succeeded"
+    assert_close(folder, model, x=normal(8, 16))
+
+
+@pytest.mark.parametrize("version", [9, 11])
+def test_an_old_model_that_lists_its_weights_as_inputs_is_converted_and_compared(tmp_path, version):
+    model = conv_model(opset=version)
+    model.ir_version = 3
+    model.graph.input.extend(
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in model.graph.initializer
+    )
+    manifest, folder = calibrate(tmp_path, model, {"x": X}, **BUILD)
+    result = onnx.load(folder / "model.int8.onnx")
+
+    onnx.checker.check_model(result, full_check=True)
+    assert list(interface(result)) == ["x", "y"]
+    assert (manifest.state, manifest.quality.quantized_layers) == ("succeeded", 2)
+    assert manifest.provenance["conversion"] == {"sqnr_db": 200, "on": "data"}
+
+
+def test_a_conversion_that_changes_results_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(opset, "restore_opset_10_resize", lambda model: None)
+    model = parse_model(
+        'g (float[N,2,4,4] x) => (float[N,2,2,2] y) { y = Resize<mode="nearest">(x, s) }',
+        10,
+        s=np.float32([1, 1, 0.6, 0.6]),
+    )
+    error = refusal(tmp_path, model=model, precision="fp32")
+    assert (error.code, 'output "y" is only' in error.message) == ("opset_conversion", True)
+
+
+LAYERS = {
+    "1-D": ([16, 9], "y = Conv(x, w)", (16, 16, 3)),
+    "3-D": ([16, 3, 3, 3], "y = Conv(x, w)", (16, 16, 2, 2, 2)),
+    "grouped": ([32, 4, 4], "y = Conv<group=2>(x, w)", (32, 16, 3, 3)),
+    "transposed": ([16, 4, 4], "y = ConvTranspose<strides=[2,2]>(x, w)", (16, 32, 2, 2)),
+    "Gemm": ([32], "y = Gemm<transB=1, alpha=0.5, beta=2.0>(x, w, b)", (16, 32)),
+    "Gemm, transposed input": ([32], "t = Transpose(x) y = Gemm<transA=1>(t, w)", (32, 16)),
+}
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_each_kind_of_layer_with_its_weight_in_a_constant_node(tmp_path, kind):
+    sample, body, shape = LAYERS[kind]
+    axes = ",".join(map(str, sample))
+    model = parse_model(
+        f"g (float[N,{axes}] x) => (float[N{',?' * len(sample)}] y) {{ {body} }}", b=normal(16)
+    )
+    weight = onnx.numpy_helper.from_array(normal(*shape, seed=1))
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["w"], value=weight))
+    manifest, folder = calibrate(tmp_path, model, {"x": normal(8, *sample)}, **BUILD)
+
+    assert (manifest.state, manifest.quality.quantized_layers) == ("succeeded", 1)
+    assert_close(folder, model, x=normal(8, *sample))
+
+
+def test_a_half_precision_model_with_a_scalar_a_shape_input_and_two_outputs(tmp_path):
+    model = parse_model(
+        """g (float16[N,16,8,8] x, float16 gain, int64[2] shape) => (float16[N,16,6,6] y, float16[?,?] z) {
+            m = Mul(x, gain) y = Conv(m, w) z = Reshape(y, shape)
+        }""",
+        w=np.float16(W),
+    )
+    shards = [{"x": X[:count], "gain": 0.5, "shape": [count, 576]} for count in (2, 8)]
+    manifest, _ = calibrate(tmp_path, model, *shards, **BUILD)
+
+    assert (manifest.state, list(manifest.quality.outputs)) == ("succeeded", ["y", "z"])
+    assert manifest.engines[0].details["profiles"][0]["shape"] == {
+        "min": [2, 576],
+        "opt": [8, 576],
+        "max": [8, 576],
+    }
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "g = Greater(c, big) n = NonZero(g) i = Transpose(n) e = GatherND(c, i) z = Relu(e)",
+        """b = Reshape(c, boxes) m = ReduceMax<axes=[2]>(b) s = Transpose<perm=[0,2,1]>(m)
+        n = NonMaxSuppression(b, s, most, half, big) f = Cast<to=1>(n) e = Reshape(f, flat) z = Relu(e)""",
+    ],
+    ids=["NonZero", "NMS"],
+)
+def test_selecting_nothing_adds_nothing(tmp_path, selection):
+    model = parse_model(
+        f"g (float[N,16,8,8] x) => (float[N,16,6,6] y, float[K] z) {{"
+        f"c = Conv(x, w) y = Relu(c) {selection} }}",
+        w=W,
+        big=np.float32(1000),
+        half=np.float32(0.5),
+        **{"boxes": [0, -1, 4], "most": [5], "flat": [-1]},
+    )
+    manifest, folder = calibrate(tmp_path, model, {"x": X}, observe="all")
+    empty = read_ranges(folder)["e"]
+    assert (manifest.state, empty["count"], empty["amax"]) == ("succeeded", 0, None)
+
+
+def qdq_model(zero=0):
+    return parse_model(
+        """g (float[N,16,8,8] x) => (float[N,16,6,6] y) {
+            q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+            w = DequantizeLinear<axis=0>(wq, ws) b = DequantizeLinear(bq, s) y = Conv(d, w, b)
+        }""",
+        13,
+        s=np.float32(0.03),
+        z=np.int8(zero),
+        wq=np.int8(W * 200),
+        ws=np.full(16, 0.005, np.float32),
+        bq=np.arange(16, dtype=np.int32),
+    )
+
+
+@pytest.mark.parametrize("with_data", [False, True])
+def test_a_model_with_its_own_qdq_is_built_as_it_is(tmp_path, with_data):
+    data = write_shards(tmp_path / "calib", {"x": X}) if with_data else None
+    manifest, folder = run_job(tmp_path, model=qdq_model(), data=data, **BUILD)
+
+    assert (manifest.state, manifest.quality.measured) == ("succeeded", False)
+    assert op_types(onnx.load(folder / "model.int8.onnx")).count("QuantizeLinear") == 1
+    np.testing.assert_array_equal(run_model(folder / "model.int8.onnx", x=X), run_model(qdq_model(), x=X))
+
+
+def test_quantization_that_tensorrt_cannot_use_is_refused_by_node(tmp_path):
+    integer = parse_model(
+        """g (float[N,16,8,8] x) => (float[N,16,6,6] y) {
+            q = QuantizeLinear(x, s, z) c = QLinearConv(q, s, z, w, s, z, s, z) y = DequantizeLinear(c, s, z)
+        }""",
+        s=np.float32(0.1),
+        z=np.int8(0),
+        w=np.int8(W * 200),
+    )
+    assert refusal(tmp_path, model=integer).message.startswith('node "c_node" (QLinearConv): ')
+    assert refusal(tmp_path, model=qdq_model(zero=3)).message.startswith(
+        'node "q_node" (QuantizeLinear): TensorRT takes only a zero point of 0'
+    )
+
+
+def test_an_operator_that_tensorrt_lacks_fails_only_a_job_with_targets(tmp_path):
+    model = parse_model("g (float[N,4,4] x) => (float[N] y) { y = Det(x) }")
+    assert 'node "y_node" (Det)' in refusal(tmp_path, model=model, precision="fp32", **BUILD).message
+    manifest, _ = run_job(tmp_path, model=model, precision="fp32")
+    assert (manifest.state, [w.code for w in manifest.warnings][:1]) == ("succeeded", ["unsupported_model"])
+
+
+def test_a_plugins_node_passes_through_conversion_but_takes_no_data(tmp_path):
+    model = parse_model("g (float[N,4] x) => (float[N,4] y) { r = Relu(x) y = EfficientNMS_TRT(r) }", 17)
+    _, folder = run_job(tmp_path, model=model, precision="fp32")
+    assert op_types(onnx.load(folder / "model.fp32.onnx")) == ["Relu", "EfficientNMS_TRT"]
+    data = write_shards(tmp_path / "calib", {"x": normal(2, 4)})
+    assert (
+        'node "y_node" (EfficientNMS_TRT)'
+        in refusal(tmp_path, model=model, precision="fp32", data=data).message
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Add(x, i)", "bound to different types"),
+        ("y = Conv(x)", "(Conv) has 1 of its 2 inputs"),
+        ("y = MatMul(x, w)", "y_node"),
+        ("k = Constant<size=1>() y = Add(x, k)", "k_node"),
+    ],
+)
+def test_a_broken_model_gets_one_line(tmp_path, body, cause):
+    model = parse_model(f"g (float[N,4] x) => (float[N,4] y) {{ {body} }}", i=[1], w=normal(5, 4))
+    message = refusal(tmp_path, model=model, precision="fp32").message
+    assert cause in message
+    assert not any(noise in message for noise in ("\n", ".cc", "ONNXRuntimeError"))
