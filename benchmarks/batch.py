@@ -32,9 +32,11 @@ def time_batch(model, tensors, feeds, settings):
 
     def counted(wait):
         for _ in range(RUNS):
-            collector.launch(forward.inputs, histograms, finished)
+            launch = collector.start(forward.inputs, histograms, finished)
             if wait:
+                launch.result()
                 finished.synchronize()
+        launch.result()
         finished.synchronize()
 
     with collector.tally() as tally:

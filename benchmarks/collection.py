@@ -29,7 +29,7 @@ from calibrant_workers.inference.session import open_session
 from calibrant_workers.stages.state import JobState
 from tests.support.pipeline import InProcessJob
 
-GPU_BATCH = 32
+GPU_BATCHES = (32, 64)
 
 
 class OneWorker(InProcessJob):
@@ -84,15 +84,18 @@ def cpu_floors(model, shards, settings):
         session.run(None, shards[0])
     return {
         "Forward, a shard at a time": lambda: [shared.run(None, feeds) for feeds in shards],
-        "Forward, a batch of 4 on each thread": lambda: side_by_side(timing.batches_of(shards, 4)),
+        "Forward, a batch of 2 on each thread": lambda: side_by_side(timing.batches_of(shards, 2)),
     }
 
 
 def gpu_floors(model, shards, settings, samples):
-    batch = {name: np.concatenate([shard[name] for shard in shards])[:GPU_BATCH] for name in shards[0]}
-    forward = DeviceForward(model, batch, settings)
-    forward.run(3)
-    return {f"Forward, batches of {GPU_BATCH}": lambda: forward.run(samples // GPU_BATCH)}
+    def floor(size):
+        batch = {name: np.concatenate([shard[name] for shard in shards])[:size] for name in shards[0]}
+        forward = DeviceForward(model, batch, settings)
+        forward.run(3)
+        return lambda: forward.run(samples // size)
+
+    return {f"Forward, batches of {size}": floor(size) for size in GPU_BATCHES}
 
 
 def time_peers(python, model, data, tensors, scratch):

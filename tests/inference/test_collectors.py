@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,6 +13,7 @@ import onnx
 import pytest
 
 from calibrant.settings import Settings
+from calibrant_workers.inference import cpu_collector
 from calibrant_workers.inference.collector import ModelFailedError
 from calibrant_workers.inference.providers import open_collector
 from calibrant_workers.inference.session import open_session
@@ -89,6 +92,23 @@ def test_threads_that_share_a_collector_do_not_mix_their_counts(settings):
 
     with collector_of(model, ["n", "y"], settings) as collector, ThreadPoolExecutor(4) as pool:
         assert all(pool.map(count, range(12)))
+
+
+def test_batches_that_do_not_fit_in_memory_together_run_in_turn(monkeypatch):
+    running, most = set(), []
+
+    def count_slowly(values):
+        running.add(threading.get_ident())
+        time.sleep(0.005)
+        most.append(len(running))
+        running.discard(threading.get_ident())
+        return TensorStats.of(values)
+
+    settings = Settings(device="cpu", threads=6, child_memory_limit=4 * 2 * 4000)  # Room for two batches.
+    with collector_of(passing_through(), ["y"], settings) as collector:
+        monkeypatch.setattr(cpu_collector, "count_values", count_slowly)
+        assert collect(collector, *[{"x": normal(1000)}] * 20)["y"].count == 20_000
+    assert max(most) <= 2
 
 
 def test_inner_tensors_are_counted_as_a_session_returns_them(settings, tmp_path):

@@ -54,7 +54,7 @@ def judge(results: list[ShardResult], spec: DataOptions, subject: str) -> Verdic
     if all(result.summary.all_zero for result in kept):
         raise CalibrantError(
             "all_zero_data",
-            f"every input is all zero in every sample of the {subject}; give samples like those the model will see",
+            f"every input is all zero in every sample of the {subject}; give real samples",
         )
     kept.sort(key=lambda result: result.summary.digest)
     return Verdict(kept, exclusions, _exclusion_warnings(exclusions) + _doubts(kept))
@@ -75,7 +75,7 @@ def _outliers(results: list[ShardResult]) -> dict[str, str]:
     usable = [result for result in results if result.summary.samples]
     if len(usable) < _LEAST_SHARDS_TO_COMPARE:
         return {}
-    found = {}
+    found: dict[str, str] = {}
     for name in sorted({name for result in usable for name in result.summary.peaks}):
         # An input that is all zero, such as an empty state, says nothing of the scale of the others.
         peaks = {result.source.uri: peak for result in usable if (peak := result.summary.peaks.get(name))}

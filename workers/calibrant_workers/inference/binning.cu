@@ -57,22 +57,25 @@ struct Counter {
         atomicAdd((unsigned int*)((char*)shared.counts + (offset + (int)(bits >> 15) * 4 - BIAS)), 1u);
     }
 
-    // One lane at a time, so that no lane ever waits for another of its own warp.
+    // Negative rows are shuffled, or each would share a memory bank with the positive row of its exponent.
+    __device__ int* entry_of(unsigned int row) const { return &shared.offset[row ^ (row >> 4 & 16)]; }
+
+    __device__ int offset_of(unsigned int row) const { return *(volatile int*)entry_of(row); }
+
+    // One lane at a time, since a warp whose lanes wait for each other stays split, and six times slower.
     __device__ int claim_rows(unsigned int row, int offset) {
         while (unsigned int waiting = __ballot_sync(ALL_LANES, offset == UNSEEN || offset == PENDING)) {
             if (threadIdx.x % 32 == __ffs(waiting) - 1 &&
-                atomicCAS(&shared.offset[row], UNSEEN, PENDING) == UNSEEN) {
+                atomicCAS(entry_of(row), UNSEEN, PENDING) == UNSEEN) {
                 int place = atomicAdd(&shared.rows_used, 1);
                 if (place < SHARED_ROWS) shared.row_in[place] = row;
-                atomicExch(&shared.offset[row], place < SHARED_ROWS ? BIAS + (place - (int)row) * ROW * 4 : NO_ROOM);
+                atomicExch(entry_of(row), place < SHARED_ROWS ? BIAS + (place - (int)row) * ROW * 4 : NO_ROOM);
             }
             __syncwarp();
             offset = offset_of(row);
         }
         return offset;
     }
-
-    __device__ int offset_of(unsigned int row) const { return ((volatile int*)shared.offset)[row]; }
 
     __device__ void add_carefully(unsigned int bits, int offset, bool present) {
         offset = claim_rows(bits >> 23, offset);

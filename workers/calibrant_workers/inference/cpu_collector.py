@@ -4,6 +4,7 @@ Each batch runs on one thread, and the threads take different batches. Splitting
 the order of its sums, and so its last bits, with the number of threads.
 """
 
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,19 +18,24 @@ from numpy.typing import NDArray
 from calibrant.settings import Settings
 from calibrant_workers.inference.collector import Feeds, explain_failure
 from calibrant_workers.inference.cpu_binning import count_values
-from calibrant_workers.inference.device import thread_count
+from calibrant_workers.inference.device import memory_limit, thread_count
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 from calibrant_workers.stats.merging import RunningSum
+
+_MOST_LANES = 16
+_MEMORY_SHARE = 1 / 4  # For the observed tensors of all running batches together.
 
 
 class CpuCollector:
     def __init__(self, model: Path | bytes, tensors: list[str], settings: Settings) -> None:
         self.tensors = tensors
-        self.lanes = thread_count(settings)
-        self._pool = ThreadPoolExecutor(self.lanes, thread_name_prefix="batch")
+        self._threads = thread_count(settings)
+        self.lanes = min(self._threads + 1, _MOST_LANES)  # One more, to fetch while the others compute.
+        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="batch")
         self._pool.submit(count_values, np.zeros(1, np.float32))  # Numba loads while the session does.
         self._session = open_session(model, settings, threads=1, expose=tensors)
+        self._room = _Room(memory_limit(settings) * _MEMORY_SHARE)
         self._tallies: set[_CpuTally] = set()
 
     @contextmanager
@@ -48,17 +54,46 @@ class CpuCollector:
     @property
     def batches_ahead(self) -> int:
         """One tally alone has to feed every thread; many share them."""
-        return self.lanes // len(self._tallies) + 1
+        return self._threads // len(self._tallies) + 2
 
     def start(self, feeds: Feeds) -> Future[Statistics]:
         return self._pool.submit(self._measure, feeds)
 
     def _measure(self, feeds: Feeds) -> Statistics:
-        try:
-            outputs = self._session.run(self.tensors, feeds)
-        except Exception as error:
-            raise explain_failure(error) from error
-        return {name: count_values(values) for name, values in zip(self.tensors, outputs, strict=True)}
+        with self._room:
+            try:
+                outputs = self._session.run(self.tensors, feeds)
+            except Exception as error:
+                raise explain_failure(error) from error
+            self._room.note(sum(values.nbytes for values in outputs))
+            return {name: count_values(outputs.pop(0)) for name in self.tensors}
+
+
+class _Room:
+    """Lets in as many batches at once as fit in a number of bytes, going by the largest so far."""
+
+    def __init__(self, size: float) -> None:
+        self._size = size
+        self._largest = 0
+        self._inside = 0
+        self._changed = threading.Condition()
+
+    def note(self, batch_bytes: int) -> None:
+        with self._changed:
+            self._largest = max(self._largest, batch_bytes, 1)
+            self._changed.notify_all()
+
+    def __enter__(self) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: not self._inside or 0 < self._largest * (self._inside + 1) <= self._size
+            )
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._inside -= 1
+            self._changed.notify()
 
 
 class _CpuTally:

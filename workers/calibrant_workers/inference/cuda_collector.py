@@ -1,13 +1,13 @@
 """Collection on a GPU. Activations never leave the device.
 
-ONNX Runtime and the binning kernel share one stream, and the host never waits for either between batches.
+ONNX Runtime and the binning kernel share one stream, which one thread fills without waiting between batches.
 Each lane reads its shard into pinned memory and uploads on a stream of its own while other batches compute.
 """
 
 import math
-import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -32,7 +32,7 @@ from calibrant_workers.inference.device import thread_count
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.stats.histogram import Statistics
 
-_MOST_LANES = 8
+_MOST_LANES = 12
 _HISTOGRAM_SHARE = 1 / 16  # Of the device's memory, for all lanes together.
 _WIDTHS = {"tensor(float)": 4, "tensor(float16)": 2, "tensor(double)": 8}
 _NON_BLOCKING = 1
@@ -71,7 +71,8 @@ class CudaCollector:
         self._widths = [_WIDTHS[types[name]] for name in tensors]
         self._run_options = onnxruntime.RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self._launching = threading.Lock()
+        self._launcher = ThreadPoolExecutor(1, thread_name_prefix="launch")
+        # Tallies are kept until `close`: pycuda's objects can be destroyed only while the context is current.
         self._idle: deque[_CudaTally] = deque()
 
     @contextmanager
@@ -87,20 +88,22 @@ class CudaCollector:
                 tally.discard()
                 raise
             finally:
-                self._idle.append(
-                    tally
-                )  # pycuda's objects can only be destroyed while the context is current.
+                self._idle.append(tally)
 
     def close(self) -> None:
+        self._launcher.shutdown()
         with primary_context():
             while self._idle:
                 self._idle.pop().free()
             self.host_memory.stop_holding()
             del self._session, self._stream, self.kernels
 
-    def launch(self, inputs: Uploaded, histograms: DeviceHistograms, finished: Any) -> None:
-        """Queue a forward pass and the counting of its tensors, then the event `finished`."""
-        with self._launching:
+    def start(self, inputs: Uploaded, histograms: DeviceHistograms, finished: Any) -> Future[None]:
+        """Have a forward pass and its counting queued on the GPU, and after them the event `finished`."""
+        return self._launcher.submit(self._launch, inputs, histograms, finished)
+
+    def _launch(self, inputs: Uploaded, histograms: DeviceHistograms, finished: Any) -> None:
+        with primary_context():
             binding = self._session.io_binding()
             try:
                 for name, (dtype, shape, address) in inputs.items():
@@ -109,24 +112,31 @@ class CudaCollector:
                     binding.bind_output(name, "cuda")
                 self._session.run_with_iobinding(binding, self._run_options)
             except Exception as error:
-                raise explain_failure(error) from error
-            outputs = zip(binding.get_outputs(), self._widths, strict=True)
-            found = [
-                DeviceTensor(index, output.data_ptr(), math.prod(output.shape()), width)
-                for index, (output, width) in enumerate(outputs)
-            ]
-            histograms.add(found, self._stream)
+                del binding  # The traceback would keep its device memory.
+                raise explain_failure(error) from None
+            # The outputs go back to ONNX Runtime with the binding. What reuses them is queued behind this.
+            histograms.add(self._locate(binding.get_outputs()), self._stream)
             finished.record(self._stream)
-            # The outputs go back to ONNX Runtime now. What reuses them is queued behind the counting.
-            del outputs, binding
+
+    def _locate(self, outputs: list[Any]) -> list[DeviceTensor]:
+        return [
+            DeviceTensor(index, output.data_ptr(), math.prod(output.shape()), width)
+            for index, (output, width) in enumerate(zip(outputs, self._widths, strict=True))
+        ]
 
 
 class _InputSlot:
-    """Device memory for one batch's inputs, and the event after which it may be overwritten."""
+    """Device memory for one batch's inputs, which may be overwritten once that batch has finished."""
 
     def __init__(self) -> None:
         self.buffers: dict[str, DeviceBuffer] = defaultdict(DeviceBuffer)
+        self.launch: Future[None] | None = None
         self.finished = cuda.Event(cuda.event_flags.DISABLE_TIMING | cuda.event_flags.BLOCKING_SYNC)
+
+    def wait(self) -> None:
+        if self.launch:
+            self.launch.result()
+            self.finished.synchronize()
 
 
 class _CudaTally:
@@ -145,7 +155,7 @@ class _CudaTally:
     def add(self, feeds: Feeds) -> None:
         self._slots.rotate()
         slot = self._slots[0]
-        slot.finished.synchronize()
+        slot.wait()
         inputs: Uploaded = {}
         for name, array in feeds.items():
             address = slot.buffers[name].reserve(array.nbytes)
@@ -153,17 +163,20 @@ class _CudaTally:
                 cuda.memcpy_htod_async(address, np.ascontiguousarray(array), self._stream)
             inputs[name] = (array.dtype.type, array.shape, address)
         self._stream.synchronize()
-        self._collector.launch(inputs, self._histograms, slot.finished)
+        slot.launch = self._collector.start(inputs, self._histograms, slot.finished)
 
     def take(self) -> Statistics:
-        self._slots[0].finished.synchronize()
+        for slot in self._slots:
+            slot.wait()
         return dict(zip(self._collector.tensors, self._histograms.take(self._stream), strict=True))
 
     def discard(self) -> None:
-        """Forget the counts, and give back the memory of the inputs."""
+        """Forget the counts and any failure, and give back the memory of the inputs."""
+        wait([slot.launch for slot in self._slots if slot.launch])
         cuda.Context.synchronize()
         self._histograms.clear()
         for slot in self._slots:
+            slot.launch = None
             for buffer in slot.buffers.values():
                 buffer.free()
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -53,6 +54,14 @@ def cuda_obstacle() -> str | None:
 
 def thread_count(settings: Settings) -> int:
     return settings.threads or _usable_cores()
+
+
+def memory_limit(settings: Settings) -> int:
+    """Return the bytes of host memory that this process may use."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), settings.child_memory_limit]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit)
 
 
 @cache

@@ -5,8 +5,8 @@ from importlib.resources import files
 
 from calibrant_workers.inference.nvrtc import compile_cubin
 
-THREADS = 512
-BLOCKS_PER_SM = 2
+THREADS = 1024
+BLOCKS_PER_SM = 1
 LOADS = 4  # Of 16 bytes each, in flight for each thread.
 TILE_BYTES = 16 * LOADS * THREADS
 MAX_SEGMENTS = 160  # They are passed as the kernel's arguments, which have 4 KiB in all.

@@ -14,6 +14,8 @@ from calibrant_workers.inference.collector import Collector
 from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device
 from calibrant_workers.inference.session import CUDA_OPTIONS
 
+_LARGE_GPU_BYTES = 30 * 2**30
+
 _warm: dict[tuple[Any, ...], Collector] = {}
 
 
@@ -47,13 +49,18 @@ def release_collector() -> None:
 
 
 def describe_provider(settings: Settings) -> dict[str, Any]:
-    """Return everything beside the model and the data that can change an activation's last bits."""
+    """Return everything beside the model and the data that can change an activation's last bits.
+
+    `batch_scale` is how many times the shard reader's default batch the device is given.
+    """
     if choose_device(settings) == "cpu":
-        provider = {"provider": "CPUExecutionProvider", "device": _processor()}
+        provider = {"provider": "CPUExecutionProvider", "device": _processor(), "batch_scale": 1}
     else:
         import pycuda.driver as cuda
 
-        provider = {"provider": CUDA_PROVIDER, "device": cuda.Device(0).name(), **CUDA_OPTIONS}
+        gpu = cuda.Device(0)
+        scale = 32 if gpu.total_memory() > _LARGE_GPU_BYTES else 16
+        provider = {"provider": CUDA_PROVIDER, "device": gpu.name(), "batch_scale": scale, **CUDA_OPTIONS}
     return provider | {"onnxruntime": onnxruntime.__version__}
 
 

@@ -33,6 +33,7 @@ def open_session(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.use_deterministic_compute = True
+    options.enable_mem_pattern = False  # It takes a second block of memory beside the first run's.
     options.intra_op_num_threads = threads or thread_count(settings)
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -13,7 +13,7 @@ from calibrant_workers.collection.grouping import group_shards
 from calibrant_workers.collection.measuring import ShardMeter
 from calibrant_workers.collection.reuse import ShardRecords
 from calibrant_workers.collection.summary import ShardResult, ShardSummary
-from calibrant_workers.inference.device import choose_device, thread_count
+from calibrant_workers.inference.device import thread_count
 from calibrant_workers.inference.providers import describe_provider, warm_collector
 from calibrant_workers.shards.reader import Batch, ShardReader, UnreadableShard
 from calibrant_workers.stages.calibration import CollectedGroup, CollectRequest
@@ -24,7 +24,6 @@ from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.stats.merging import RunningSum
 from calibrant_workers.stats.record import dump_statistics
 
-_GPU_BATCH_SCALE = 8
 _STORE_LANES = 8
 
 
@@ -72,7 +71,7 @@ def run(task: Task) -> Outcome:
     group = _Group(task, request, shards)
     group.for_each(group.reuse, shards, _STORE_LANES)
     if missing := [source for source in shards if source.uri not in group.results]:
-        meter, lanes = _open_meter(task, request)
+        meter, lanes = _open_meter(task, request, group.provider["batch_scale"])
         group.for_each(lambda source: group.measure(source, meter), missing, lanes)
     collected = CollectedGroup(
         results=[group.results[source.uri] for source in shards],
@@ -82,10 +81,9 @@ def run(task: Task) -> Outcome:
     return Outcome(value=task.save("group.json", collected).model_dump())
 
 
-def _open_meter(task: Task, request: CollectRequest) -> tuple[ShardMeter, int]:
+def _open_meter(task: Task, request: CollectRequest, batch_scale: int) -> tuple[ShardMeter, int]:
     """Return it with the number of shards to read at once."""
-    scale = _GPU_BATCH_SCALE if choose_device(task.settings) == "cuda" else 1
-    reader = ShardReader(request.inputs, task.spec, batch_scale=scale)
+    reader = ShardReader(request.inputs, task.spec, batch_scale=batch_scale)
     if not request.tensors:
         return ShardMeter(reader, None), min(thread_count(task.settings), _STORE_LANES)
     collector = warm_collector(task.fetch_model(request.model), request.tensors, task.settings)

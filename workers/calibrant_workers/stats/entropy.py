@@ -30,7 +30,9 @@ def _linear_histogram(values: Magnitudes) -> Floats:
     totals = values.counts.cumsum()
     corners = np.column_stack(_extents(values)).ravel()
     heights = np.column_stack([totals - values.counts, totals]).ravel()
-    below = np.minimum(np.interp(edges, corners, heights).round(), totals[-1] - 1)  # The peak is in the last.
+    below: Floats = np.minimum(
+        np.interp(edges, corners, heights).round(), totals[-1] - 1
+    )  # The peak is in the last.
     below[0], below[-1] = 0, totals[-1]
     return np.diff(below)
 

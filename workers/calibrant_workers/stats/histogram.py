@@ -1,5 +1,6 @@
 """The statistics of one tensor: integer counts in fixed bins, with the exact finite minimum and maximum."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from calibrant_workers.stats import masks
 from calibrant_workers.stats.bins import (
+    BIN_COUNT,
     NAN_BIN,
     NEGATIVE,
     NEGINF_BIN,
@@ -19,6 +21,8 @@ from calibrant_workers.stats.bins import (
     bin_of,
     magnitude_edges,
 )
+
+_NON_FINITE_SPANS = ((POSINF_BIN, NEGATIVE), (NEGINF_BIN, BIN_COUNT))
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,9 @@ class TensorStats:
     @classmethod
     def from_bins(cls, bins: Bins, counts: Counts, low: float, high: float) -> Self:
         """Take ascending bins, the non-finite ones among them, and the finite extremes if there are any."""
-        special = (bins & POSINF_BIN) == POSINF_BIN
         found: dict[int, int] = {}
-        if special.any():
+        if any(bisect_left(bins, first) != bisect_left(bins, end) for first, end in _NON_FINITE_SPANS):
+            special = (bins & POSINF_BIN) == POSINF_BIN
             found = dict(zip(bins[special].tolist(), counts[special].tolist(), strict=True))
             bins, counts = bins[~special], counts[~special]
         # Adding 0.0 turns -0.0 into 0.0; they compare equal, so which came first would otherwise show.

@@ -5,22 +5,24 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from calibrant_workers.stats.bins import BIN_COUNT
+from calibrant_workers.stats.bins import BIN_COUNT, Counts
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 
 _PARTS_HELD = 8
 
 
 def merge_tensor(parts: Sequence[TensorStats]) -> TensorStats:
-    if len(parts) == 1:
-        return parts[0]
-    dense = np.zeros(BIN_COUNT, np.int64)
-    for part in parts:
-        np.add.at(dense, part.bins, part.counts)
+    return parts[0] if len(parts) == 1 else _merge_through(np.zeros(BIN_COUNT, np.int64), parts)
+
+
+def _merge_through(dense: Counts, parts: Sequence[TensorStats]) -> TensorStats:
+    """`dense` is zero before and after."""
+    np.add.at(dense, np.concatenate([p.bins for p in parts]), np.concatenate([p.counts for p in parts]))
     bins = np.flatnonzero(dense != 0)
+    counts, dense[bins] = dense[bins], 0
     return TensorStats(
         bins=bins.astype(np.int32),
-        counts=dense[bins],
+        counts=counts,
         min=min((part.min for part in parts if part.min is not None), default=None),
         max=max((part.max for part in parts if part.max is not None), default=None),
         nan=sum(part.nan for part in parts),
@@ -58,4 +60,7 @@ def merge_statistics(parts: Iterable[Statistics]) -> Statistics:
 def _sum_of(parts: list[Statistics]) -> Statistics:
     if any(part.keys() != parts[0].keys() for part in parts):
         raise ValueError("statistics of different tensors cannot be merged")
-    return {name: merge_tensor([part[name] for part in parts]) for name in parts[0]}
+    if len(parts) == 1:
+        return parts[0]
+    dense = np.zeros(BIN_COUNT, np.int64)
+    return {name: _merge_through(dense, [part[name] for part in parts]) for name in parts[0]}

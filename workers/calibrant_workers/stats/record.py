@@ -78,7 +78,7 @@ def _unpack(content: bytes) -> bytes:
         )
     try:
         return zlib_ng.decompress(content[start:])
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc]  # Its stub does not call it an exception.
         raise CalibrantError("corrupt_object", f"a statistics record is damaged ({error})") from error
 
 
