@@ -146,6 +146,27 @@ def test_the_check_catches_wrong_calls(worker, mistake):
         mistake(trt, trt.Builder(trt.ILogger()))
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_manuals_example_loads_an_engine(tmp_path, monkeypatch, worker, version):
+    worker(version)
+    graph = """
+        g (int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T] logits) {
+            masked = Mul(input_ids, attention_mask)
+            logits = Cast<to=1>(masked)
+        }"""
+    bounds = {"min": [1, 1], "opt": [1, 8], "max": [1, 8]}
+    options = {"precision": "fp32", "runtime": "tensorrt", "profiles": [{"input_ids": bounds}]}
+    _, out = run_job(tmp_path, model=parse_model(graph), targets=["t4"], **options)
+    (out / "engines/sm75/model.plan").rename(tmp_path / "sst2.plan")
+
+    page = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text()
+    example = page.partition("## Load")[2].partition("```python")[2].partition("```")[0]
+    monkeypatch.setitem(sys.modules, "pycuda.autoprimaryctx", SimpleNamespace())
+    monkeypatch.chdir(tmp_path)
+    exec(example, variables := {})
+    assert variables["logits"].tolist() == [[101, 2307, 102]]
+
+
 def test_an_engine_is_run_and_gated_on_every_profile(tmp_path, worker, job):
     trt = worker()
     manifest, out = run_job(

@@ -112,3 +112,18 @@ def test_builder_options(tmp_path, builder, problem):
     manifest, _ = run_job(tmp_path, model=conv_model(), precision="fp16", targets=["a10"], builder=builder)
     assert manifest.state == ("failed" if problem else "succeeded")
     assert not problem or problem in manifest.error.message
+
+
+def test_an_input_that_is_also_an_output_gets_its_profile(tmp_path):
+    model = parse_model("g (float[N,8] x) => (float[N,8] y, float[N,8] x) { y = Relu(x) }")
+    assert run_job(tmp_path, model=model, precision="fp16", targets=["a10"])[0].state == "succeeded"
+
+
+def test_a_precision_below_the_gate_does_not_hold_back_another(tmp_path, calibrated):
+    targets = ["a10", {"gpu": "a10", "precision": "fp16"}]
+    manifest, _ = run_job(tmp_path, targets=targets, quality={"min_sqnr_db": 55}, **calibrated)
+    assert manifest.state == "partial"
+    assert [(engine.precision, engine.path) for engine in manifest.engines] == [
+        ("int8", None),
+        ("fp16", "engines/sm86-fp16/model.plan"),
+    ]

@@ -137,5 +137,5 @@ def _fits(value, annotation):
     if kind.lower().startswith("capsule"):  # A bare pointer, which any of TensorRT's objects converts to.
         kind = "ILogger"
     if isinstance(value, Checked):
-        return value._kind == kind
+        return kind in (value._kind, f"I{value._kind}")
     return any(base.__name__ == kind for base in type(value).__mro__)

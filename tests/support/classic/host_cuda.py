@@ -1,4 +1,4 @@
-"""The part of `pycuda.driver` that the engine runner uses, on host memory, with every copy bounds-checked."""
+"""The part of `pycuda.driver` that we use, on host memory, with every copy bounds-checked."""
 
 import time
 from types import SimpleNamespace
@@ -38,7 +38,12 @@ class HostCuda:
         self.live[int(address)][: array.size] = array
 
     def memcpy_dtoh(self, array, address):
-        array[:] = self.live[int(address)][: array.size]
+        array.reshape(-1).view(np.uint8)[:] = self.live[int(address)][: array.nbytes]
+
+    def to_device(self, array):
+        allocation = self.mem_alloc(array.nbytes)
+        self.memcpy_htod(allocation, array.reshape(-1).view(np.uint8))
+        return allocation
 
 
 class _Allocation:

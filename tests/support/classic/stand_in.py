@@ -27,7 +27,7 @@ class IOutputAllocator:
 class TensorRT:
     """The module. A test reads `builds` and `runs`, and sets `distort` to make an engine go wrong."""
 
-    ILogger, IOutputAllocator = ILogger, IOutputAllocator
+    ILogger, Logger, IOutputAllocator = ILogger, ILogger, IOutputAllocator
     NetworkDefinitionCreationFlag = IntEnum("Flag", "EXPLICIT_BATCH STRONGLY_TYPED", start=0)
     ProfilingVerbosity = IntEnum("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", start=0)
     LayerInformationFormat = IntEnum("LayerInformationFormat", "ONELINE JSON", start=0)

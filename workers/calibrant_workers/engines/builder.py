@@ -12,7 +12,7 @@ from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import Profile
-from calibrant_workers.engines.library import Library
+from calibrant_workers.engines.library import Library, gist, name_in_model
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,14 @@ def build_engine(
 
 def _parse_error(library: Library, parser: Any) -> CalibrantError:
     faults = []
-    for index in range(min(parser.num_errors, 3)):
+    for index in range(parser.num_errors):
         fault = parser.get_error(index)
         node = f'node "{fault.node_name()}" ({fault.node_operator()}): ' if fault.node_name() else ""
         faults.append(node + fault.desc().strip())
-    if not faults:
-        return library.failure("build_failed", "cannot read the model")
-    return CalibrantError("build_failed", f"{library} cannot read the model: {'; '.join(faults)[:1500]}")
+    message = f"{library} cannot read the model: {gist(faults or library.errors) or 'it gave no reason'}"
+    if library.runtime == "tensorrt-rtx" and "plugin" in message.lower():
+        message += " TensorRT-RTX lacks some operators that classic TensorRT has; try runtime: tensorrt"
+    return CalibrantError("build_failed", message)
 
 
 def _apply_options(library: Library, config: Any, options: BuilderOptions) -> list[Problem]:
@@ -112,7 +113,7 @@ def _add_profile(library: Library, builder: Any, network: Any, config: Any, prof
         return
     bounds = builder.create_optimization_profile()
     for tensor in varying:
-        span = profile.get(tensor.name)
+        span = profile.get(name_in_model(tensor.name, profile))
         if span is None:
             what = "values, since shapes are computed from it" if tensor.is_shape_tensor else "shapes"
             raise CalibrantError(

@@ -2,8 +2,9 @@
 
 import ctypes
 import importlib
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +38,12 @@ class Library:
 
     def failure(self, code: str, what: str) -> CalibrantError:
         """Return an error that quotes TensorRT's own first complaints."""
-        complaints = "; ".join(list(dict.fromkeys(self.errors))[:2])[:1500]
+        complaints = gist(self.errors)
         return CalibrantError(code, f"{self} {what}: {complaints or 'it gave no reason'}")
 
     def load_plugins(self, names: Sequence[str], folder: Path | None) -> None:
         """Load NVIDIA's own plugins, and those of the operator's libraries that the job names."""
-        if self.runtime == "tensorrt":
-            self.trt.init_libnvinfer_plugins(self.logger, "")
+        self.trt.init_libnvinfer_plugins(self.logger, "")
         installed = {path.name: path.resolve() for path in folder.glob("*")} if folder else {}
         for name in names:
             if name not in installed:
@@ -75,6 +75,18 @@ class Library:
         if severity != "INFO":
             # If TensorRT aborts, only what reached the supervisor is left of the log.
             print(self.log[-1], file=sys.stderr, flush=True)
+
+
+def gist(messages: Iterable[str]) -> str:
+    """Join the first few, without the places in NVIDIA's source that they name. The log has them whole."""
+    lines = (re.sub(r" ?In \w+ at /\S+?:\d+", "", line) for text in messages for line in text.splitlines())
+    telling = [line.strip() for line in lines if line.strip()]
+    return "; ".join(list(dict.fromkeys(telling))[:2])[:1500]
+
+
+def name_in_model(name: str, names: Container[str]) -> str:
+    """The parser puts two underscores before the name of an input that is also an output."""
+    return name if name in names else name.removeprefix("__")
 
 
 def _import(runtime: Runtime) -> Any:

@@ -74,10 +74,10 @@ def advice(request: EngineRequest) -> list[Problem]:
         )
         warnings.append(Problem(code="v100_int8", message=message))
     if request.capability == 75 and request.runtime == "tensorrt-rtx":
-        unlisted = "INT8 on Turing (sm75), nor the T4" if request.precision == "int8" else "the T4"
+        unlisted = "INT8 on Turing (T4, RTX 20)" if request.precision == "int8" else "the T4"
         if request.precision == "int8" or "t4" in request.gpu.lower():
             message = (
-                f"NVIDIA does not list {unlisted} for TensorRT-RTX; the engine builds, "
+                f"NVIDIA does not list {unlisted} as supported by TensorRT-RTX; the engine builds, "
                 "but check it on that GPU or use runtime: tensorrt"
             )
             warnings.append(Problem(code="rtx_turing_unlisted", message=message))

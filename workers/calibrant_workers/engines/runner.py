@@ -17,7 +17,7 @@ from calibrant.errors import CalibrantError
 from calibrant.machine import Gpu
 from calibrant.targets import Runtime, version_numbers
 from calibrant_workers.engines.device_memory import DeviceMemory
-from calibrant_workers.engines.library import Library
+from calibrant_workers.engines.library import Library, name_in_model
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -92,7 +92,9 @@ class EngineRunner:
 
     def run(self, feeds: Arrays) -> dict[str, NDArray[Any]]:
         for name in self._inputs:
-            self._bind_input(name, np.asarray(feeds[name], self._dtypes[name], order="C"))
+            self._bind_input(
+                name, np.asarray(feeds[name_in_model(name, feeds)], self._dtypes[name], order="C")
+            )
         shapes = {name: self._bind_output(name) for name in self._outputs}
         self._launch()
         self._memory.synchronize()

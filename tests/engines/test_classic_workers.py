@@ -1,0 +1,61 @@
+"""Real worker processes on a pretended V100: a driver that only names the card, and the stand-in TensorRT."""
+
+import subprocess
+
+from calibrant.manifest import Manifest
+from tests.support.fleet import ROOT
+from tests.support.kubernetes import program
+from tests.support.servers import wait_for
+
+DRIVER = """
+    #include <string.h>
+    int cuInit(int flags) { return 0; }
+    int cuDeviceGet(int *device, int number) { *device = 0; return 0; }
+    int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Tesla V100-SXM2-16GB"); return 0; }
+    int cuDeviceGetAttribute(int *value, int which, int device) { *value = which == 75 ? 7 : 0; return 0; }
+    int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = (size_t)16 << 30; return 0; }
+    int cuDriverGetVersion(int *version) { *version = 12060; return 0; }
+"""
+SHIM = "import sys\nfrom tests.support.classic.{} as Thing\nsys.modules[__name__] = Thing({})\n"
+
+
+def v100_with(folder, version):
+    """Return the environment of such a machine."""
+    (folder / "pycuda").mkdir(parents=True)
+    (folder / "pycuda" / "__init__.py").touch()
+    (folder / "pycuda" / "driver.py").write_text(SHIM.format("host_cuda import HostCuda", ""))
+    (folder / "tensorrt.py").write_text(SHIM.format("stand_in import TensorRT", repr(version)))
+    compile_driver = [program("cc"), "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(compile_driver, input=DRIVER.encode(), check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{folder}:{ROOT}"}
+
+
+def test_a_v100_worker_with_tensorrt_10_5_does_not_start(fleet, tmp_path):
+    worker = fleet.start("worker", environment=v100_with(tmp_path / "v100", "10.5.0"), device="cpu")
+    assert worker.wait(60) == 1
+    assert "Tesla V100-SXM2-16GB: TensorRT 10.5.0 does not support the V100" in worker.log.read_text()
+    assert "Traceback" not in worker.log.read_text()
+
+
+def test_a_pinned_build_waits_for_its_worker_and_says_so(fleet, tmp_path):
+    real = {"stage_package": "calibrant_workers.stages", "device": "cpu", "lease_seconds": 15}
+    fleet.start_workers(**real)
+    targets = [{"gpu": "v100", "runtime": "tensorrt", "version": "10.4"}, "rtx3080"]
+    job = fleet.submit(fleet.upload_conv_job(tmp_path, shards=1, targets=targets))
+    wait_for(
+        lambda: "sm70 GPU (v100) and classic TensorRT 10.4" in str(fleet.ledger.get(job).waiting_for), 120
+    )
+
+    fleet.start_workers(
+        1, "--queues", "build.tensorrt.sm70", environment=v100_with(tmp_path / "v100", "10.4.0"), **real
+    )
+    assert fleet.wait(job).state == "succeeded"
+    engines = Manifest.model_validate_json(fleet.read(job, "manifest.json")).engines
+    assert [(engine.runtime, engine.executed) for engine in engines] == [
+        ("tensorrt", True),
+        ("tensorrt-rtx", False),
+    ]
+    assert engines[0].details["environment"]["gpu"]["name"] == "Tesla V100-SXM2-16GB"
+    assert [item.key for item in fleet.store.list("timing-caches/")] == [
+        "timing-caches/tesla-v100-sxm2-16gb/10.4.0-linux-x86_64"
+    ]
