@@ -1,6 +1,6 @@
-"""Export a detector, a speech encoder and a vision transformer, each with data to calibrate on.
+"""Export a detector, a speech encoder, a vision transformer and a text encoder over 2 GB, each with data.
 
-    python benchmarks/export_models.py OUT --pictures FOLDER_OR_ZIP [detr] [whisper] [vit]
+    python benchmarks/export_models.py OUT --pictures FOLDER_OR_ZIP [detr] [whisper] [vit] [xlmr]
 
 Writes OUT/NAME/model.onnx and .npz shards in OUT/NAME/calib and OUT/NAME/tune. Needs torch,
 transformers, timm, onnx, pillow and scipy, and espeak-ng to speak Python's own manual.
@@ -46,7 +46,7 @@ def write_workload(folder, model, name, samples, axes, outputs):
     torch.onnx.export(
         Outputs(model, outputs).eval(),
         (torch.from_numpy(samples[:2]),),
-        folder / "model.onnx",
+        str(folder / "model.onnx"),
         input_names=[name],
         output_names=outputs,
         dynamic_axes={name: axes} | {output: {0: "batch"} for output in outputs},
@@ -68,6 +68,11 @@ def read_pictures(source, mean, std):
     ]
     pixels = (np.stack(pictures) / 255 - mean) / std
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)
+
+
+def read_sentences():
+    prose = " ".join(" ".join(topics.values()).split())
+    return list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][A-Za-z, ]{80,300}\.", prose)))
 
 
 def speak(text, voice):
@@ -98,8 +103,7 @@ def vit(folder, pictures):
 def whisper(folder, pictures):
     name = "openai/whisper-tiny"
     model = transformers.WhisperModel.from_pretrained(name, attn_implementation="eager").encoder
-    prose = " ".join(" ".join(topics.values()).split())
-    sentences = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][A-Za-z, ]{80,300}\.", prose)))
+    sentences = read_sentences()
     voices = ["en-us", "en-gb", "en-us+f3", "en-gb+f2"]
     sounds = [speak(" ".join(sentences[3 * n : 3 * n + 1 + n % 3]), voices[n % 4]) for n in range(SAMPLES)]
     extract = transformers.WhisperFeatureExtractor.from_pretrained(name)
@@ -107,13 +111,22 @@ def whisper(folder, pictures):
     write_workload(folder, model, "input_features", samples, {0: "batch"}, ["last_hidden_state"])
 
 
+def xlmr(folder, pictures):
+    name = "FacebookAI/xlm-roberta-large"
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", add_pooling_layer=False)
+    tokenize = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenize(read_sentences()[:SAMPLES], padding="max_length", truncation=True, max_length=16)
+    axes = {0: "batch", 1: "tokens"}
+    write_workload(folder, model, "input_ids", np.int64(tokens["input_ids"]), axes, ["last_hidden_state"])
+
+
 def main():
-    exporters = {export.__name__: export for export in (detr, whisper, vit)}
+    exporters = {export.__name__: export for export in (detr, whisper, vit, xlmr)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("out", type=Path)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="detr, whisper or vit; all by default")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="detr, whisper, vit or xlmr; all by default")
     parser.add_argument("--pictures", type=Path, required=True, help=f"at least {SAMPLES} photographs")
     args = parser.parse_intermixed_args()
     for name in args.names or exporters:

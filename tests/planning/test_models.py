@@ -247,6 +247,21 @@ def test_an_operator_that_tensorrt_lacks_fails_only_a_job_with_targets(tmp_path)
     assert (manifest.state, [w.code for w in manifest.warnings][:1]) == ("succeeded", ["unsupported_model"])
 
 
+def test_a_float_input_that_decides_a_shape_is_refused_by_node(tmp_path):
+    model = parse_model('g (float[1,1,4,4] x, float[4] s) => (float[?,?,?,?] y) { y = Resize(x, "", s) }')
+    assert (
+        '(Resize): its shape depends on the float input "s"'
+        in refusal(tmp_path, model=model, precision="fp32", **BUILD).message
+    )
+
+
+def test_a_layer_after_one_of_onnx_runtimes_own_operators_is_observed(tmp_path):
+    graph = "g (float[N,16] x) => (float[N,16] y) { e = com.microsoft.Gelu(x) y = MatMul(e, w) }"
+    model = parse_model(graph, w=normal(16, 16))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert read_ranges(calibrate(tmp_path, model, {"x": normal(8, 16)}, observe="all")[1])["e"]["quantized"]
+
+
 def test_a_plugins_node_passes_through_conversion_but_takes_no_data(tmp_path):
     model = parse_model("g (float[N,4] x) => (float[N,4] y) { r = Relu(x) y = EfficientNMS_TRT(r) }", 17)
     _, folder = run_job(tmp_path, model=model, precision="fp32")

@@ -127,6 +127,12 @@ def test_profiles_are_checked_against_the_model_at_planning(tmp_path, model, pro
     assert message in refusal(tmp_path, model=model(), precision="fp16", profiles=[profile]).message
 
 
+def test_an_input_of_unknown_rank_takes_the_datas(tmp_path):
+    model = picture_model()
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    assert calibrate(tmp_path, model, {"x": normal(2, 16, 6, 6)}, targets=["t4"])[0].state == "succeeded"
+
+
 def test_without_data_only_the_batch_has_a_default(tmp_path):
     assert refusal(tmp_path, model=text_model(), precision="fp16", targets=["t4"]).code == "missing_profile"
     (profile,) = resolve_profiles([], [TensorSpec(name="x", dtype="float32", shape=["N", 3])], {})

@@ -69,6 +69,7 @@ def test_unnamed_arrays_go_to_the_only_inputs_that_they_fit(read, shard):
         ({"ids": IDS + 2**31}, {"ids": ("int32", ["N", "T"])}, "cannot hold its value 2147483648"),
         ({"ids": IDS - 1}, {"ids": ("uint8", ["N", "T"])}, "cannot hold its value -1"),
         ({"ids": IDS}, {"ids": ("bool", ["N", "T"])}, "cannot hold its value 2"),
+        ({"ids": IDS + 2**24}, {"ids": ("float32", ["N", "T"])}, "cannot hold its value 16777217"),
         ({"x": X * 1e6}, {"x": ("float16", IMAGE[1])}, "model takes float16, which cannot hold"),
         ({"x": np.uint8(abs(X) * 50)}, {"x": IMAGE}, "uint8 .* ambiguous how to scale"),
         ({"x": np.complex64(X)}, {"x": IMAGE}, "complex64"),
@@ -135,7 +136,7 @@ def test_a_shape_input_keeps_its_batch_whole_and_its_span_holds_values(read, sha
 @pytest.mark.parametrize(
     ("arrays", "inputs"),
     [
-        ({"x": normal(7, 2, 3)}, {"x": ("float32", ["T", "batch", 3])}),
+        ({"x": normal(7, 2, 3)}, {"x": ("float32", ["T", "B", 3])}),
         (
             {"x": normal(2, 7), "h": normal(1, 2, 3)},
             {"x": ("float32", ["N", 7]), "h": ("float32", [1, "N", 3])},
@@ -150,9 +151,9 @@ def test_a_first_axis_that_is_not_the_batch_is_never_cut(read, shard, arrays, in
 
 def test_the_default_batch_depends_on_the_samples_size_and_the_span_does_not(read, shard):
     pictures = read(shard(x=np.zeros((9, 3, 224, 224), np.float32)), x=("float32", ["N", 3, 224, 224]))
-    assert pictures.sizes == [4, 4, 1]
+    assert pictures.sizes == [2, 2, 2, 2, 1]
     assert (pictures.stream.spans["x"].min[0], pictures.stream.spans["x"].max[0]) == (1, 9)
-    assert read(shard(ids=np.ones((20, 128), int)), ids=TOKENS).sizes == [16, 4]
+    assert read(shard(ids=np.ones((20, 128), int)), ids=TOKENS).sizes == [8, 8, 4]
 
 
 def test_labels_come_from_the_named_array_and_must_be_classes(read, shard):

@@ -1,5 +1,6 @@
 """A model's inputs and outputs, and the shapes seen in data."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,6 +9,9 @@ from numpy.typing import NDArray
 from calibrant.errors import CalibrantError
 from calibrant.record import Record
 from calibrant.spec.data import CompactInput
+
+_BATCH_NAME = re.compile(r"batch.*|bs|bsz", re.IGNORECASE)
+_TIME_NAME = re.compile(r"[lst]|(seq|time|len).*", re.IGNORECASE)
 
 
 class TensorSpec(Record):
@@ -23,6 +27,17 @@ class TensorSpec(Record):
     @property
     def shown_shape(self) -> str:
         return show_shape(self.shape)
+
+    @property
+    def named_batch_axis(self) -> int | None:
+        """The first axis whose name is one that exporters give a batch."""
+        names = [size if isinstance(size, str) else "" for size in self.shape or ()]
+        for axis, name in enumerate(names):
+            # Further back, a lone N counts points or tokens unless time comes first.
+            is_letter = name.lower() in ("b", "n") and (axis == 0 or _TIME_NAME.fullmatch(names[0]))
+            if is_letter or _BATCH_NAME.fullmatch(name):
+                return axis
+        return None
 
     def accepts(self, shape: Sequence[int]) -> bool:
         if self.shape is None:

@@ -55,6 +55,7 @@ def _spec(value: ir.Value, role: str, is_shape: bool) -> TensorSpec:
 
 
 def _shaping_values(model: ir.Model) -> set[ir.Value]:
+    """Return every tensor whose values go into the shape of another."""
     pending = [
         node.inputs[index]
         for node in model.graph.all_nodes()

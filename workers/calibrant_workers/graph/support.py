@@ -7,7 +7,7 @@ import onnx_ir as ir
 from calibrant.record import Record
 from calibrant.targets import Runtime
 from calibrant_workers.graph.rewrites.eight_bit import EIGHT_BIT, is_quantized
-from calibrant_workers.graph.tensors import is_foreign, is_op
+from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign, is_op
 
 INTEGER_OPS = frozenset(
     {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
@@ -95,6 +95,9 @@ def _faults(node: ir.Node) -> Iterator[Refusal]:
         )
     if odd := sorted(dtype.name.lower() for dtype in _types(node) & _UNSUPPORTED_TYPES):
         yield refusal(f"TensorRT has no type {odd[0]}; use int32 or float32")
+    for value in node.inputs[2:3] if is_op(node, "Resize") else node.inputs if is_op(node, "Range") else ():
+        if value is not None and value.is_graph_input() and value.dtype in FLOAT_TYPES:
+            yield refusal(f'its shape depends on the float input "{value.name}"; use a constant or integers')
     if node.op_type in _CLASSIC_ONLY_OPS:
         yield refusal("TensorRT-RTX cannot build it; use `runtime: tensorrt`", runtime="tensorrt-rtx")
 

@@ -19,6 +19,7 @@ from calibrant_workers.graph.normalize import normalize
 from calibrant_workers.graph.profiles import check_profiles, resolve_profiles
 from calibrant_workers.graph.rewrites.compact_inputs import compact_inputs
 from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
+from calibrant_workers.graph.rewrites.shapes import declare_ranks
 from calibrant_workers.graph.runtime import RuntimeRefusalError
 from calibrant_workers.graph.support import Refusal, find_refusals, is_already_quantized
 from calibrant_workers.graph.tensors import float_activations, random_nodes
@@ -130,6 +131,8 @@ def _check_labels(spec: JobSpec, data: Data) -> None:
 
 def _check_shapes(survey: Survey, spec: JobSpec) -> None:
     spans = join_spans([survey.data.spans, survey.eval_data.spans])
+    known = [*spans.items(), *(pair for profile in spec.profiles for pair in profile.items())]
+    declare_ranks(survey.model, {name: len(sizes.min) for name, sizes in known})
     if not (spec.targets or spec.profiles) or ((spec.data or spec.eval_data) and not spans):
         return
     profiles = resolve_profiles(spec.profiles, survey.inputs, spans)

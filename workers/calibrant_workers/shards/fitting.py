@@ -3,15 +3,12 @@
 An input has one row for each sample, or is shared by all of them, as a scalar or a shape input is.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from calibrant_workers.shards.column import Column, Part
 from calibrant_workers.shards.errors import MisfitError
 from calibrant_workers.signature import TensorSpec, show_shape
-
-_BATCH_AXIS = re.compile(r"batch.*|bs|bsz", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Layout:
         first = self._lead.shape[0] if self._lead.shape else None
         self._batch_name = first if isinstance(first, str) else None
         self.fixed_batch = first if isinstance(first, int) else None
-        self._divisible = self.fixed_batch is not None or self._first_axis_is_batch()
+        self._divisible = self._first_axis_is_batch()
 
     def samples(self, arrays: Part, labels: Column | None) -> Iterator[Samples]:
         lead = arrays[self._lead.name]
@@ -65,8 +62,10 @@ class Layout:
         """Not so for a sequence-first model, a recurrent state, or a shape input that may hold the batch."""
         if self._lead.shape is not None and len(self._lead.shape) < 2:
             return False
-        later = [size for t in self._inputs for size in (t.shape or [])[1:] if isinstance(size, str)]
-        if any(size == self._batch_name or _BATCH_AXIS.fullmatch(size) for size in later):
+        if self.fixed_batch is not None:
+            return True
+        later = [size for tensor in self._inputs for size in (tensor.shape or [])[1:]]
+        if self._lead.named_batch_axis or (self._batch_name and self._batch_name in later):
             return False
         return not any(tensor.is_shape and tensor.shape for tensor in self._inputs)
 
@@ -127,12 +126,7 @@ class Layout:
         shared = {tensor.name: _exactly(tensor, arrays[tensor.name]) for tensor in self._inputs}
         self._check_named_axes(shared)
         sizes = shared[self._lead.name].shape
-        named = [
-            size
-            for size, name in zip(sizes, self._lead.shape or (), strict=False)
-            if isinstance(name, str) and _BATCH_AXIS.fullmatch(name)
-        ]
-        return Samples(named[0] if named else sizes[0] if len(sizes) > 1 else 1, {}, shared, labels)
+        return Samples(sizes[self._lead.named_batch_axis or 0] if len(sizes) > 1 else 1, {}, shared, labels)
 
     def _check_named_axes(self, arrays: Part) -> None:
         """Two inputs that give an axis the same name must give it the same size."""

@@ -21,8 +21,8 @@ from calibrant_workers.signature import ShapeSpan, TensorSpec, join_spans, per_c
 
 __all__ = ["Batch", "ShardReader", "ShardStream", "UnreadableShard"]
 
-# A default batch holds about this many values: four ImageNet pictures, or 2,048 tokens.
-_BATCH_VALUES = 2**20
+# A default batch holds about this many values: two ImageNet pictures, or 1,024 tokens.
+_BATCH_VALUES = 2**19
 _VALUES_PER_TOKEN = 2**9
 _MAX_DEFAULT_BATCH = 64
 # The largest batch that a default profile allows, however many samples a shard holds.
@@ -191,13 +191,16 @@ class ShardStream:
 
     def _note_shapes(self, piece: Batch, count: int) -> None:
         """The batch axis spans from 1 to the shard's own size, whatever batches it is read in."""
-        fixed, spec = self._reader.layout.fixed_batch, self._reader.spec
+        fixed, spec, inputs = self._reader.layout.fixed_batch, self._reader.spec, self._reader.inputs
         most = fixed or spec.batch_size or min(self._seen + count, _MAX_PROFILE_BATCH)
         spans = {}
         for name, array in piece.arrays.items():
-            sizes = array.reshape(-1).tolist() if self._reader.inputs[name].is_shape else list(array.shape)
+            sizes = array.reshape(-1).tolist() if inputs[name].is_shape else list(array.shape)
             if name in piece.batched:
                 spans[name] = ShapeSpan(min=[fixed or 1, *sizes[1:]], max=[most, *sizes[1:]])
             else:
-                spans[name] = ShapeSpan(min=sizes, max=sizes)
+                # A shape input may spell out the batch, which then cannot shrink alone.
+                axis = None if any(t.is_shape for t in inputs.values()) else inputs[name].named_batch_axis
+                least = [min(size, 1) if index == axis else size for index, size in enumerate(sizes)]
+                spans[name] = ShapeSpan(min=least, max=sizes)
         self.spans = join_spans([self.spans, spans])

@@ -38,6 +38,8 @@ def convert(name: str, array: Array, wanted: np.dtype[Any]) -> Array:
             lost = converted != array
         elif np.can_cast(array.dtype, wanted):
             return converted
+        elif array.dtype.kind in "iu":
+            lost = converted.astype(array.dtype) != array
         else:
             lost = np.isinf(converted) & np.isfinite(array)
     if not lost.any():

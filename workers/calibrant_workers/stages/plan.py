@@ -65,9 +65,10 @@ def _plan(task: Task) -> JobState:
 def _observed(survey: Survey, spec: JobSpec) -> list[str]:
     if survey.cache or not spec.data:
         return []
-    if observes_all(spec):
-        return float_activations(survey.model)
-    return survey.placement.tensors if quantizes(spec) and not survey.already_quantized else []
+    everything = float_activations(survey.model) if observes_all(spec) else []
+    # After an operator that ONNX does not define, a quantized tensor's type may be unknown.
+    quantized = survey.placement.tensors if quantizes(spec) and not survey.already_quantized else []
+    return list(dict.fromkeys([*everything, *quantized]))
 
 
 def _save_shards(task: Task, name: str, data: Data) -> StoredFile | None:

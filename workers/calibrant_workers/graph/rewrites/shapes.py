@@ -1,5 +1,7 @@
 """Infer every tensor's type and shape afresh, since what a file records is often stale."""
 
+from collections.abc import Mapping
+
 import onnx
 import onnx_ir as ir
 
@@ -8,16 +10,27 @@ from calibrant_workers.graph.tensors import all_values, is_foreign
 
 
 def forget_shapes(model: ir.Model) -> None:
-    """Drop recorded shapes of inner tensors, and read a negative size as the dynamic axis it stands for."""
+    """Drop recorded shapes of inner tensors, and read -1 or "?" as a dynamic axis with no name."""
     for node in model.graph.all_nodes():
         for value in node.outputs:
             if not value.is_graph_output() and not is_foreign(node):
                 value.shape = None
     for value in all_values(model):
-        if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
-            value.shape = ir.Shape(
-                [None if isinstance(size, int) and size < 0 else size for size in value.shape]
-            )
+        if value.shape is not None:
+            value.shape = ir.Shape([None if _is_nameless(size) else size for size in value.shape])
+
+
+def _is_nameless(size: int | ir.SymbolicDim) -> bool:
+    return size < 0 if isinstance(size, int) else size.value in ("", "?", "-1", "None")
+
+
+def declare_ranks(model: ir.Model, ranks: Mapping[str, int]) -> None:
+    """TensorRT would take an input of unknown rank for a scalar."""
+    unknown = [value for value in model.graph.inputs if value.shape is None and value.name in ranks]
+    for value in unknown:
+        value.shape = ir.Shape([None] * ranks[value.name or ""])
+    if unknown:
+        infer_shapes(model)
 
 
 def infer_shapes(model: ir.Model) -> None:
