@@ -21,7 +21,12 @@ class Grid:
 
     def snap(self, scaled: Array) -> Array:
         """Round values that are already divided by their scale."""
-        return self.nearest(np.clip(scaled, -self.limit, self.limit))
+        return self.nearest(np.minimum(np.maximum(scaled, -self.limit), self.limit))
+
+    def rounding_errors(self, values: Array, scale: float) -> Array:
+        """What rounding takes from each value, with clipping left aside."""
+        scaled = np.clip(values / np.float32(max(scale, 1e-37)), -self.limit, self.limit)
+        return np.asarray((scaled - self.nearest(scaled)) * np.float32(scale))
 
 
 def _nearest_e4m3(values: Array) -> Array:

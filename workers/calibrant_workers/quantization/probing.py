@@ -11,10 +11,10 @@ from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.tensors import float_activations
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.quantization.editing import Array, Rewriter, name_of, peak
-from calibrant_workers.quantization.layers import find_layers
+from calibrant_workers.quantization.layers import Layer, find_layers
 
-# Their output holds no value that their input lacks.
-_REARRANGING = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+# Their output reaches no further than their input.
+_BOUNDED = {"Flatten", "Identity", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class Findings(Record):
@@ -30,7 +30,7 @@ class Probe:
         self._outputs = [name_of(value) for value in model.graph.outputs]
         self._peaks: dict[str, float] = {}
         self._multiply_adds: dict[str, int] = {}
-        self._same_as: dict[str, str] = {}
+        self._bounded_by: dict[str, str] = {}
         self._extremes: dict[str, list[str]] = {}
         self._sizes: dict[str, tuple[str, int]] = {}
         self._exposed: list[str] = []
@@ -45,19 +45,22 @@ class Probe:
             )
             return name_of(probed.graph.outputs[-1])
 
-        for name in float_activations(model):
+        counted: dict[str, list[Layer]] = {}
+        for layer in find_layers(model):
+            counted.setdefault(layer.input if layer.op == "ConvTranspose" else layer.output, []).append(layer)
+        # ONNX Runtime runs the last output's nodes first. In this order no activation waits for its probes.
+        for name in reversed(float_activations(model)):
             producer = values[name].producer()
-            if producer and producer.op_type in _REARRANGING:
-                self._same_as[name] = name_of(producer.inputs[0])
+            if producer and producer.op_type in _BOUNDED:
+                self._bounded_by[name] = name_of(producer.inputs[0])
             elif values[name].dtype == ir.DataType.FLOAT:
                 ops = ("ReduceMin", "ReduceMax")
                 self._extremes[name] = [report(op, name, ir.DataType.FLOAT, keepdims=0) for op in ops]
-        for layer in find_layers(model):
-            counted = layer.input if layer.op == "ConvTranspose" else layer.output
-            self._sizes[layer.name] = (
-                report("Size", counted, ir.DataType.INT64),
-                layer.multiply_adds_per_value,
-            )
+            for layer in counted.get(name, []):
+                self._sizes[layer.name] = (
+                    report("Size", name, ir.DataType.INT64),
+                    layer.multiply_adds_per_value,
+                )
         save_model(probed, self._path)
         self._session = open_session(self._path, settings)
 
@@ -81,6 +84,6 @@ class Probe:
     @property
     def findings(self) -> Findings:
         peaks = dict(self._peaks)
-        for name, source in self._same_as.items():
+        for name, source in reversed(self._bounded_by.items()):
             peaks[name] = peaks.get(source, 0)
         return Findings(peaks=peaks, multiply_adds=self._multiply_adds)

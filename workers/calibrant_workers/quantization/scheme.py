@@ -3,57 +3,116 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from calibrant_workers.graph.tensors import float_activations
+from calibrant_workers.quantization.bias import add_bias
+from calibrant_workers.quantization.editing import Array, Rewriter, nodes_by_name
 from calibrant_workers.quantization.fp16 import convert_to_fp16, is_fp16
 from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes
 from calibrant_workers.quantization.grids import Grid
-from calibrant_workers.quantization.placement import place
+from calibrant_workers.quantization.layers import Layer
+from calibrant_workers.quantization.matrices import as_matrix, per_column
+from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.qdq import activation_scales, insert_qdq
-from calibrant_workers.quantization.weights import round_layers
+from calibrant_workers.quantization.regions import Region, find_regions
+from calibrant_workers.quantization.smoothing import Rescaling, smooth
+from calibrant_workers.quantization.weights import QuantizedWeight, round_layers, weight_scales
+
+
+@dataclass(frozen=True)
+class TunedLayer:
+    codes: Array
+    mean: Array  # Of the vectors that the weight multiplies, after smoothing: [groups, K].
+    rows: Array  # A sample of its input's channels, after smoothing.
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """Tensors go by their names in the model as it was before smoothing."""
+
     grid: Grid
-    ranges: Mapping[str, float]  # amax by tensor. One without a range stays in float.
+    ranges: Mapping[str, float]  # amax after smoothing. A tensor without one stays in float.
     keep_float: Sequence[str] = ()
     float_tensors: Mapping[str, str] = field(default_factory=dict)
     float_layers: Mapping[str, str] = field(default_factory=dict)
+    rescalings: Mapping[str, Rescaling] = field(default_factory=dict)  # By region.
+    tuned: Mapping[str, TunedLayer] = field(default_factory=dict)
 
 
 class Quantizer:
     def __init__(self, model: ir.Model, scheme: Scheme) -> None:
-        self.model, self._scheme = model.clone(), scheme
-        unranged = {name: "has no range" for name in float_activations(model) if name not in scheme.ranges}
-        self.placement = place(
-            self.model,
-            scheme.keep_float,
-            float_layers=scheme.float_layers,
-            float_tensors=unranged | dict(scheme.float_tensors),
-        )
-        self.scales = activation_scales(self.placement, scheme.ranges, scheme.grid)
-        self.weights = round_layers(self.model, self.placement.layers, scheme.grid)
+        self.model, self._scheme = model.clone(), scheme  # The float model, smoothed.
+        self.renamed: dict[str, str] = {}
+        ranges = dict(scheme.ranges)
+        self.regions: list[Region] = []
+        if scheme.rescalings:  # Regions are those of the tuning, when no layer had yet been given up.
+            self.regions = find_regions(self.model, self._place(ranges, {}))
+            self.renamed = smooth(self.model, self.regions, scheme.rescalings)
+            ranges = {self.renamed.get(name, name): amax for name, amax in ranges.items()}
+        self.placement = self._place(ranges, scheme.float_layers)
+        self.scales = activation_scales(self.placement, ranges, scheme.grid)
+        self._nodes = nodes_by_name(self.model)
+        self._weights: dict[str, QuantizedWeight] = {}
 
     def graph(self) -> ir.Model:
         """Q/DQ, with the rest in the model's own precision."""
-        return self._with_qdq(self.model.clone())
+        model = self.model.clone()
+        self.correct(model, self.placement.layers)
+        self.quantize(model, self.placement)
+        return model
 
     def fp16_graph(self, peaks: Mapping[str, float]) -> tuple[ir.Model, dict[str, str]]:
         """Q/DQ with the rest in FP16, and the reason for each node that stays FP32."""
-        model, fp32_nodes = fp16_graph(self.model, peaks)
-        return self._with_qdq(model), fp32_nodes
+        model = self.model.clone()
+        self.correct(model, self.placement.layers)
+        fp32_nodes = narrow_to_fp16(model, peaks)
+        self.quantize(model, self.placement)
+        return model, fp32_nodes
 
-    def _with_qdq(self, model: ir.Model) -> ir.Model:
-        insert_qdq(model, self.placement, self.scales, self.weights, self._scheme.grid)
-        return model
+    def correct(self, model: ir.Model, layers: list[Layer]) -> None:
+        """Bias correction: give back what rounding both operands takes from each output channel's mean."""
+        rewriter, weights = Rewriter(model), self._weights_of(layers)
+        for layer in layers:
+            if tuned := self._scheme.tuned.get(layer.name):
+                exact = as_matrix(layer, layer.weight(self._nodes[layer.name])).astype(np.float32)
+                scales = weights[layer.name].scales.reshape(layer.groups, -1, 1)
+                rounded = as_matrix(layer, tuned.codes).astype(np.float32) * scales
+                # Clipping is left aside: it hits rare values, and making up for it would shift the rest.
+                errors = self._scheme.grid.rounding_errors(tuned.rows, self.scales[layer.input])
+                lost = per_column(layer, errors.mean(0))
+                amounts = (exact - rounded) @ tuned.mean[..., None] + rounded @ lost[..., None]
+                add_bias(rewriter, layer, amounts.ravel())
+        rewriter.finish()
+
+    def quantize(self, model: ir.Model, placement: Placement) -> None:
+        insert_qdq(model, placement, self.scales, self._weights_of(placement.layers), self._scheme.grid)
+
+    def _place(self, ranges: Mapping[str, float], float_layers: Mapping[str, str]) -> Placement:
+        unranged = {name: "has no range" for name in float_activations(self.model) if name not in ranges}
+        float_tensors = unranged | dict(self._scheme.float_tensors)
+        return place(
+            self.model, self._scheme.keep_float, float_layers=float_layers, float_tensors=float_tensors
+        )
+
+    def _weights_of(self, layers: list[Layer]) -> dict[str, QuantizedWeight]:
+        grid, tuned = self._scheme.grid, self._scheme.tuned
+        missing = [layer for layer in layers if layer.name not in self._weights]
+        self._weights |= round_layers(
+            self.model, [layer for layer in missing if layer.name not in tuned], grid
+        )
+        for layer in missing:
+            if layer.name in tuned:
+                scales = weight_scales(layer, layer.weight(self._nodes[layer.name]), grid, nearest=True)
+                self._weights[layer.name] = QuantizedWeight(tuned[layer.name].codes, scales)
+        return self._weights
 
 
-def fp16_graph(model: ir.Model, peaks: Mapping[str, float]) -> tuple[ir.Model, dict[str, str]]:
-    converted = model.clone()
+def narrow_to_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
+    """Convert in place, and return the reason for each node that stays FP32."""
     if is_fp16(model):
-        return converted, {}
+        return {}
     fp32_nodes = find_fp32_nodes(model.graph, peaks)
-    convert_to_fp16(converted, fp32_nodes)
-    return converted, fp32_nodes
+    convert_to_fp16(model, fp32_nodes)
+    return fp32_nodes

@@ -16,16 +16,20 @@ class QuantizedWeight:
     scales: Array
 
 
-def weight_scales(peaks: Array, grid: Grid) -> Array:
-    """Scales that FP16 holds exactly, so that the FP32 and the FP16 graph have the same weights."""
-    fits = FP16_SMALLEST_NORMAL <= peaks.max() <= FP16_MAX
-    dtype = ir.DataType.FLOAT16 if fits else ir.DataType.FLOAT
-    return storable(peaks.astype(np.float64) / grid.limit, dtype).astype(np.float32)
+def weight_scales(layer: Layer, weight: Array, grid: Grid, *, nearest: bool = False) -> Array:
+    """Scales that FP16 holds exactly, so that the FP32 and the FP16 graph have the same weights.
+
+    They are rounded up, so that nothing clips, unless the codes exist already and need the `nearest`.
+    """
+    peaks = np.abs(weight).max(tuple(axis for axis in range(weight.ndim) if axis != layer.output_axis))
+    scales = peaks.astype(np.float64) / grid.limit
+    if not FP16_SMALLEST_NORMAL <= peaks.max() <= FP16_MAX:
+        return storable(scales, ir.DataType.FLOAT)
+    return storable(scales.astype(np.float16) if nearest else scales, ir.DataType.FLOAT16).astype(np.float32)
 
 
 def round_to_nearest(layer: Layer, weight: Array, grid: Grid) -> QuantizedWeight:
-    other_axes = tuple(axis for axis in range(weight.ndim) if axis != layer.output_axis)
-    scales = weight_scales(np.abs(weight).max(other_axes), grid)
+    scales = weight_scales(layer, weight, grid)
     codes = grid.snap(weight / layer.along(layer.output_axis, scales))
     return QuantizedWeight(codes.astype(grid.dtype.numpy()), scales)
 

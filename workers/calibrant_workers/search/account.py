@@ -1,11 +1,16 @@
 """How a job's graph was chosen, kept for its report."""
 
-from calibrant.record import Record
+from calibrant.record import Record, StoredFile
 from calibrant_workers.search.trials import Trial
 
 
 class Account(Record):
     trials: list[Trial] = []
-    chosen: str | None = None
+    chosen: StoredFile | None = None  # The recipe of one of those trials.
+    layers: dict[str, str] = {}  # The quantized ones, each with the tensor that it reads.
+    sensitivity: dict[str, float] = {}
+    multiply_adds: dict[str, int] = {}
     float_layers: dict[str, str] = {}  # The reason, by node name.
     fp32_nodes: dict[str, str] = {}
+    smoothed_statistics: StoredFile | None = None
+    renamed: dict[str, str] = {}  # The name of each smoothed tensor in those statistics.

@@ -1,31 +1,54 @@
 """Writing ranges.json."""
 
-from calibrant.ranges import Ranges, TensorRange
+from calibrant.ranges import Ranges, Smoothing, TensorRange
 from calibrant_workers.quantization.scheme import Quantizer
 from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 from calibrant_workers.stats.methods import derive_amax
 
 
-def describe_ranges(
-    statistics: Statistics, method: str, recipe: Recipe | None, quantizer: Quantizer | None
-) -> Ranges:
-    scales = quantizer.scales if quantizer else {}
-    imported = recipe.ranges if recipe and recipe.method == "imported" else {}
-    tensors = {}
-    for name in (*imported, *statistics):
-        stats = statistics.get(name, TensorStats())
-        because = recipe.float_tensors.get(name) if recipe else None
-        tensors[name] = TensorRange(
-            amax=imported.get(name) if imported else derive_amax(stats, method),
-            min=stats.min,
-            max=stats.max,
-            count=stats.count,
-            nan=stats.nan,
-            posinf=stats.posinf,
-            neginf=stats.neginf,
-            quantized=name in scales,
-            scale=scales.get(name),
-            float_because=because and f"it {because}",
+def describe_statistics(statistics: Statistics, method: str) -> Ranges:
+    tensors = {name: _describe(stats, derive_amax(stats, method)) for name, stats in statistics.items()}
+    return Ranges(method=method, tensors=tensors)
+
+
+def describe_quantized(statistics: Statistics, method: str, recipe: Recipe, quantizer: Quantizer) -> Ranges:
+    if method == "imported":
+        tensors = {
+            name: _describe(statistics.get(name, TensorStats()), amax) for name, amax in recipe.ranges.items()
+        }
+    else:
+        tensors = describe_statistics(statistics, method).tensors
+    smoothing = {
+        name: Smoothing(strength=recipe.strengths[region.name], amax=recipe.ranges[name], folded=region.folds)
+        for region in quantizer.regions
+        if region.name in recipe.strengths
+        for name in region.tensors
+    }
+    for name, entry in tensors.items():
+        scale, because = (
+            quantizer.scales.get(quantizer.renamed.get(name, name)),
+            recipe.float_tensors.get(name),
+        )
+        tensors[name] = entry.model_copy(
+            update={
+                "quantized": scale is not None,
+                "scale": scale,
+                "smoothing": smoothing.get(name),
+                "float_because": because and f"it {because}",
+            }
         )
     return Ranges(method=method, tensors=tensors)
+
+
+def _describe(stats: TensorStats, amax: float | None) -> TensorRange:
+    return TensorRange(
+        amax=amax,
+        min=stats.min,
+        max=stats.max,
+        count=stats.count,
+        nan=stats.nan,
+        posinf=stats.posinf,
+        neginf=stats.neginf,
+        quantized=False,
+    )

@@ -2,11 +2,12 @@
 
 from typing import Self
 
-from calibrant.record import Record
+from calibrant.record import Record, StoredFile
 from calibrant.targets import Precision
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.quantization.grids import GRIDS
 from calibrant_workers.quantization.scheme import Quantizer, Scheme
+from calibrant_workers.search.tuned_file import load_tuned
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
 from calibrant_workers.stats.histogram import Statistics
@@ -16,9 +17,12 @@ from calibrant_workers.stats.methods import derive_amax
 class Recipe(Record):
     precision: Precision
     method: str
-    ranges: dict[str, float]
+    ranges: dict[str, float]  # After smoothing, by the tensor's name before it.
     float_tensors: dict[str, str] = {}  # The reason, by name.
     float_layers: dict[str, str] = {}
+    tuned: list[StoredFile] = []
+    smoothing: str | None = None  # How the strengths were chosen.
+    strengths: dict[str, float] = {}  # By region.
 
     @classmethod
     def from_statistics(cls, precision: Precision, method: str, statistics: Statistics) -> Self:
@@ -37,10 +41,25 @@ class Recipe(Record):
 
     @property
     def label(self) -> str:
-        return self.method
+        parts = [self.method]
+        if self.smoothing:
+            parts.append(f"smoothing {self.smoothing}")
+        if self.tuned:
+            parts.append("tuned weights and biases")
+        if count := len(self.float_layers):
+            parts.append(f"{count} layer{'s' * (count > 1)} kept in FP16")
+        return ", ".join(parts)
 
     def quantizer(self, task: Task, state: JobState) -> Quantizer:
+        grid = GRIDS[self.precision]
+        tuned = load_tuned(map(task.fetch, self.tuned), grid)
         scheme = Scheme(
-            GRIDS[self.precision], self.ranges, task.spec.keep_float, self.float_tensors, self.float_layers
+            grid,
+            self.ranges,
+            task.spec.keep_float,
+            self.float_tensors,
+            self.float_layers,
+            tuned.rescalings,
+            tuned.layers,
         )
         return Quantizer(load_model(task.fetch_model(state.plan.model)), scheme)

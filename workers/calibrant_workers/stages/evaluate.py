@@ -3,6 +3,8 @@
 from calibrant.jobs.steps import Outcome
 from calibrant.record import StoredFile
 from calibrant_workers.graph.files import save_model
+from calibrant_workers.quantization.probing import Findings
+from calibrant_workers.search.progress import Progress
 from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.search.trials import Trial, compare
 from calibrant_workers.stages.state import JobState
@@ -12,7 +14,12 @@ from calibrant_workers.stages.task import Task
 def run(task: Task) -> Outcome:
     state, stored = JobState.of(task), StoredFile.model_validate(task.payload["recipe"])
     recipe, path = task.load(stored, Recipe), task.scratch / "candidate.onnx"
-    save_model(recipe.quantizer(task, state).graph(), path)
+    quantizer = recipe.quantizer(task, state)
+    if task.payload["fp16"] and (findings := Progress.of(task).findings):
+        save_model(quantizer.fp16_graph(task.load(findings, Findings).peaks)[0], path)
+    else:
+        save_model(quantizer.graph(), path)
+    del quantizer  # Its weights need not stay in memory beside the session's.
     comparison = compare(task, state, path, task.payload["part"])
     trial = Trial(
         label=recipe.label,
@@ -23,5 +30,5 @@ def run(task: Task) -> Outcome:
         margin_db=comparison.margin_db,
         passed=not comparison.misses,
     )
-    task.log(f"{trial.label}: {trial.sqnr_db} dB")
+    task.log(f"{trial.label}: " + ("not comparable" if trial.sqnr_db is None else f"{trial.sqnr_db:.1f} dB"))
     return Outcome(value=trial.model_dump())

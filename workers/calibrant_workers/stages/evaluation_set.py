@@ -15,6 +15,8 @@ from calibrant_workers.stages.planned import ShardList
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
 
+DEFAULT_BYTES = 128 * 2**20
+
 
 @dataclass(frozen=True)
 class ReferenceBatch:

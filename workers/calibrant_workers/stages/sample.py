@@ -9,12 +9,17 @@ from calibrant_workers.graph.files import load_model
 from calibrant_workers.quantization.probing import Probe
 from calibrant_workers.signature import join_spans
 from calibrant_workers.stages import collect
-from calibrant_workers.stages.evaluation_set import ReferenceBatch, read_shards, take, write_batches
+from calibrant_workers.stages.evaluation_set import (
+    DEFAULT_BYTES,
+    ReferenceBatch,
+    read_shards,
+    take,
+    write_batches,
+)
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
 
 DEFAULT_SAMPLES = 512
-DEFAULT_BYTES = 128 * 2**20
 
 
 def run(task: Task) -> Outcome:

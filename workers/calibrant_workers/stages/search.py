@@ -1,47 +1,51 @@
-"""Choose how to quantize for the next precision that has no graph yet."""
+"""Choose how to quantize for the next precision that has no graph. `auto` returns here after each phase."""
 
-from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
+from calibrant.jobs.steps import Outcome
+from calibrant_workers.search.phases import PHASES, Search
 from calibrant_workers.search.progress import Progress
 from calibrant_workers.search.recipe import Recipe
-from calibrant_workers.search.trials import Trial, can_split
+from calibrant_workers.search.trials import Trial
+from calibrant_workers.search.verdict import why_unmeasurable
+from calibrant_workers.stages import sensitivity
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
-from calibrant_workers.stats.record import load_statistics
 
-METHODS = ("max", "percentile:99.99", "percentile:99.999", "mse", "entropy")
+_UNSEARCHED_METHOD = "mse"
 
 
 def run(task: Task) -> Outcome:
     state = JobState.of(task)
     if "progress" in task.payload:
-        trials = [Trial.model_validate(result.value) for result in task.inputs]
-        best = max(trials, key=lambda trial: trial.rank)
-        progress = Progress.of(task).replace(trials=trials, best=best.recipe)
-        return Outcome(then=progress.step(task, state, "quantize"))
-
-    precision = min(task.spec.precisions - set(state.graphs), key=lambda p: (p != task.spec.precision, p))
-    progress = Progress(precision=precision)
-    if precision in ("fp16", "fp32") or state.plan.already_quantized:
-        return Outcome(then=progress.step(task, state, "quantize"))
-    if state.plan.imported_ranges is not None:
-        recipes = [Recipe(precision=precision, method="imported", ranges=state.plan.imported_ranges)]
+        progress = _with_results(task, Progress.of(task))
     else:
-        statistics = load_statistics(task.store.read(state.calibrations[0].statistics.key))
-        methods = METHODS if task.spec.method == "auto" else (task.spec.method,)
-        methods = ("mse",) if state.plan.random_nodes and len(methods) > 1 else methods
-        recipes = [Recipe.from_statistics(precision, method, statistics) for method in methods]
-    stored = [task.save(f"recipe-{number}.json", recipe) for number, recipe in enumerate(recipes)]
-    if len(stored) == 1:
-        return Outcome(then=progress.replace(best=stored[0]).step(task, state, "quantize"))
-    then = progress.step(task, state, "search")
-    part = "choosing" if can_split(state) else "all"
-    steps = [
-        Step(
-            stage="evaluate",
-            queue=CALIBRATE_QUEUE,
-            payload=then.payload | {"recipe": file.model_dump(), "part": part},
-            label=recipe.label,
-        )
-        for recipe, file in zip(recipes, stored, strict=True)
-    ]
-    return Outcome(parallel=steps, then=then)
+        waiting = task.spec.precisions - set(state.graphs)
+        progress = Progress(precision=min(waiting, key=lambda each: (each != task.spec.precision, each)))
+        if progress.precision in ("fp16", "fp32") or state.plan.already_quantized:
+            return Outcome(then=progress.step(task, state, "quantize"))
+        if recipe := _without_search(task, state, progress):
+            progress = progress.replace(best=task.save("recipe.json", recipe), plain_method=recipe.method)
+            return Outcome(then=progress.step(task, state, "quantize"))
+
+    for number in range(task.payload.get("phase", 0), len(PHASES)):
+        if outcome := PHASES[number](Search(task, state, progress, number)):
+            return outcome
+    return Outcome(then=progress.step(task, state, "quantize"))
+
+
+def _without_search(task: Task, state: JobState, progress: Progress) -> Recipe | None:
+    if state.plan.imported_ranges is not None:
+        return Recipe(precision=progress.precision, method="imported", ranges=state.plan.imported_ranges)
+    if task.spec.method == "auto" and not why_unmeasurable(state):
+        return None
+    method = _UNSEARCHED_METHOD if task.spec.method == "auto" else task.spec.method
+    return Recipe.from_statistics(progress.precision, method, state.statistics(task))
+
+
+def _with_results(task: Task, progress: Progress) -> Progress:
+    if task.payload.get("surveyed"):
+        return progress.replace(sensitivity=sensitivity.gather(task))
+    if not task.payload.get("trials"):
+        return progress
+    trials = [*progress.trials, *(Trial.model_validate(result.value) for result in task.inputs)]
+    progress = progress.replace(trials=trials, best=max(trials, key=lambda trial: trial.rank).recipe)
+    return progress.replace(plain_method=progress.plain_method or progress.recipe(task).method)

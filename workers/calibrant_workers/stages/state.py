@@ -10,6 +10,8 @@ from calibrant_workers.signature import ShapeSpan
 from calibrant_workers.stages.calibration import Calibration
 from calibrant_workers.stages.planned import Plan
 from calibrant_workers.stages.task import StoredModel, Task
+from calibrant_workers.stats.histogram import Statistics
+from calibrant_workers.stats.record import load_statistics
 
 
 class BuildableGraph(Record):
@@ -34,6 +36,10 @@ class JobState(Record):
     @classmethod
     def of(cls, task: Task) -> Self:
         return task.load(StoredFile.model_validate(task.payload["state"]), cls)
+
+    def statistics(self, task: Task, round_number: int = 0) -> Statistics:
+        stored = self.calibrations[round_number].statistics if self.calibrations else None
+        return load_statistics(task.store.read(stored.key)) if stored else {}
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

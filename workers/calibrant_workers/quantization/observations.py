@@ -1,0 +1,99 @@
+"""What the tuning samples show of one tensor's channels, and of one layer's inputs."""
+
+import numpy as np
+from scipy.linalg import blas
+
+from calibrant_workers.quantization.editing import Array
+from calibrant_workers.quantization.layers import Layer
+
+KEPT_ROWS = 512
+# A wider layer's covariance would take over 256 MiB, so its weights are simply rounded.
+WIDEST_COVARIANCE = 8192
+
+
+def finite_rows(rows: Array) -> Array:
+    """Drop the rows, along the last axis but one, that hold NaN or infinity."""
+    if np.isfinite(rows.sum()):
+        return rows
+    usable = np.isfinite(rows).all(-1).reshape(-1, rows.shape[-2]).all(0)
+    return rows[..., usable, :]
+
+
+class Channels:
+    """Exact extremes, and a uniform sample of positions."""
+
+    def __init__(self, count: int, axis: int) -> None:
+        self.low = np.full(count, np.inf, np.float32)
+        self.high = np.full(count, -np.inf, np.float32)
+        self.rows = np.empty((0, count), np.float32)
+        self._axis = axis
+        self._draws = np.empty(0)
+        self._rng = np.random.default_rng(0)
+
+    def add(self, activation: Array) -> None:
+        vectors = np.moveaxis(np.atleast_2d(activation), self._axis, -1)
+        if not np.isfinite(vectors.sum(dtype=np.float32)):
+            vectors = finite_rows(vectors.reshape(-1, vectors.shape[-1]).astype(np.float32))
+        if not vectors.size:
+            return
+        positions = tuple(range(vectors.ndim - 1))
+        self.low = np.minimum(self.low, vectors.min(positions))
+        self.high = np.maximum(self.high, vectors.max(positions))
+        # Keeping the rows that drew the lowest numbers gives every position the same chance.
+        draws = self._rng.random(vectors.size // vectors.shape[-1])
+        chosen = np.argsort(draws)[:KEPT_ROWS]
+        rows = np.concatenate([self.rows, vectors[np.unravel_index(chosen, vectors.shape[:-1])]])
+        draws = np.concatenate([self._draws, draws[chosen]])
+        kept = np.argsort(draws)[:KEPT_ROWS]
+        self.rows, self._draws = rows[kept], draws[kept]
+
+
+class Moments:
+    """The mean and covariance of the vectors that a layer multiplies by its weight."""
+
+    def __init__(self, layer: Layer) -> None:
+        width = layer.size // layer.output_channels
+        self.rows = 0
+        self._origin = np.zeros((layer.groups, 1, width), np.float32)
+        self._sum = np.zeros((layer.groups, width))
+        self._squares = np.zeros((layer.groups, width))
+        self._products = (
+            np.zeros((layer.groups, width, width), np.float32) if covariance_bytes(layer) else None
+        )
+
+    def add(self, rows: Array) -> None:
+        rows = finite_rows(rows)
+        if not rows.size:
+            return
+        if not self.rows:  # Sums about a point near the mean lose little to cancellation.
+            self._origin = rows.mean(1, keepdims=True)
+        rows = rows - self._origin
+        self.rows += rows.shape[1]
+        self._sum += rows.sum(1)
+        self._squares += np.einsum("grk,grk->gk", rows, rows)
+        if self._products is not None:
+            for products, group in zip(self._products, rows, strict=True):
+                blas.ssyrk(1.0, group.T, beta=1.0, c=products.T, overwrite_c=1)
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self._origin[:, 0] + self._sum / self.rows, np.float32)
+
+    @property
+    def variances(self) -> Array:
+        return np.maximum(self._squares / self.rows - np.square(self._sum / self.rows), 0)
+
+    def take_covariance(self) -> Array | None:
+        """Finish it in place and hand it over, since it is large."""
+        products, self._products = self._products, None
+        if products is not None:
+            for matrix, offset in zip(products, (self._sum / self.rows).astype(np.float32), strict=True):
+                matrix += np.tril(matrix, -1).T
+                matrix /= self.rows
+                blas.sger(-1.0, offset, offset, a=matrix.T, overwrite_a=1)
+        return products
+
+
+def covariance_bytes(layer: Layer) -> int:
+    width = layer.size // layer.output_channels
+    return 4 * layer.groups * width**2 if width <= WIDEST_COVARIANCE else 0

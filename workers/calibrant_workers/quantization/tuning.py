@@ -1,0 +1,174 @@
+"""Fitting smoothing and weights to the tuning samples, one region at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant_workers.quantization.editing import Array, nodes_by_name
+from calibrant_workers.quantization.grids import INT8, Grid
+from calibrant_workers.quantization.layers import Layer
+from calibrant_workers.quantization.matrices import as_matrix, from_matrix, is_one_matrix, per_column
+from calibrant_workers.quantization.observations import Channels, Moments
+from calibrant_workers.quantization.placement import Placement
+from calibrant_workers.quantization.regions import Region, find_regions, shares_weight
+from calibrant_workers.quantization.rounding import Rounder
+from calibrant_workers.quantization.smoothing import Rescaling
+
+STRENGTHS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+# What a change must save of the region's noise: little if it is free, more if it adds a node.
+_WORTH_FOLDING_DB = 0.2
+_WORTH_A_NODE_DB = 1.0
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Layers that are tuned together, because they read one region."""
+
+    layers: list[Layer]
+    region: Region | None = None
+    skips: tuple[str, ...] = ()  # Tensors that a residual Add reads quantized.
+
+    @property
+    def channels(self) -> dict[str, tuple[int, int]]:
+        """For each quantized tensor, the number of its channels and their axis."""
+        of_region = dict.fromkeys(self.region.tensors, (self.region.channels, 1)) if self.region else {}
+        return of_region | {layer.input: (layer.input_channels, layer.channel_axis) for layer in self.layers}
+
+    @property
+    def can_centre(self) -> bool:
+        """Padding would not be centred with a convolution's input, and a residual Add has no bias."""
+        if self.region is None or self.skips or len(self.region.tensors) > 1:
+            return False
+        return self.region.readers == self.layers and all(layer.channel_axis == -1 for layer in self.layers)
+
+
+def find_units(model: ir.Model, placement: Placement) -> list[Unit]:
+    nodes = nodes_by_name(model)
+    tunable = [
+        layer
+        for layer in placement.layers
+        if is_one_matrix(layer) and not shares_weight(layer, nodes[layer.name])
+    ]
+    layer_names = {layer.name for layer in placement.layers}
+    skips = {edge.tensor for edge in placement.edges if edge.node not in layer_names}
+    units = []
+    for region in find_regions(model, placement):
+        layers = [layer for layer in region.readers if layer.name in layer_names]
+        if all(layer in tunable for layer in layers):
+            units.append(Unit(layers, region, tuple(name for name in region.tensors if name in skips)))
+    taken = {layer.name for unit in units for layer in unit.layers}
+    return units + [Unit([layer]) for layer in tunable if layer.name not in taken]
+
+
+class _Fitted:
+    def __init__(self, layer: Layer, weight: Array, moments: Moments) -> None:
+        self.layer = layer
+        self.matrix = as_matrix(layer, weight).astype(np.float32)
+        self.mean = moments.mean
+        self.rounder = Rounder(moments)
+        by_channel = self.matrix.reshape(
+            layer.groups, self.matrix.shape[1], layer.input_channels // layer.groups, -1
+        )
+        self.peaks = np.abs(by_channel).max(3)  # [groups, outputs, channels]
+        self.energy = np.square(by_channel).sum((1, 3)).ravel()  # How much each channel's noise counts.
+        self.signal = float(self.energy @ moments.variances.reshape(layer.input_channels, -1).mean(1)) + 1e-30
+
+    def steps(self, divisors: Array, grid: Grid) -> Array:
+        peaks = (self.peaks * divisors.reshape(self.layer.groups, 1, -1)).max(2)
+        return np.asarray(np.maximum(peaks / grid.limit, np.finfo(np.float32).tiny))
+
+    def noise(self, errors: Array, divisors: Array) -> float:
+        """The share of the output's power that rounding both operands adds, after bias correction."""
+        if self.layer.op == "Conv":
+            from_inputs = float(self.energy @ errors.var(0))
+        else:  # Errors of small values that all round alike are correlated, and the product shows it.
+            from_inputs = float((errors @ self.matrix[0].T).var(0).sum())
+        spread = (self.rounder.residuals / np.square(per_column(self.layer, divisors))).sum(1)
+        from_weights = float(np.square(self.steps(divisors, INT8)).sum(1) @ spread) / 12
+        return (from_inputs + from_weights) / self.signal
+
+
+class Tuner:
+    """`shrink_only` keeps activations from growing, for a model that already runs in FP16."""
+
+    def __init__(
+        self,
+        unit: Unit,
+        nodes: Mapping[str, ir.Node],
+        channels: Mapping[str, Channels],
+        moments: Mapping[str, Moments],
+        shrink_only: bool,
+    ) -> None:
+        self._unit, self._channels, self._shrink_only = unit, channels, shrink_only
+        self._fitted = [
+            _Fitted(layer, layer.weight(nodes[layer.name]), moments[layer.name]) for layer in unit.layers
+        ]
+
+    def best_smoothing(self) -> tuple[float, bool] | None:
+        """The strength, and whether to centre, that add the least noise; None if it is not worth it."""
+        region = self._unit.region
+        if region is None or not self._fitted:
+            return None
+
+        def noise_db(strength: float, centred: bool) -> float:
+            cost = _WORTH_FOLDING_DB if region.folds else _WORTH_A_NODE_DB
+            cost += (_WORTH_A_NODE_DB if region.folds else _WORTH_FOLDING_DB) * centred
+            return self._noise_db(self.rescaling(strength, centred)) + cost
+
+        centrings = (False, True) if self._unit.can_centre else (False,)
+        least, strength, centred = min((noise_db(s, c), s, c) for s in STRENGTHS for c in centrings)
+        unchanged = self._noise_db(Rescaling(np.ones(region.channels, np.float32)))
+        return (strength, centred) if least < unchanged else None
+
+    def rescaling(self, strength: float, centred: bool) -> Rescaling:
+        seen = list(self._channels.values())
+        centres = (seen[0].low + seen[0].high) / 2 if centred else None
+        unscaled = Rescaling(np.ones_like(seen[0].low), centres)
+        reach = _relative([np.abs(unscaled(np.stack([each.low, each.high]))).max(0) for each in seen])
+        weight = _relative([fitted.peaks.max(1).ravel() for fitted in self._fitted])
+        divisors = reach**strength / weight ** (1 - strength)
+        divisors /= divisors.min() if self._shrink_only else np.exp(np.log(divisors).mean())
+        return Rescaling(divisors.astype(np.float32), centres)
+
+    def ranges(self, rescaling: Rescaling) -> dict[str, float]:
+        """The greatest magnitude that each tensor reaches on the tuning samples."""
+        return {
+            name: float(np.abs(rescaling(np.stack([seen.low, seen.high]))).max())
+            for name, seen in self._channels.items()
+        }
+
+    def weights(self, rescaling: Rescaling | None, grid: Grid) -> dict[str, tuple[Array, Array]]:
+        """For each layer, its weight's codes and the mean of the vectors that they multiply."""
+        tuned = {}
+        for fitted in self._fitted:
+            layer = fitted.layer
+            divisors = rescaling.divisors if rescaling else np.ones(layer.input_channels, np.float32)
+            columns = per_column(layer, divisors)
+            codes = fitted.rounder.round(fitted.matrix, fitted.steps(divisors, grid), columns, grid)
+            centred = rescaling is not None and rescaling.centres is not None
+            mean = rescaling(fitted.mean) if rescaling and centred else fitted.mean / columns
+            tuned[layer.name] = from_matrix(layer, codes).astype(grid.dtype.numpy()), mean
+        return tuned
+
+    def _noise_db(self, rescaling: Rescaling) -> float:
+        errors = {}
+        for name, amax in self.ranges(rescaling).items():
+            rows = rescaling(self._channels[name].rows)
+            errors[name] = INT8.rounding_errors(rows, amax / INT8.limit) * rescaling.divisors
+        noise = sum(fitted.noise(errors[fitted.layer.input], rescaling.divisors) for fitted in self._fitted)
+        for name in self._unit.skips:
+            noise += float(
+                np.square(errors[name]).sum() / (np.square(self._channels[name].rows).sum() + 1e-30)
+            )
+        return float(10 * np.log10(noise + 1e-30))
+
+
+def _relative(peaks: list[Array]) -> Array:
+    """Each channel's greatest share of any of these vectors' maxima.
+
+    A channel that was quiet on the tuning samples may not stay so, hence the floor.
+    """
+    shares = np.max([each / max(each.max(), 1e-30) for each in peaks], axis=0)
+    return np.asarray(np.maximum(shares, max(np.median(shares) / 4, 1e-3)))

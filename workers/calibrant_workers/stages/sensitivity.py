@@ -1,0 +1,50 @@
+"""Measure what each layer costs: the output's quality with that layer alone quantized."""
+
+import numpy as np
+
+from calibrant.jobs.steps import Outcome, Step
+from calibrant_workers.graph.files import save_model
+from calibrant_workers.inference.session import open_session
+from calibrant_workers.quantization.quality import DB_LIMIT, Comparison
+from calibrant_workers.quantization.switches import switchable_graph
+from calibrant_workers.search.progress import Progress, fan_out
+from calibrant_workers.search.trials import reference_batches
+from calibrant_workers.stages.evaluation_set import take
+from calibrant_workers.stages.state import JobState
+from calibrant_workers.stages.task import Task
+
+_LAYERS_A_TASK = 10
+
+
+def schedule(task: Task, state: JobState, progress: Progress, then: Step, samples: int) -> Outcome:
+    names = [layer.name for layer in progress.recipe(task).quantizer(task, state).placement.layers]
+    groups = [names[start : start + _LAYERS_A_TASK] for start in range(0, len(names), _LAYERS_A_TASK)]
+    return fan_out(
+        then, "sensitivity", [(group[0], {"layers": group, "samples": samples}) for group in groups]
+    )
+
+
+def gather(task: Task) -> dict[str, float]:
+    """The results of those steps, the most sensitive layer first."""
+    measured = [(name, float(db)) for result in task.inputs for name, db in result.value.items()]
+    return dict(sorted(measured, key=lambda pair: (pair[1], pair[0])))
+
+
+def run(task: Task) -> Outcome:
+    state, path = JobState.of(task), task.scratch / "switchable.onnx"
+    quantizer = Progress.of(task).recipe(task).quantizer(task, state)
+    layers = [layer for layer in quantizer.placement.layers if layer.name in task.payload["layers"]]
+    model, switches = switchable_graph(quantizer, layers)
+    save_model(model, path)
+    session = open_session(path, task.settings)
+    comparisons = {name: Comparison(task.spec.quality) for name in switches}
+    for batch in take(reference_batches(task, state, "choosing"), task.payload["samples"], None):
+        for name, comparison in comparisons.items():
+            feeds = batch.inputs | {switch: np.array(layer == name) for layer, switch in switches.items()}
+            actual = dict(zip(batch.outputs, session.run(list(batch.outputs), feeds), strict=True))
+            comparison.add(batch.outputs, actual, batch.samples, batch.labels, batch.filler)
+    return Outcome(
+        value={
+            name: -DB_LIMIT if each.sqnr_db is None else each.sqnr_db for name, each in comparisons.items()
+        }
+    )
