@@ -1,5 +1,6 @@
 """Serving the application over HTTP."""
 
+import gc
 import signal
 import socket
 import threading
@@ -46,7 +47,9 @@ def bind(settings: Settings, host: str, port: int) -> socket.socket:
 
 def serve(settings: Settings, listener: socket.socket, on_ready: Callable[[], None] | None = None) -> None:
     """Serve until SIGINT or SIGTERM, and then return."""
-    Server(settings, on_ready).run([listener])
+    server = Server(settings, on_ready)
+    gc.freeze()  # A full collection would walk all that was imported, and stall a request.
+    server.run([listener])
 
 
 class Server(uvicorn.Server):

@@ -23,6 +23,10 @@ class Hashes(Record):
     sha256: list[Sha256] = Field(max_length=MAX_HASHES)
 
 
+class MissingUploads(Hashes):
+    max_size: int = Field(description="Of one upload, in bytes")
+
+
 class JobBatch(Record):
     jobs: list[Job]
 

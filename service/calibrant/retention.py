@@ -30,8 +30,8 @@ _THREADS = 8
 _FORMS = {
     uris.UPLOADS: r"[0-9a-f]{64}(\.\d+)?",
     "statistics/": r"[0-9a-f]{40}/[0-9a-f]{40}",
-    "work/": r"j[0-9a-z]{17}/.+",
-    "jobs/": r"j[0-9a-z]{17}/.+",
+    "work/": f"{uris.ISSUED_JOB_ID.pattern}/.+",
+    "jobs/": f"{uris.ISSUED_JOB_ID.pattern}/.+",
     f"{STAGING}/": r"[0-9a-f]{32}",
 }
 

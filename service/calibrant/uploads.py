@@ -1,9 +1,10 @@
 """Sending a spec's local files to the store, where they are kept by content."""
 
 import hashlib
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
@@ -41,7 +42,8 @@ class FolderListing(Record):
 class Uploader(Protocol):
     def missing(self, hashes: list[str]) -> list[str]: ...
 
-    def put(self, content: Path | bytes, file: ListedFile) -> None: ...
+    def put(self, content: Path | bytes, file: ListedFile, reached: Callable[[int], None]) -> None:
+        """Store one file, perhaps telling `reached` how far it has got, which raises to stop it."""
 
 
 class StoreUploader:
@@ -56,7 +58,7 @@ class StoreUploader:
             held = pool.map(lambda sha256: self._store.stat(uris.UPLOADS + sha256), hashes)
             return [sha for sha, info in zip(hashes, held, strict=True) if not info or info.modified < oldest]
 
-    def put(self, content: Path | bytes, file: ListedFile) -> None:
+    def put(self, content: Path | bytes, file: ListedFile, reached: Callable[[int], None]) -> None:
         key = uris.UPLOADS + file.sha256
         if isinstance(content, bytes):
             return self._store.write(key, content)
@@ -73,6 +75,23 @@ class StoreUploader:
             return self._store.copy(staged, key)
         finally:
             self._store.delete(staged)
+
+
+class _Progress:
+    def __init__(self, total: int, report: Callable[[int, int], None] | None) -> None:
+        self.abandoned = False
+        self._total, self._sent, self._report = total, 0, report
+        self._positions: dict[ListedFile, int] = {}
+        self._lock = threading.Lock()
+
+    def note(self, file: ListedFile, position: int) -> None:
+        if self.abandoned:
+            raise CancelledError
+        with self._lock:
+            self._sent += position - self._positions.get(file, 0)
+            self._positions[file] = position
+            if self._report:
+                self._report(self._sent, self._total)
 
 
 class UploadSet:
@@ -94,19 +113,17 @@ class UploadSet:
         """Send what is missing, reporting the bytes sent and the bytes to send."""
         missing = set(uploader.missing([file.sha256 for file in self._contents]))
         files = [file for file in self._contents if file.sha256 in missing]
-        sent, total = 0, sum(file.size for file in files)
-        report = on_progress or (lambda sent, total: None)
-        if files:
-            report(sent, total)
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
-            for file, _ in zip(
-                files, pool.map(lambda f: uploader.put(self._contents[f], f), files), strict=True
-            ):
-                sent += file.size
-                report(sent, total)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        progress = _Progress(sum(file.size for file in files), on_progress)
+
+        def put(file: ListedFile) -> None:
+            uploader.put(self._contents[file], file, lambda position: progress.note(file, position))
+            progress.note(file, file.size)
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            try:
+                list(pool.map(put, files))
+            finally:
+                progress.abandoned = True  # Or Ctrl-C would wait for the files that are on their way.
 
     def _address(self, location: str) -> str:
         base, paths = find_files(location)

@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 S3, STORE, JOB = "s3://", "store://", "job://"
 UPLOADS = "uploads/"
 JOB_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+ISSUED_JOB_ID = re.compile(r"j[0-9a-z]{17}")  # What the ledger hands out today.
 
 _UPLOAD = re.compile(rf"{STORE}{UPLOADS}([0-9a-f]{{64}})(?:/(.*))?")
+_MAX_S3_BYTES = 1024
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
 
 
@@ -61,7 +63,10 @@ def check_form(uri: str) -> None:
     if uri.startswith(JOB):
         well_formed = bool(JOB_ID.fullmatch(rest))
     elif uri.startswith(S3):
-        well_formed = bool(_BUCKET.fullmatch(rest.partition("/")[0])) and stays_inside(rest.removesuffix("/"))
+        bucket, *parts = rest.split("/")
+        # A key may hold nearly anything, but some services resolve dots, which could leave an allowed prefix.
+        climbs = any(piece.strip() in (".", "..") for part in parts for piece in part.split("\\"))
+        well_formed = bool(_BUCKET.fullmatch(bucket)) and not climbs and len(rest.encode()) <= _MAX_S3_BYTES
     elif uri.startswith(STORE):
         well_formed = stays_inside(rest.removesuffix("/"))
     else:

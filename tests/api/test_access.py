@@ -85,3 +85,10 @@ def test_a_port_in_use_is_explained(api):
 def test_a_request_never_reads_the_servers_files_whatever_the_settings(start_api):
     api = start_api(allow_local_paths=True)
     assert problem(api.http.post("/v1/jobs", json={"model": __file__})) == (422, "source_not_allowed")
+
+
+def test_a_webhooks_secret_path_is_kept_but_not_shown(start_api):
+    api = start_api(webhook_hosts=["127.0.0.1"], webhook_secret="s")
+    job = api.submit(webhook="http://127.0.0.1:9/hooks/secret?key=secret")
+    assert api.client.job(job).status().spec["webhook"] == "http://127.0.0.1:9/***"
+    assert api.ledger.get(job).spec["webhook"].endswith("/hooks/secret?key=secret")

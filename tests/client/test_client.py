@@ -29,11 +29,17 @@ def test_one_call_uploads_waits_and_downloads(api, tmp_path):
 
         (tmp_path / "calib/1.npz").write_text("1" * 1000)
         sent = []
-        client.submit(
+        handle = client.submit(
             model=tmp_path / "net.onnx", data=tmp_path / "calib", on_upload=lambda *p: sent.append(p)
         )
-    assert len(sent) == 3  # The start, the new shard and the folder's new listing.
-    assert sent[-1][0] == sent[-1][1] > 1000
+    listing = api.store.stat(f"uploads/{handle.status().spec['data'][0].split('/')[3]}")
+    assert sent[-1] == (1000 + listing.size,) * 2  # Only the new shard, and the folder's new listing.
+
+
+def test_a_file_past_the_limit_is_refused_before_it_is_sent(start_api, tmp_path):
+    (tmp_path / "net.onnx").write_bytes(b"x" * 11)
+    with pytest.raises(calibrant.SpecError, match=r"net\.onnx is over"):
+        start_api(max_upload_size=10).client.submit(tmp_path / "net.onnx", on_upload=pytest.fail)
 
 
 def test_a_failed_job_is_not_an_http_error_and_still_brings_its_report(api, tmp_path):

@@ -101,6 +101,7 @@ def laughs():
         ("- model: a", "holds no fields"),
         (f"{YAML}name: again", 'line 7: "name" is given twice'),
         ('{"model": "a", "model": "b"}', '"model" is given twice'),
+        ('{\n// a note\n"model": "a"}', "line 2 is not valid JSON"),
         (f"{YAML}---\n{YAML}", "2 YAML documents"),
         (YAML.replace("  min", "\tmin"), "line 6.*not tabs"),
         (f"{YAML}keep_float: [*/classifier/*]", "in quotes"),

@@ -80,6 +80,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     ("allowed", "uri", "is_allowed"),
     [
         ([], "s3://own/elsewhere/model.onnx", True),
+        ([], "s3://own/calib//0.npz", True),
         ([], "s3://own-other/model.onnx", False),
         ([], "/etc/hostname", False),
         ([], "model.onnx", False),
@@ -102,3 +103,13 @@ def test_allowed_sources(allowed, uri, is_allowed):
     else:
         with pytest.raises(CalibrantError):
             check_allowed(uri, settings)
+
+
+def test_a_name_that_is_not_unicode_matters_only_for_a_shard(tmp_path):
+    sources = Sources(open_store(tmp_path / "store"), Settings(allow_local_paths=True))
+    for name in ("0.npz", "caf\udce9.txt"):
+        (tmp_path / name).touch()
+    assert len(sources.expand([str(tmp_path)])) == 1
+    (tmp_path / "caf\udce9.npz").touch()
+    with pytest.raises(CalibrantError, match="rename"):
+        sources.expand([str(tmp_path)])

@@ -97,7 +97,7 @@ function drawStages(progress) {
     const share = stage.state === "done" || stage.state === "failed" ? 1 : stage.done / Math.max(stage.total, 1);
     const filled = el("div", {});
     filled.style.width = `${Math.max(100 * share, stage.state === "running" ? 4 : 0)}%`;
-    const units = stage.total > 1 && `${count(stage.done)}/${count(stage.total)}`;
+    const units = stage.state !== "done" && stage.total > 1 && `${count(stage.done)}/${count(stage.total)}`;
     const state = stage.state === "done" ? duration(stage.seconds) : stage.state;
     return el(
       `li.${stage.failed && stage.state === "done" ? "warn" : tone(stage.state)}`,
@@ -112,11 +112,11 @@ function drawStages(progress) {
 
 function drawEvent(event, job) {
   return el(
-    `div.${EVENT_TONES[event.kind] ?? ""}`,
+    `div.${EVENT_TONES[event.kind] ?? (event.code ? "bad" : "")}`,
     { title: event.time },
     soft(`${secondsBetween(job.created_at, event.time).toFixed(1)} s`),
     soft(event.stage),
-    el("span", {}, event.message),
+    event.message === event.stage ? soft("started") : el("span", {}, event.message),
   );
 }
 

@@ -20,7 +20,7 @@ export function jobsPage({ signal, query }) {
     }
     const page = await request(`v1/jobs?${asked}`, { signal });
     if (asked === latest) list.show(page, Object.fromEntries(query));
-    return 2;
+    return search ? 10 : 2; // A search walks every record.
   }
 
   function filter(key, value) {

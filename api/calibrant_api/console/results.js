@@ -22,8 +22,12 @@ function tiles(report) {
     report.agreement !== null && tile("Top-1 agreement", `${report.agreement.toFixed(1)}%`, "with the float model"),
     report.accuracy !== null && tile("Accuracy", `${report.accuracy.toFixed(1)}%`, "on the labels"),
     quantized,
-    tile("Samples evaluated", count(report.samples), report.held_out ? "held out" : "not held out"),
+    tile("Samples evaluated", count(report.samples), sampling(report)),
   ];
+}
+
+function sampling({ held_out, chosen_on_same_samples }) {
+  return `${held_out ? "held out" : "not held out"}${chosen_on_same_samples ? "; they also guided the search" : ""}`;
 }
 
 export const ENGINE_COLUMNS = ["GPU", "Precision", "Runtime", "System", "Check", "Size", ""];

@@ -2,6 +2,7 @@
 
 import logging
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Header, Query, Response
 
@@ -94,13 +95,13 @@ def list_jobs(
 
 @router.get("/{id}", dependencies=READ)
 def get_job(service: Served, id: str) -> Job:
-    return service.ledger.get(id)
+    return _public(service.ledger.get(id))
 
 
 @router.post("/{id}/cancel", dependencies=SUBMIT)
 def cancel_job(service: Served, id: str) -> Job:
     """A job that has already ended is returned as it is."""
-    return service.ledger.cancel(id)
+    return _public(service.ledger.cancel(id))
 
 
 def _admit(service: Service, fields: Any) -> JobSpec:
@@ -112,4 +113,12 @@ def _submit(service: Service, spec: JobSpec, key: str | None) -> tuple[Job, bool
     job, created = service.ledger.submit(spec, idempotency_key=key)
     if created:
         _log.info("job_submitted", extra={"job": job.id, "model": job.name})
-    return job, created
+    return _public(job), created
+
+
+def _public(job: Job) -> Job:
+    """Leave out a webhook's path and query, which are often what authorises a post to it."""
+    if not job.spec or not job.spec.get("webhook"):
+        return job
+    origin = urlsplit(job.spec["webhook"])._replace(path="/***", query="", fragment="").geturl()
+    return job.model_copy(update={"spec": job.spec | {"webhook": origin}})

@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
 from calibrant import uris
-from calibrant.bodies import Hashes, Sha256, Upload
+from calibrant.bodies import Hashes, MissingUploads, Sha256, Upload
 from calibrant.errors import SpecError, TransientError
 from calibrant.held_folder import held_folder
 from calibrant.paths import check_inside
@@ -60,16 +60,15 @@ async def upload_file(
     return Upload(uri=address.uri, sha256=file.sha256, size=file.size)
 
 
-@router.post("/missing", openapi_extra=described_as({"$ref": "#/components/schemas/Hashes"}))
-def find_missing(service: Served, document: Document) -> Hashes:
+@router.post("/missing", openapi_extra=described_as(Hashes.model_json_schema()))
+def find_missing(service: Served, document: Document) -> MissingUploads:
     """Of these hashes, those whose files have to be uploaded."""
     try:
         asked = Hashes.model_validate(document)
     except ValidationError as error:
         raise SpecError("invalid_request", explain(error.errors())) from None
-    return Hashes(
-        sha256=StoreUploader(service.store, service.settings.keep_uploads_days).missing(asked.sha256)
-    )
+    missing = StoreUploader(service.store, service.settings.keep_uploads_days).missing(asked.sha256)
+    return MissingUploads(sha256=missing, max_size=service.settings.max_upload_size)
 
 
 async def _receive(request: Request, path: Path, limit: int) -> ListedFile:

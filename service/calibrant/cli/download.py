@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import get_args
 
-from calibrant import deployer
+from calibrant import deployer, uris
 from calibrant.cli.remote import add_server_option
 from calibrant.cli.terminal import format_size, format_table, plain, print_json
-from calibrant.client import ApiError, Client
+from calibrant.client import Client
 from calibrant.errors import SpecError
 from calibrant.targets import Precision, Runtime, parse_gpu
 
@@ -42,22 +42,13 @@ def run(args: argparse.Namespace) -> int:
         elif args.job and not args.name:
             _fetch_job(client, args.job, args)
         elif args.name and not args.job:
-            (_fetch_job if _names_job(client, args) else _fetch_engine)(client, args.name, args)
+            is_job = uris.ISSUED_JOB_ID.fullmatch(args.name) and not args.gpu
+            (_fetch_job if is_job else _fetch_engine)(client, args.name, args)
         else:
             raise SpecError(
                 "invalid_arguments", "give a model's NAME or --job JOB; --list shows what there is"
             )
     return 0
-
-
-def _names_job(client: Client, args: argparse.Namespace) -> bool:
-    if args.gpu:
-        return False
-    try:
-        client.job(args.name).manifest()
-    except ApiError:
-        return False
-    return True
 
 
 def _fetch_engine(client: Client, name: str, args: argparse.Namespace) -> None:

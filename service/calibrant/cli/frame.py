@@ -7,6 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from calibrant import __version__
@@ -79,15 +80,19 @@ def _dispatch(arguments: list[str]) -> int:
             "invalid_arguments", f'unknown command "{command}"{_suggest(command, list(COMMANDS))}'
         )
     try:
-        return _run(command, arguments[1:])
+        args = parse_arguments(command, arguments[1:])
+        return int(_module(command).run(args))
     except ModuleNotFoundError as error:
         raise missing_extra(command, error.name) from None
 
 
-def _run(command: str, arguments: list[str]) -> int:
-    module = importlib.import_module(f"calibrant.cli.{command}")
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"calibrant.cli.{command}")
+
+
+def parse_arguments(command: str, arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(prog=f"calibrant {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
-    module.configure(parser)
+    _module(command).configure(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args, unknown = parser.parse_known_args(arguments)
     if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
@@ -95,7 +100,7 @@ def _run(command: str, arguments: list[str]) -> int:
         raise SpecError("invalid_arguments", f"unknown option {flag}{_suggest(flag, known)}")
     if unknown:
         parser.error(f'unexpected argument "{unknown[0]}"')
-    return int(module.run(args))
+    return args
 
 
 def _suggest(word: str, choices: list[str]) -> str:

@@ -17,6 +17,6 @@ def run(args: argparse.Namespace) -> int:
     with Client(args.url) as client:
         handle = client.job(args.job)
         for event in handle.events() if args.follow else handle.log():
-            line = f"{event.time.astimezone():%Y-%m-%d %H:%M:%S}  {event.stage or '':<9} {event.message}"
+            line = f"{event.time.astimezone():%Y-%m-%d %H:%M:%S}  {event.stage or '':<11} {event.message}"
             print(event.model_dump_json() if args.json else plain(line), flush=True)
     return 0

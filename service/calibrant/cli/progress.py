@@ -41,13 +41,15 @@ class _Lines:
         self._last_line = time.monotonic()
 
     def note(self, event: Event, seconds: float) -> None:
-        self._say(f"{seconds:6.1f}s  {event.message}")
+        stage = event.stage or ""
+        message = event.message.removeprefix(stage).lstrip(",: ") if event.kind == "stage" else event.message
+        self._say(f"{seconds:6.1f}s  {stage:<11} {message}".rstrip())
 
     def update(self, job: Job) -> None:
         running = [stage for stage in job.progress if stage.state == "running"]
         if running and time.monotonic() - self._last_line > _REMINDER_SECONDS:
             shares = ", ".join(f"{stage.stage} {stage.done / max(stage.total, 1):.0%}" for stage in running)
-            self._say(f"{'':9}{shares}")
+            self._say(f"{'':21}{shares}")
 
     def close(self) -> None:
         pass

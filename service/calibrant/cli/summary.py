@@ -56,6 +56,7 @@ def _quality(report: QualityReport) -> list[str]:
             report.passed is False and "below the gate",
         ]
         samples = "held-out samples" if report.held_out else "calibration samples, not held out"
+        samples += ", which also guided the search" * report.chosen_on_same_samples
         lines.append(
             f"{report.precision}: {', '.join(f for f in figures if f)} on {report.samples:,} {samples}"
         )

@@ -1,10 +1,11 @@
 """Uploads over HTTP."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from calibrant.bodies import MAX_HASHES, Hashes, Upload
+from calibrant.bodies import MAX_HASHES, MissingUploads, Upload
 from calibrant.client.transport import Transport
+from calibrant.errors import SpecError
 from calibrant.store.base import CHUNK_BYTES
 from calibrant.uploads import ListedFile
 
@@ -14,26 +15,38 @@ _STORING_SECONDS = 3600  # The server answers only once a file of many gigabytes
 class HttpUploader:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
+        self._max_size: int | None = None
 
     def missing(self, hashes: list[str]) -> list[str]:
-        pages = (hashes[start : start + MAX_HASHES] for start in range(0, len(hashes), MAX_HASHES))
-        answers = (
-            self._transport.call("POST", "/v1/uploads/missing", Hashes, json={"sha256": p}) for p in pages
-        )
-        return [sha256 for answer in answers for sha256 in answer.sha256]
+        missing = []
+        for start in range(0, len(hashes), MAX_HASHES):
+            asked = {"sha256": hashes[start : start + MAX_HASHES]}
+            answer = self._transport.call("POST", "/v1/uploads/missing", MissingUploads, json=asked)
+            missing += answer.sha256
+            self._max_size = answer.max_size
+        return missing
 
-    def put(self, content: Path | bytes, file: ListedFile) -> None:
+    def put(self, content: Path | bytes, file: ListedFile, reached: Callable[[int], None]) -> None:
+        # The server's own refusal would be read only after the whole file had been sent.
+        if isinstance(content, Path) and self._max_size is not None and file.size > self._max_size:
+            raise SpecError(
+                "too_large",
+                f"{content} is over the server's limit of {self._max_size:,} bytes for an upload; "
+                "put it in S3, or have CALIBRANT_MAX_UPLOAD_SIZE raised",
+            )
         self._transport.call(
             "POST",
             "/v1/uploads",
             Upload,
             params={"sha256": file.sha256},
             headers={"Content-Type": "application/octet-stream"},
-            body=lambda: _chunks(content) if isinstance(content, Path) else content,
+            body=lambda: _chunks(content, reached) if isinstance(content, Path) else content,
             timeout=_STORING_SECONDS,
         )
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+def _chunks(path: Path, reached: Callable[[int], None]) -> Iterator[bytes]:
     with path.open("rb") as file:
-        yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+        while chunk := file.read(CHUNK_BYTES):
+            reached(file.tell())
+            yield chunk

@@ -23,8 +23,13 @@ def read_document(content: bytes) -> Any:
     text = content.decode(json.detect_encoding(content), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
     try:
         document = read_json(text)
-    except json.JSONDecodeError:
-        document = read_yaml(text)
+    except json.JSONDecodeError as fault:
+        try:
+            document = read_yaml(text)
+        except SpecError:
+            if not re.match(r'\s*{\s*["/]', text):
+                raise
+            raise SpecError("invalid_spec", f"line {fault.lineno} is not valid JSON: {fault.msg}") from None
     # Another encoding does no harm in a comment, but in a value it could stand for several things.
     if _UNDECODED in text and _UNDECODED in repr(document):
         raise SpecError("invalid_spec", "a value holds characters that are not UTF-8; save the file as UTF-8")

@@ -18,6 +18,7 @@ from calibrant.limits import MAX_LISTING_BYTES
 from calibrant.paths import is_hidden, side_file_path
 from calibrant.record import Record
 from calibrant.settings import Settings
+from calibrant.spec.data import SHARD_SUFFIXES
 from calibrant.store import open_store
 from calibrant.store.base import ObjectInfo, Store, not_found
 from calibrant.store.local_files import file_version, find_files, lend
@@ -120,7 +121,10 @@ class Sources:
         upload = uris.parse_upload(uri)
         if uris.is_local(uri):
             base, paths = find_files(str(Path(uri).absolute()))
-            yield from (_local_source(path, path.relative_to(base).as_posix()) for path in paths)
+            yield from (
+                _local_source(path, path.relative_to(base).as_posix())
+                for path in filter(_can_be_named, paths)
+            )
         elif upload and upload.is_folder:
             for name, file in self._listing(upload).files.items():
                 yield _uploaded_source(uris.UploadAddress(file.sha256, upload.name + name), file.size)
@@ -163,6 +167,15 @@ def _selects(pattern: list[str], parts: list[str]) -> bool:
     if pattern[0] == "**":
         return any(_selects(pattern[1:], parts[skipped:]) for skipped in range(len(parts)))
     return bool(parts) and fnmatch.fnmatchcase(parts[0], pattern[0]) and _selects(pattern[1:], parts[1:])
+
+
+def _can_be_named(path: Path) -> bool:
+    """A name that is not Unicode cannot be recorded. That matters only if the file could be a shard."""
+    if not re.search("[\ud800-\udfff]", str(path)):
+        return True
+    if path.suffix.lower() in SHARD_SUFFIXES:
+        raise CalibrantError("invalid_source", f"the name of {str(path)!a} is not UTF-8; rename the file")
+    return False
 
 
 def _local_source(path: Path, name: str) -> SourceFile:

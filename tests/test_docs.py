@@ -1,0 +1,137 @@
+"""The examples in README.md and docs/.
+
+Every `calibrant` line of an sh block has to parse. A comment on the line above a block asks for more:
+
+    <!-- spec -->            the block is a job spec, or a part of one
+    <!-- file: job.yaml -->  it is saved under that name
+    <!-- run -->             it is executed, with model.onnx, calib/, holdout/ and a live server
+"""
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from calibrant.cli.frame import COMMANDS, parse_arguments
+from calibrant.cli.job_options import add_job_options
+from calibrant.jobs.webhooks import sign
+from calibrant.spec import JobSpec
+from calibrant.spec.documents import read_yaml
+from calibrant.spec.parsing import parse_spec
+from tests.support.fleet import Fleet
+from tests.support.models import conv_model, write_conv_shards, write_model
+from tests.support.servers import RedisServer
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+class Block(NamedTuple):
+    mark: str
+    language: str
+    text: str
+
+
+def blocks(page):
+    return [
+        Block(*found)
+        for found in re.findall(r"(?ms)^(?:<!-- ([^\n]*) -->\n)?```(\w*)\n(.*?)^```", PAGES[page])
+    ]
+
+
+def command_lines(script):
+    for line in script.replace("\\\n", " ").splitlines():
+        if found := re.search(r"(?:^|\$\(|&& |^(?:\w+=\S+ )+|/bin/)calibrant (.*)", line.strip()):
+            words = shlex.shlex(found[1].removesuffix(")"), posix=True, punctuation_chars=True)
+            words.whitespace_split = True
+            arguments = list(words)
+            yield arguments[: next((n for n, word in enumerate(arguments) if word[:1] in "|&;<>)"), None)]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_and_specs_are_valid(page):
+    for block in blocks(page):
+        assert re.fullmatch(r"|run|spec|file: \S+", block.mark)
+        if block.mark == "spec":
+            parse_spec({"model": "model.onnx"} | read_yaml(block.text))
+        for command, *arguments in command_lines(block.text) if block.language in ("sh", "bash") else ():
+            assert command in COMMANDS
+            parse_arguments(command, arguments)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    settings = {"token": "for-the-docs", "stage_package": "calibrant_workers.stages", "lease_seconds": 30}
+    with RedisServer(folder / "redis") as redis, Fleet(folder, redis.url, **settings) as fleet:
+        fleet.start("worker")
+        yield {"CALIBRANT_URL": fleet.start_server().url, "CALIBRANT_TOKEN": "for-the-docs"}
+
+
+def test_examples_run(server, tmp_path, subtests):
+    """One test for all pages, so that one server and its warm worker serve them."""
+    programs = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = (
+        os.environ | server | {"PATH": path, "CALIBRANT_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+    )
+    for page in PAGES:
+        folder, scripts = tmp_path / page, {}
+        write_model(conv_model(), folder / "model.onnx")
+        write_conv_shards(folder / "calib")
+        write_conv_shards(folder / "holdout", seed=7)
+        for block in blocks(page):
+            if block.mark.startswith("file: "):
+                (folder / block.mark.removeprefix("file: ")).write_text(block.text)
+            elif block.mark == "run":
+                scripts[block.language] = scripts.get(block.language, "") + block.text
+        for language, script in scripts.items():
+            with subtests.test(page=page, language=language):
+                command = [*programs[language], script]
+                result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+                assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_webhook_example_accepts_only_what_calibrant_signed():
+    example = {}
+    exec(next(block.text for block in blocks("pipeline.md") if "def is_genuine" in block.text), example)
+    now = str(int(time.time()))
+    headers = {
+        "webhook-id": "j1",
+        "webhook-timestamp": now,
+        "webhook-signature": sign("secret", "j1", now, b"{}"),
+    }
+    assert example["is_genuine"]("secret", headers, b"{}")
+    assert not example["is_genuine"]("secret", headers, b"[]")
+
+
+def test_the_reference_pages_leave_nothing_out(api):
+    fields = [*JobSpec.model_fields.keys() - {"quality", "search"}]
+    fields += [
+        f"{name}.{inner}"
+        for name in ("quality", "search")
+        for inner in JobSpec.model_fields[name].annotation.model_fields
+    ]
+    parser = argparse.ArgumentParser(add_help=False)
+    add_job_options(parser)
+    flags = [flag for flag in re.findall(r"--[\w-]+", parser.format_usage()) if flag.islower()]
+    paths = api.http.get("/openapi.json").json()["paths"]
+    routes = [f"{method.upper()} {path}" for path in paths for method in paths[path]]
+    for page, names in {"job-spec.md": fields, "cli.md": [*COMMANDS, *flags], "api.md": routes}.items():
+        assert [name for name in names if not re.search(f"`{re.escape(name)}[` ]", PAGES[page])] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    for target, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", PAGES[page]):
+        assert (folder / target).exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", (folder / (target or page)).read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w-]", "", text.lower().replace(" ", "-")) for text in headings]
