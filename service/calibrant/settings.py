@@ -59,7 +59,6 @@ class Settings(BaseSettings):
     # Limits
     max_body_size: ByteSize = ByteSize(16 * MIB)
     max_upload_size: ByteSize = ByteSize(64 * GIB)
-    max_unpacked_size: ByteSize = ByteSize(256 * GIB)
     max_shards: int = Field(100_000, ge=1)
     max_queued_jobs: int = Field(10_000, ge=1)
     max_batch_jobs: int = Field(1000, ge=1)

@@ -76,9 +76,11 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
     assert settings.store_url is not None
     store = open_store(settings.store_url)
     store.check()
+    # Named outright, so that a TensorRT that cannot work here costs only the targets that need it.
+    settings = settings.replace(queues=[CONTROL_QUEUE, CALIBRATE_QUEUE, *machine.queues])
     private = settings.redis_url is None
     if private:  # Only this user can submit, so the workers may read whatever this user can.
-        settings = settings.replace(allow_local_paths=True, allowed_sources=["s3://"], queues=[])
+        settings = settings.replace(allow_local_paths=True, allowed_sources=["s3://"])
         spec = admit(spec, settings, store)
     else:
         spec = admit(upload_sources(spec, StoreUploader(store)), settings, store)
@@ -103,7 +105,7 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
 
         ledger = cleanup.enter_context(closing(Ledger(stack.settings)))
         queues = {queue for worker in ledger.workers() for queue in worker.queues}
-        job, _ = ledger.submit(spec, only_queues={CONTROL_QUEUE, CALIBRATE_QUEUE, *machine.queues, *queues})
+        job, _ = ledger.submit(spec, only_queues={*settings.queues, *queues})
         if private:
             last.callback(_quietly, remove_work, store, job.id)
         cleanup.callback(_quietly, ledger.cancel, job.id)

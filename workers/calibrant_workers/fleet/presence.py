@@ -18,12 +18,12 @@ class Presence:
         self._leases = leases
         self._folder = folder
         self._interval = settings.lease_seconds / 3
-        self._announced = float("-inf")
+        self._due = 0.0
         self._shown: Lease | None = None
 
     def show(self, lease: Lease | None) -> bool:
         """Announce the worker if that is due, or its task has changed. Return whether tasks wait for it."""
-        if lease is self._shown and time.monotonic() < self._announced + self._interval:
+        if lease is self._shown and time.monotonic() < self._due:
             return False
         with suppress(OSError):
             os.utime(self._folder)
@@ -33,8 +33,9 @@ class Presence:
                 self.worker.model_copy(update=busy | {"seen_at": datetime.now(UTC)})
             )
         except LedgerUnavailableError:
+            self._due, self._shown = time.monotonic() + self._interval / 5, lease
             return False
-        self._announced, self._shown = time.monotonic(), lease
+        self._due, self._shown = time.monotonic() + self._interval, lease
         return ready > 0
 
     def leave(self) -> None:
