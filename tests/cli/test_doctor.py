@@ -45,3 +45,11 @@ def test_every_fault_is_reported_and_none_hides_the_next(examine, tmp_path, monk
     )
     assert "the last version that does is 10.4" in found["gpu"]["message"]
     assert "hunter2" not in str(found)
+
+
+def test_a_machine_with_neither_runtime_is_told_what_to_install(examine, monkeypatch):
+    monkeypatch.setattr(doctor, "_check_calibration", lambda: "on the CPU")
+    monkeypatch.setattr(doctor, "this_machine", lambda: Machine(os="linux", architecture="x86_64"))
+    status, found = examine()
+    assert status == 1
+    assert "install calibrant[cpu]" in found["builder"]["message"]

@@ -64,8 +64,10 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
     for machine in machines:
         if machine.tensorrt and not machine.refusal:
             yield "tensorrt", partial(_check_builder, "tensorrt")
-        if machine.tensorrt_rtx or not (machine.tensorrt or machine.refusal):
+        if machine.tensorrt_rtx:
             yield "tensorrt-rtx", partial(_check_builder, "tensorrt-rtx")
+        if not (machine.queues or machine.refusal):
+            yield "builder", _refuse_without_builder
 
 
 def _try(name: str, check: Callable[[], str]) -> Finding:
@@ -144,6 +146,14 @@ def _check_calibration() -> str:
 
 def _check_builder(runtime: Runtime) -> str:
     return str(_ask("calibrant_workers.engines.self_test", runtime)["found"])
+
+
+def _refuse_without_builder() -> str:
+    raise CalibrantError(
+        "missing_dependency",
+        "this machine can build no engine; install calibrant[cpu] for TensorRT-RTX, "
+        "or calibrant[gpu,tensorrt] where there is a GPU",
+    )
 
 
 def _ask(module: str, *arguments: str) -> dict[str, Any]:
