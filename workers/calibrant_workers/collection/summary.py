@@ -26,7 +26,6 @@ class ShardSummary(Record):
     peaks: dict[str, float] = {}  # The largest |x| of each float input, masks aside.
     all_zero: bool = True
     spans: dict[str, ShapeSpan] = {}
-    renamed: dict[str, str] = {}  # Inputs that were read from an array of another name.
     reduced_batch: int | None = None  # The batch size that fitted, after memory ran out.
 
 
@@ -65,7 +64,6 @@ class Summariser:
             peaks=self._peaks,
             all_zero=self._all_zero,
             spans=stream.spans,
-            renamed=stream.renamed,
         )
 
 

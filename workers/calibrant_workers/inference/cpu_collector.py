@@ -23,7 +23,7 @@ from calibrant_workers.inference.session import open_session
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 from calibrant_workers.stats.merging import RunningSum
 
-_MOST_LANES = 16
+_LANES = 8  # However few the cores: small shards mostly wait for the store.
 _MEMORY_SHARE = 1 / 4  # For the observed tensors of all running batches together.
 
 
@@ -31,7 +31,7 @@ class CpuCollector:
     def __init__(self, model: Path | bytes, tensors: list[str], settings: Settings) -> None:
         self.tensors = tensors
         self._threads = thread_count(settings)
-        self.lanes = min(self._threads + 1, _MOST_LANES)  # One more, to fetch while the others compute.
+        self.lanes = _LANES
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="batch")
         self._pool.submit(count_values, np.zeros(1, np.float32))  # Numba loads while the session does.
         self._session = open_session(model, settings, threads=1, expose=tensors)

@@ -32,7 +32,7 @@ from calibrant_workers.inference.device import thread_count
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.stats.histogram import Statistics
 
-_MOST_LANES = 12
+_MOST_LANES = 8
 _HISTOGRAM_SHARE = 1 / 16  # Of the device's memory, for all lanes together.
 _WIDTHS = {"tensor(float)": 4, "tensor(float16)": 2, "tensor(double)": 8}
 _NON_BLOCKING = 1

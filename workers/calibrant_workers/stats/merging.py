@@ -8,7 +8,8 @@ import numpy as np
 from calibrant_workers.stats.bins import BIN_COUNT, Counts
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 
-_PARTS_HELD = 8
+_PARTS_HELD = 16
+_BINS_HELD = 1 << 20
 
 
 def merge_tensor(parts: Sequence[TensorStats]) -> TensorStats:
@@ -36,14 +37,16 @@ class RunningSum:
 
     def __init__(self) -> None:
         self._parts: list[Statistics] = []
+        self._bins = 0
         self._lock = threading.Lock()
 
     def add(self, part: Statistics) -> None:
         with self._lock:
             self._parts.append(part)
-            if len(self._parts) < _PARTS_HELD:
+            self._bins += sum(len(stats.bins) for stats in part.values())
+            if len(self._parts) < (2 if self._bins > _BINS_HELD else _PARTS_HELD):
                 return
-            held, self._parts = self._parts, []
+            held, self._parts, self._bins = self._parts, [], 0
         self.add(_sum_of(held))
 
     def total(self) -> Statistics:
