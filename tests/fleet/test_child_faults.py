@@ -88,6 +88,13 @@ def test_a_task_longer_than_its_lease_runs_once_and_its_work_files_are_swept(fle
     assert fleet.read(job, "part-0.txt") == b"part 0, attempt 1"
 
 
+def test_a_small_job_overtakes_a_huge_one(fleet):
+    huge = fleet.submit(scripted(tasks=2000, seconds=0.05))
+    wait_for(lambda: fleet.ledger.get(huge).stage == "act")
+    assert fleet.run(scripted(tasks=3)).state == "succeeded"
+    assert fleet.ledger.cancel(huge).progress[-1].done < 200
+
+
 def test_the_worker_itself_loads_no_numerical_library(fleet, worker):
     fleet.run(scripted())
     mapped = " ".join(region.path for region in psutil.Process(worker.pid).memory_maps())

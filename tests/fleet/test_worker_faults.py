@@ -55,8 +55,9 @@ def test_sigterm_hands_work_back_without_waiting_for_the_lease(fleet, gate):
 
 
 def test_a_hung_child_is_killed_and_says_where_it_was(fleet):
-    fleet.start_workers(1, "--queues", "control")
-    fleet.start_workers(1, "--queues", "calibrate", stall_seconds=1, max_attempts=2)
+    # With leases this long the workers never look for themselves, so only Celery can wake the second one.
+    fleet.start_workers(1, "--queues", "control", lease_seconds=3600)
+    fleet.start_workers(1, "--queues", "calibrate", lease_seconds=3600, stall_seconds=1, max_attempts=2)
     job = fleet.run(scripted(fault="hang"))
     assert (job.error.code, fleet.retries(job.id)) == ("child_hung", ["child_hung"])
     assert "no progress for 1 s" in job.error.message

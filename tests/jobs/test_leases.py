@@ -17,6 +17,7 @@ def test_payloads_and_results_arrive_unchanged_and_in_order(desk):
     awkward = {
         "big": 2**63 + 1,
         "small": 5e-324,
+        "endless": float("-inf"),
         "third": 1 / 3,
         "list": [],
         "map": {},

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from calibrant.jobs.ledger import Ledger
 
 _OUTAGE_SECONDS = 30
+_RETRY_SECONDS = 0.25  # Someone is watching, and no other machine will come to help.
 _WEBHOOK_SECONDS = 15
 _KEPT_LOGS = 20
 
@@ -78,6 +79,8 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
     store.check()
     # Named outright, so that a TensorRT that cannot work here costs only the targets that need it.
     settings = settings.replace(queues=[CONTROL_QUEUE, CALIBRATE_QUEUE, *machine.queues])
+    if "retry_seconds" not in settings.model_fields_set:
+        settings = settings.replace(retry_seconds=_RETRY_SECONDS)
     private = settings.redis_url is None
     if private:  # Only this user can submit, so the workers may read whatever this user can.
         settings = settings.replace(allow_local_paths=True, allowed_sources=["s3://"])

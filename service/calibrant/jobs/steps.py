@@ -6,13 +6,21 @@ ledger queues the step that follows and hands it their results.
 
 from typing import Any, Literal
 
+from pydantic import ConfigDict
+
 from calibrant.record import Problem, Record
 
 CONTROL_QUEUE = "control"
 CALIBRATE_QUEUE = "calibrate"
 
 
-class Step(Record):
+class Handover(Record):
+    """Passed between stages as JSON, in which an infinite score must not turn into null."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Step(Handover):
     stage: str
     queue: str
     payload: dict[str, Any] = {}
@@ -22,19 +30,19 @@ class Step(Record):
     needs: str = ""  # The worker that this step waits for, in words.
 
 
-class StepResult(Record):
+class StepResult(Handover):
     """How one parallel step ended."""
 
     value: dict[str, Any] = {}
     error: Problem | None = None
 
 
-class Ending(Record):
+class Ending(Handover):
     state: Literal["succeeded", "partial", "failed"]
     error: Problem | None = None
 
 
-class Outcome(Record):
+class Outcome(Handover):
     """A parallel step sets `value`. Any other sets `then`, perhaps after `parallel`, or `ending`."""
 
     value: dict[str, Any] = {}

@@ -82,7 +82,7 @@ class Servant:
             self._spec = JobSpec.model_validate_json(assignment.spec)
         assert self._spec is not None
         scratch = Path(assignment.scratch)
-        scratch.mkdir(parents=True)
+        scratch.mkdir(parents=True, exist_ok=True)
         task = Task(
             job=assignment.job,
             id=assignment.task,

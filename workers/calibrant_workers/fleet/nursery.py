@@ -1,5 +1,7 @@
 """When a worker keeps its child, with its warm sessions, and when it starts a new one."""
 
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from calibrant.jobs.steps import Step
@@ -19,10 +21,10 @@ def is_build(step: Step) -> bool:
 class Nursery:
     """Holds one child at a time."""
 
-    def __init__(self, settings: Settings, temporary: Path) -> None:
+    def __init__(self, settings: Settings, folder: Path) -> None:
         self.device = "cpu"
         self._settings = settings
-        self._temporary = temporary
+        self._temporary = folder / "tmp"
         self._child: Child | None = None
         self._last: Step | None = None
         self._memory_after_first: int | None = None  # Of the present run of like tasks.
@@ -31,6 +33,8 @@ class Nursery:
         """Return the child, starting one that imports `stages` if there is none."""
         if self._child is None or not self._child.alive:
             self.retire()
+            with suppress(OSError):  # On a full disk, the task is the one to say so.
+                self._temporary.mkdir(exist_ok=True)
             self._child = Child(self._settings, self._temporary, stages)
         return self._child
 
@@ -62,6 +66,7 @@ class Nursery:
     def retire(self) -> None:
         if self._child:
             self._child.kill()
+            shutil.rmtree(self._temporary, ignore_errors=True)
         self._child = self._last = None
 
     def _suits(self, child: Child, step: Step) -> bool:

@@ -2,14 +2,14 @@
 
 from typing import Any, Literal
 
-from calibrant.jobs.steps import Outcome, StepResult
-from calibrant.record import Problem, Record
+from calibrant.jobs.steps import Handover, Outcome, StepResult
+from calibrant.record import Problem
 
 # What a failure calls for: no further attempt, a few at once, or several after a pause.
 Fault = Literal["final", "crash", "interruption"]
 
 
-class Assignment(Record):
+class Assignment(Handover):
     job: str
     task: str
     attempt: int
@@ -21,13 +21,13 @@ class Assignment(Record):
     calibrators: list[str]
 
 
-class Request(Record):
+class Request(Handover):
     """A task to run, or a question: which device works, or to let go of the warm session."""
 
     subject: Assignment | Literal["device", "tidy"]
 
 
-class Report(Record):
+class Report(Handover):
     """A request is answered by any number of `progress` and `log` reports, and then by one of the rest."""
 
     progress: float | None = None
