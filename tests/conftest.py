@@ -11,4 +11,9 @@ os.environ |= {
     "AWS_DEFAULT_REGION": "us-east-1",
 }
 
-pytest_plugins = ["tests.support.servers", "tests.support.fleet", "tests.support.api"]
+pytest_plugins = [
+    "tests.support.servers",
+    "tests.support.fleet",
+    "tests.support.api",
+    "tests.support.browser",
+]

@@ -56,6 +56,6 @@ def _patches(layer: Layer, node: ir.Node, activation: Array) -> Array:
         pads = [(span - 1) // 2 for span in reach] + [span // 2 for span in reach]
     if any(pads):
         activation = np.pad(activation, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
-    windows = sliding_window_view(activation, reach, axis=tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
+    windows = sliding_window_view(activation, reach, axis=tuple(range(2, 2 + rank)))
     steps = [slice(None, None, step) for step in (1, 1, *strides, *dilations)]
     return np.moveaxis(windows[tuple(steps)], 1, 1 + rank)

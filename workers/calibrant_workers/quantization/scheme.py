@@ -46,9 +46,14 @@ class Quantizer:
         self.model, self._scheme = model.clone(), scheme  # The float model, smoothed.
         self.renamed: dict[str, str] = {}
         ranges = dict(scheme.ranges)
-        self.regions: list[Region] = []
-        if scheme.rescalings:  # Regions are those of the tuning, when no layer had yet been given up.
-            self.regions = find_regions(self.model, self._place(ranges, {}))
+        self.regions: list[Region] = []  # The smoothed ones.
+        if scheme.rescalings:
+            # Regions are those of the tuning, when no layer had yet been given up; some are needless since.
+            read = set(self._place(ranges, scheme.float_layers).tensors)
+            regions = find_regions(self.model, self._place(ranges, {}))
+            self.regions = [
+                each for each in regions if each.name in scheme.rescalings and read & {*each.tensors}
+            ]
             self.renamed = smooth(self.model, self.regions, scheme.rescalings)
             ranges = {self.renamed.get(name, name): amax for name, amax in ranges.items()}
         self.placement = self._place(ranges, scheme.float_layers)

@@ -20,6 +20,8 @@ STRENGTHS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 # What a change must save of the region's noise: little if it is free, more if it adds a node.
 _WORTH_FOLDING_DB = 0.2
 _WORTH_A_NODE_DB = 1.0
+# Above half strength, channels are fitted ever closer to the extremes seen, and new data clips more often.
+_CLIPPING_RISK_DB = 6.0
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class Tuner:
         def noise_db(strength: float, centred: bool) -> float:
             cost = _WORTH_FOLDING_DB if region.folds else _WORTH_A_NODE_DB
             cost += (_WORTH_A_NODE_DB if region.folds else _WORTH_FOLDING_DB) * centred
+            cost += _CLIPPING_RISK_DB * max(strength - 0.5, 0)
             return self._noise_db(self.rescaling(strength, centred)) + cost
 
         centrings = (False, True) if self._unit.can_centre else (False,)

@@ -1,10 +1,12 @@
 """How a job's graph was chosen, kept for its report."""
 
 from calibrant.record import Record, StoredFile
+from calibrant.targets import Precision
 from calibrant_workers.search.trials import Trial
 
 
 class Account(Record):
+    precision: Precision | None = None
     trials: list[Trial] = []
     chosen: StoredFile | None = None  # The recipe of one of those trials.
     layers: dict[str, str] = {}  # The quantized ones, each with the tensor that it reads.

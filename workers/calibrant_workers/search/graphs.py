@@ -77,6 +77,7 @@ def write_quantized(task: Task, state: JobState, progress: Progress, findings: F
     )
     original = {new: old for old, new in quantizer.renamed.items()}
     account = Account(
+        precision=precision,
         trials=[*progress.trials, *(progress.recovery or [])],
         chosen=progress.best,
         layers={layer.name: original.get(layer.input, layer.input) for layer in placement.layers},

@@ -105,9 +105,7 @@ def collect_smoothed(search: Search) -> Outcome | None:
         return None
     quantizer, path = recipe.quantizer(task, state), task.scratch / "smoothed.onnx"
     save_model(quantizer.model, path)
-    smoothed = [
-        name for region in quantizer.regions if region.name in recipe.strengths for name in region.tensors
-    ]
+    smoothed = [name for region in quantizer.regions for name in region.tensors]
     renamed = {name: quantizer.renamed.get(name, name) for name in smoothed}
     progress = search.progress.replace(renamed=renamed)
     return collect.schedule(

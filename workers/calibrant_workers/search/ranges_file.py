@@ -22,7 +22,6 @@ def describe_quantized(statistics: Statistics, method: str, recipe: Recipe, quan
     smoothing = {
         name: Smoothing(strength=recipe.strengths[region.name], amax=recipe.ranges[name], folded=region.folds)
         for region in quantizer.regions
-        if region.name in recipe.strengths
         for name in region.tensors
     }
     for name, entry in tensors.items():

@@ -61,6 +61,6 @@ def judge(task: Task, state: JobState, precision: Precision, model: Path, part: 
         accuracy=min((each.accuracy for each in outputs.values() if each.accuracy is not None), default=None),
         outputs=outputs,
         samples=comparison.samples,
-        held_out=state.plan.eval_shards is not None,
+        held_out=state.plan.held_out,
     )
     return Verdict(quality, comparison.misses, warnings)

@@ -55,7 +55,7 @@ def _may_stay_float(task: Task, state: JobState, progress: Progress) -> list[str
     spare = sum(work[name] for name in progress.sensitivity) - task.spec.quality.min_quantized_share * sum(
         work.values()
     )
-    ranked = []
+    ranked: list[str] = []
     for name in progress.sensitivity:
         if work[name] <= spare and len(ranked) + 1 < len(progress.sensitivity):
             ranked.append(name)

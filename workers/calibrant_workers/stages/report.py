@@ -1,12 +1,21 @@
-"""report.html."""
-
-from html import escape
+"""Gather what report.html shows."""
 
 from calibrant.manifest import Manifest
+from calibrant.ranges import Ranges
+from calibrant_workers.report.page import render
+from calibrant_workers.search.account import Account
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
+from calibrant_workers.stats.record import load_statistics
 
 
 def write_report(task: Task, state: JobState, manifest: Manifest) -> bytes:
-    quality = escape(manifest.quality.model_dump_json(indent=2))
-    return f"<!doctype html><h1>{escape(manifest.name)}: {manifest.state}</h1><pre>{quality}</pre>".encode()
+    account = task.load(state.account, Account) if state.account else Account()
+    ranges = task.load(state.artifacts["ranges.json"], Ranges) if "ranges.json" in state.artifacts else None
+    smoothed = {}
+    if account.smoothed_statistics:
+        collected = load_statistics(task.store.read(account.smoothed_statistics.key))
+        smoothed = {name: collected[read_as] for name, read_as in account.renamed.items()}
+    calibration = state.calibrations[0] if state.calibrations else None
+    page = render(manifest, task.spec.quality, account, ranges, state.statistics(task), smoothed, calibration)
+    return page.encode(errors="replace")

@@ -13,7 +13,8 @@ from calibrant_workers.stages.evaluation_set import take
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
 
-_LAYERS_A_TASK = 10
+_LAYERS_A_TASK = 14
+_VALUES_A_SAMPLE = 250
 
 
 def schedule(task: Task, state: JobState, progress: Progress, then: Step, samples: int) -> Outcome:
@@ -38,7 +39,12 @@ def run(task: Task) -> Outcome:
     save_model(model, path)
     session = open_session(path, task.settings)
     comparisons = {name: Comparison(task.spec.quality) for name in switches}
-    for batch in take(reference_batches(task, state, "choosing"), task.payload["samples"], None):
+    # A figure's precision rests on the number of output values behind it, so wide outputs need few samples.
+    samples, values = task.payload["samples"], 0
+    for batch in take(reference_batches(task, state, "choosing"), samples, None):
+        if values >= samples * _VALUES_A_SAMPLE:
+            break
+        values += min(output.size for output in batch.outputs.values())
         for name, comparison in comparisons.items():
             feeds = batch.inputs | {switch: np.array(layer == name) for layer, switch in switches.items()}
             actual = dict(zip(batch.outputs, session.run(list(batch.outputs), feeds), strict=True))

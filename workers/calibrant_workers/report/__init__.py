@@ -1,0 +1,1 @@
+"""report.html: one file with no scripts and no outside assets."""

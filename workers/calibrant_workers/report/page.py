@@ -1,0 +1,102 @@
+"""Filling in the report's template. Everything that comes from a user's files is escaped."""
+
+from dataclasses import dataclass
+
+import jinja2
+
+from calibrant.manifest import Manifest
+from calibrant.ranges import Ranges, TensorRange
+from calibrant.spec.quality import Quality
+from calibrant_workers.quantization.grids import GRIDS
+from calibrant_workers.report import charts
+from calibrant_workers.search.account import Account
+from calibrant_workers.stages.calibration import Calibration
+from calibrant_workers.stats.histogram import Statistics, TensorStats
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    range: TensorRange
+    chart: charts.Chart | None
+    shows_smoothed: bool
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    output_db: float | None
+    input_db: float | None
+    share: float | None
+    quantized: bool
+
+
+def render(
+    manifest: Manifest,
+    gate: Quality,
+    account: Account,
+    ranges: Ranges | None,
+    statistics: Statistics,
+    smoothed: Statistics,
+    calibration: Calibration | None,
+) -> str:
+    """`smoothed` holds the statistics after smoothing, by each tensor's name before it."""
+    tensors = _tensors(account, ranges, statistics, smoothed) if ranges else {}
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["figure"] = lambda value, form, unit="": (
+        "" if value is None else f"{value:{form}}{unit}"
+    )
+    return environment.get_template("page.html").render(
+        manifest=manifest,
+        gate=gate,
+        account=account,
+        calibration=calibration,
+        tensors=list(tensors.values()),
+        non_finite=[
+            each for each in tensors.values() if each.range.nan or each.range.posinf or each.range.neginf
+        ],
+        layers=_layers(account, tensors),
+        bars=charts.BARS,
+        height=charts.HEIGHT,
+    )
+
+
+def _tensors(
+    account: Account, ranges: Ranges, statistics: Statistics, smoothed: Statistics
+) -> dict[str, _Tensor]:
+    grid, tensors = GRIDS.get(account.precision or ""), {}
+    for name, entry in ranges.tensors.items():
+        stats, clip = statistics.get(name, TensorStats()), entry.amax
+        shows_smoothed = entry.smoothing is not None and name in smoothed
+        applies = entry.quantized and (shows_smoothed or entry.smoothing is None)
+        if shows_smoothed:
+            stats = smoothed[name]
+        if applies and grid and entry.scale:
+            clip = entry.scale * grid.limit
+        tensors[name] = _Tensor(
+            name, entry, charts.chart(stats, clip, grid if applies else None), shows_smoothed
+        )
+    return tensors
+
+
+def _layers(account: Account, tensors: dict[str, _Tensor]) -> list[_Layer]:
+    """The most sensitive first: by the output where that was measured, or else by the input."""
+    total, layers = sum(account.multiply_adds.values()), []
+    for name in account.sensitivity | account.layers:
+        tensor = tensors.get(account.layers.get(name, ""))
+        layers.append(
+            _Layer(
+                name,
+                account.sensitivity.get(name),
+                tensor.chart.sqnr_db if tensor and tensor.chart else None,
+                account.multiply_adds.get(name, 0) / total if total else None,
+                name in account.layers,
+            )
+        )
+    return sorted(layers, key=lambda layer: layer.output_db or layer.input_db or float("inf"))
