@@ -101,7 +101,7 @@ def test_examples_run(server, tmp_path, subtests):
 
 def test_the_webhook_example_accepts_only_what_calibrant_signed():
     example = {}
-    exec(next(block.text for block in blocks("pipeline.md") if "def is_genuine" in block.text), example)
+    exec(next(block.text for block in blocks("operating.md") if "def is_genuine" in block.text), example)
     now = str(int(time.time()))
     headers = {
         "webhook-id": "j1",

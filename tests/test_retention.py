@@ -6,6 +6,7 @@ import pytest
 
 from calibrant.cli import main
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
+from calibrant.store import open_store
 from tests.support.api import engine, publish
 
 STATISTICS = f"statistics/{'a' * 40}/{'b' * 40}"
@@ -79,3 +80,12 @@ def test_asked_to_remove_published_files_it_keeps_the_newest_engine_of_each_kind
     assert gc("--published-days", "9") == {"published_files": 3}
     assert [entry.job for entry in api.client.versions("net")] == [newest, only_v100]
     assert not any(superseded in key for key in keys(api))
+
+
+def test_a_bucket_is_tidied_too(api, gc, bucket, monkeypatch):
+    monkeypatch.setenv("CALIBRANT_STORE_URL", url := f"s3://{bucket}/calibrant")
+    store = open_store(url)
+    _, newest = (publish(store, engines=[engine()]).job for _ in range(2))
+    store.write(STATISTICS, b"x")
+    assert gc("--statistics-days", "0", "--published-days", "0") == {"statistics": 1, "published_files": 3}
+    assert [newest in info.key for info in store.list("")] == [True] * 4

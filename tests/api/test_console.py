@@ -2,17 +2,14 @@
 
 import hashlib
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
 from calibrant.record import Problem
 from calibrant.store.sources import Sources
 from tests.support.api import engine, publish
-from tests.support.servers import missing
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PRYING_REPORT = b"""<body><script>
@@ -22,19 +19,6 @@ fetch("/v1/jobs").then(() => "read", () => "refused").then((api) => {
   document.body.textContent = `storage ${storage}, cookie ${cookie}, api ${api}`;
 });
 </script>"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    programs = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    program = next(filter(None, programs), None) or missing("Chromium")
-
-    # Only loopback resolves, so a page that wanted anything from outside would fail.
-    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-gpu"]
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=program, args=flags)
-        yield launched
-        launched.close()
 
 
 @pytest.fixture
@@ -128,6 +112,8 @@ def test_a_job_is_submitted_followed_and_cancelled(page, api):
 
 
 def test_lists_from_empty_to_full_with_users_text_kept_as_text(page, api):
+    from playwright.sync_api import expect
+
     for address, text in [
         ("jobs", "No jobs yet"),
         ("models", "No engines yet"),

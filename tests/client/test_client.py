@@ -32,7 +32,7 @@ def test_one_call_uploads_waits_and_downloads(api, tmp_path):
         handle = client.submit(
             model=tmp_path / "net.onnx", data=tmp_path / "calib", on_upload=lambda *p: sent.append(p)
         )
-    listing = api.store.stat(f"uploads/{handle.status().spec['data'][0].split('/')[3]}")
+    listing = api.store.stat(f"uploads/{api.ledger.get(handle.id).spec['data'][0].split('/')[3]}")
     assert sent[-1] == (1000 + listing.size,) * 2  # Only the new shard, and the folder's new listing.
 
 

@@ -63,8 +63,9 @@ def _quality(report: QualityReport) -> list[str]:
     else:
         lines.append(f"{report.precision}: not measured" + (f" ({report.reason})" if report.reason else ""))
     if report.quantized_layers:
-        method = f", ranges by {report.method}" if report.method else ""
-        lines.append(f"{report.quantized_layers} of {report.layers} weighted layers quantized{method}")
+        lines.append(f"{report.quantized_layers} of {report.layers} weighted layers quantized")
+    if report.method:
+        lines.append(f"method: {report.method}")
     return lines
 
 

@@ -7,7 +7,7 @@ numeric field converts and a text field keeps: `version: 10.10` is not 10.1, and
 import json
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -61,7 +61,7 @@ def read_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise SpecError("invalid_spec", f"{line}{error.problem}{_advice(error)}") from None
-    except (yaml.YAMLError, ValueError):
+    except (yaml.YAMLError, ValueError, OverflowError):
         raise SpecError("invalid_spec", "this is not a YAML or JSON file") from None
     if len(documents) > 1:
         raise SpecError(
@@ -102,7 +102,13 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_fields(self, node: yaml.MappingNode) -> dict[str, Any]:
+    def refuse(self, node: yaml.Node) -> NoReturn:
+        tag = node.tag.replace(_TAG, "!!")
+        raise SpecError("invalid_spec", f"line {node.start_mark.line + 1}: remove the tag {tag}")
+
+    def construct_fields(self, node: yaml.Node) -> dict[str, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            self.refuse(node)
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value_node in node.value:
@@ -132,3 +138,5 @@ _Loader.add_constructor(f"{_TAG}float", _scalar(_exact(float)))
 _Loader.add_constructor(f"{_TAG}bool", _scalar(lambda text: {"true": True, "false": False}.get(text, text)))
 _Loader.add_constructor(f"{_TAG}timestamp", _scalar(str))
 _Loader.add_constructor(f"{_TAG}value", _scalar(str))
+for _kind in ("binary", "omap", "pairs", "set"):  # JSON has none of these.
+    _Loader.add_constructor(_TAG + _kind, _Loader.refuse)
