@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 
 import pynvml
@@ -8,6 +9,7 @@ from calibrant.errors import SpecError
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
 def test_the_real_gpu_is_what_nvidia_smi_reports():
     command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     capability = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
