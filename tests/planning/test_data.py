@@ -17,7 +17,8 @@ def test_stray_files_and_mixed_formats_give_the_ranges_of_clean_shards(tmp_path)
     )
     np.save(folder / "last.npy", X[7])
     np.save(folder / "labels.npy", np.arange(8))
-    np.save(folder / "mean.npy", normal(16))
+    for name in ("mean", "std", "classes"):
+        np.save(folder / f"{name}.npy", normal(16))
     Image.new("RGB", (8, 8)).save(folder / "preview.png")
     for name, text in {"README.md": "hi", "meta.json": "{}", ".DS_Store": "", "x.npz.tmp": ""}.items():
         (folder / name).write_text(text)
@@ -77,6 +78,13 @@ def test_having_no_usable_data_is_said(tmp_path, files, code):
         (tmp_path / "calib" / name).write_text("text")
     data = None if files is None else tmp_path / "calib"
     assert refusal(tmp_path, model=conv_model(), data=data).code == code
+
+
+def test_evaluation_shards_that_also_calibrate_are_not_held_out(tmp_path):
+    data = write_shards(tmp_path / "calib", {"x": X}, {"x": -X})
+    manifest, _ = run_job(tmp_path, model=conv_model(), data=data, eval_data=data / "001.npz", method="max")
+    assert "not_held_out" in {warning.code for warning in manifest.warnings}
+    assert not manifest.quality.held_out
 
 
 def test_a_missing_model_and_an_unknown_output_are_named(tmp_path):

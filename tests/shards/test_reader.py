@@ -46,6 +46,11 @@ def test_an_empty_shard_gives_nothing(read, shard):
     assert read(shard(x=X[:0]), x=IMAGE).sizes == []
 
 
+def test_endless_empty_samples_are_refused_at_once(read, shard):
+    with pytest.raises(UnreadableShard, match="holds nothing"):
+        read(shard(ids=np.empty((10**12, 0), int)), ids=TOKENS)
+
+
 def test_unnamed_arrays_go_to_the_only_inputs_that_they_fit(read, shard):
     reading = read(shard(IDS, X[:4]), x=IMAGE, ids=TOKENS)
     np.testing.assert_array_equal(reading["ids"], IDS)

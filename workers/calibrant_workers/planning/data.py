@@ -3,6 +3,7 @@
 Every shard is checked in full when it is collected. Trying a few here finds most faults in a second.
 """
 
+import re
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -22,7 +23,8 @@ _TRIED_SHARDS = 8
 _TRIED_BYTES = 256 << 20
 _MOST_DAMAGED = 64
 _PICTURES = "pictures"
-# When formats are mixed and equally many, the first here is taken for the data.
+_LABEL_FILE = re.compile(r"(?<![a-z])labels?[\W\d_]*\.npy$")
+# The earlier a format stands here, the less likely a file of it is to be a stray.
 _ARRAY_FORMATS = (".npz", ".tar", ".tgz", ".npy", ".safetensors", ".zip", ".gz")
 
 
@@ -44,9 +46,7 @@ class DataSurvey:
         by_format: dict[str, list[SourceFile]] = defaultdict(list)
         for file in files:
             by_format[_format(file)].append(file)
-        main = self._main_format(by_format)
-        data = Data()
-        self._try_main(by_format[main], data, ", ".join(locations), is_known=bool(main))
+        main, data = self._find_main(by_format, ", ".join(locations))
         stray = {
             file.uri
             for kind, others in by_format.items()
@@ -59,12 +59,31 @@ class DataSurvey:
             data.warnings.append(Problem(code="stray_files", message=message))
         return data
 
-    def _main_format(self, by_format: dict[str, list[SourceFile]]) -> str:
+    def _find_main(self, by_format: dict[str, list[SourceFile]], where: str) -> tuple[str, Data]:
+        """Return the format that has to fit. If none does, the likeliest one's fault is the job's."""
+        faults = []
+        for kind in self._likely_formats(by_format):
+            data = Data()
+            try:
+                self._try_main(by_format[kind], data, where, is_known=bool(kind))
+            except CalibrantError as error:
+                if error.code != "data_mismatch":
+                    raise
+                faults.append(error)
+            else:
+                return kind, data
+        raise faults[0]
+
+    def _likely_formats(self, by_format: dict[str, list[SourceFile]]) -> list[str]:
+        def amount(kind: str) -> tuple[int, int]:
+            return len(by_format[kind]), sum(file.size for file in by_format[kind])
+
         if self._reader.spec.preprocess and _PICTURES in by_format:
-            return _PICTURES
+            return [_PICTURES]
         if arrays := [kind for kind in _ARRAY_FORMATS if kind in by_format]:
-            return max(arrays, key=lambda kind: len(by_format[kind]))
-        return max((kind for kind in by_format if kind), key=lambda kind: len(by_format[kind]), default="")
+            return list(dict.fromkeys([max(arrays, key=amount), arrays[0]]))
+        others = [kind for kind in by_format if kind]
+        return sorted(others, key=amount, reverse=True) or [""]
 
     def _try_main(self, files: list[SourceFile], data: Data, where: str, *, is_known: bool) -> None:
         step = max(len(files) // _TRIED_SHARDS, 1)
@@ -125,6 +144,6 @@ class DataSurvey:
 def _format(file: SourceFile) -> str:
     """Return "" for a file that is no shard by its name."""
     path = PurePosixPath(file.name.lower())
-    if path.suffix not in SHARD_SUFFIXES or path.name in ("label.npy", "labels.npy"):
+    if path.suffix not in SHARD_SUFFIXES or _LABEL_FILE.search(path.name):
         return ""
     return _PICTURES if path.suffix in PICTURE_SUFFIXES else path.suffix

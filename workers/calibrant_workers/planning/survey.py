@@ -49,6 +49,12 @@ class Survey:
     warnings: list[Problem] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def shared_shards(self) -> list[str]:
+        """Name the evaluation shards that are calibration shards too."""
+        used = {shard.sha256 or shard.uri for shard in self.data.shards}
+        return [shard.name for shard in self.eval_data.shards if (shard.sha256 or shard.uri) in used]
+
 
 def observes_all(spec: JobSpec) -> bool:
     return spec.observe == "all" or exports_ranges(spec)
@@ -99,6 +105,9 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
         )
         survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
         _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+    if shared := survey.shared_shards:
+        message = f"quality is not measured on held-out data, since data holds {listing(shared, 3)} too"
+        survey.warnings.append(Problem(code="not_held_out", message=message))
     if spec.calib and (survey.already_quantized or not (quantizes(spec) or exports_ranges(spec))):
         cause = "the model has scales of its own" if survey.already_quantized else "nothing is quantized"
         survey.warnings.append(Problem(code="option_ignored", message=f"calib is not used, since {cause}"))
@@ -131,8 +140,8 @@ def _check_labels(spec: JobSpec, data: Data) -> None:
 
 def _check_shapes(survey: Survey, spec: JobSpec) -> None:
     spans = join_spans([survey.data.spans, survey.eval_data.spans])
-    known = [*spans.items(), *(pair for profile in spec.profiles for pair in profile.items())]
-    declare_ranks(survey.model, {name: len(sizes.min) for name, sizes in known})
+    ranks = {name: len(bounds.min) for profile in spec.profiles for name, bounds in profile.items()}
+    declare_ranks(survey.model, ranks | {name: len(span.min) for name, span in spans.items()})
     if not (spec.targets or spec.profiles) or ((spec.data or spec.eval_data) and not spans):
         return
     profiles = resolve_profiles(spec.profiles, survey.inputs, spans)

@@ -27,6 +27,8 @@ _VALUES_PER_TOKEN = 2**9
 _MAX_DEFAULT_BATCH = 64
 # The largest batch that a default profile allows, however many samples a shard holds.
 _MAX_PROFILE_BATCH = 32
+# Empty samples take no room, so a tiny file could claim any number of them.
+_MAX_EMPTY_SAMPLES = 2**20
 
 _WORKER_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
@@ -136,6 +138,8 @@ class ShardStream:
             self.renamed |= {name: key for name, key in keys.items() if key != name and not is_unnamed(key)}
             for name, key in keys.items():
                 values.check_type(name, part[key].dtype)
+                if 0 in (shape := part[key].shape) and max(shape) > _MAX_EMPTY_SAMPLES:
+                    raise ValueError(f'input "{name}" claims the shape {list(shape)}, which holds nothing')
             labels = find_labels(part, keys.values(), reader.spec.label_key)
             yield from reader.layout.samples({name: part[key] for name, key in keys.items()}, labels)
 

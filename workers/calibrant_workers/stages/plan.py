@@ -51,6 +51,7 @@ def _plan(task: Task) -> JobState:
         outputs=survey.outputs,
         shards=_save_shards(task, "shards.json", survey.data),
         eval_shards=_save_shards(task, "eval-shards.json", survey.eval_data),
+        held_out=bool(survey.eval_data.shards) and not survey.shared_shards,
         observed=_observed(survey, spec),
         already_quantized=survey.already_quantized,
         imported_ranges=survey.cache.ranges if survey.cache else None,

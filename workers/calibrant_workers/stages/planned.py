@@ -19,6 +19,7 @@ class Plan(Record):
     outputs: list[TensorSpec]
     shards: StoredFile | None = None  # A ShardList.
     eval_shards: StoredFile | None = None
+    held_out: bool = False  # There are evaluation shards, and none is a calibration shard too.
     observed: list[str] = []
     already_quantized: bool = False  # Built as it is.
     imported_ranges: dict[str, float] | None = None  # amax by tensor, from a calibration cache.
