@@ -149,7 +149,8 @@ def test_what_fp16_cannot_hold_stays_fp32_and_turing_names_the_layer(tmp_path, f
 @pytest.mark.parametrize("method", ["max", "auto"])
 def test_a_shared_weight_gets_one_pair_for_each_axis_and_float_readers_keep_it(tmp_path, method):
     graph = """g (float[N,32] x) => (float[N,32] y) {
-        a = MatMul(x, w)  b = MatMul(a, w)  c = Gemm<transB=1>(b, w)  kept = MatMul(c, w)  y = Identity(kept) }"""
+        a = MatMul(x, w)  b = MatMul(a, w)  c = Gemm<transB=1>(b, w)
+        kept = MatMul(c, w)  y = Identity(kept) }"""
     weight = normal(32, 32, scale=0.2)
     make = lambda seed: {"x": normal(16, 32, seed=seed)}  # noqa: E731
     _, out = calibrate(tmp_path, parse_model(graph, w=weight), make, method=method, keep_float=["kept_node"])

@@ -20,6 +20,7 @@ from calibrant_workers.search.trials import can_split
 from calibrant_workers.search.verdict import Verdict, judge, unmeasured
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
+from calibrant_workers.stats.histogram import Statistics
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def write_unquantized(task: Task, state: JobState, progress: Progress, findings:
         verdict = judge(task, state, precision, paths[-1], "all")
     method = "max" if task.spec.method == "auto" else task.spec.method
     ranges = (
-        describe_statistics(state.statistics(task), method) if plan.observed and state.calibrations else None
+        describe_statistics(_in_graph_order(task, state), method)
+        if plan.observed and state.calibrations
+        else None
     )
     return Written(paths, verdict, fp32_products(model), Account(fp32_nodes=fp32_nodes), ranges)
 
@@ -89,9 +92,14 @@ def write_quantized(task: Task, state: JobState, progress: Progress, findings: F
         renamed=progress.renamed,
     )
     ranges = describe_quantized(
-        state.statistics(task), progress.plain_method or recipe.method, recipe, quantizer
+        _in_graph_order(task, state), progress.plain_method or recipe.method, recipe, quantizer
     )
     return Written(paths, replace(verdict, quality=quality), fp32_products(built), account, ranges)
+
+
+def _in_graph_order(task: Task, state: JobState) -> Statistics:
+    statistics = state.statistics(task)
+    return {name: statistics[name] for name in state.plan.observed if name in statistics}
 
 
 def _require_layers(placement: Placement, precision: str) -> None:

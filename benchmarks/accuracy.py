@@ -1,0 +1,114 @@
+"""INT8 accuracy with no tuning flags, beside other tools, on data that none of them saw.
+
+    python -m benchmarks.accuracy WORKLOAD... --peers PYTHON [options for calibrant run]
+
+A WORKLOAD holds model.onnx and the .npz shards calib/, tune/ and test/. Every tool calibrates on calib/,
+Calibrant chooses on tune/, and each result is run unfused on test/ and compared with the float model here,
+by code that shares nothing with Calibrant's own measurement.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from benchmarks import timing
+from calibrant.settings import Settings
+
+PEERS = ("Model Optimizer", "ONNX Runtime")
+PEER_SCRIPT = Path(__file__).with_name("accuracy_peers.py")
+
+
+def first_outputs(model, shards):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return [session.run(None, shard)[0].astype(np.float64) for shard in shards]
+
+
+def quality(expected, actual):
+    pairs = list(zip(expected, actual, strict=True))
+    signal, noise = (
+        sum(np.square(each).sum() for each in arrays) for arrays in (expected, [a - b for a, b in pairs])
+    )
+    agreement = np.concatenate([a.argmax(-1).ravel() == b.argmax(-1).ravel() for a, b in pairs]).mean()
+    return f"{10 * np.log10(signal / noise):.1f}", f"{100 * agreement:.1f}" if expected[0].ndim == 2 else ""
+
+
+def quantized_nodes(model):
+    """Layers with weights, products of two activations, and Adds of two activations: quantized, of all."""
+    graph = onnx.load(model).graph
+    fixed = {tensor.name for tensor in graph.initializer} | {""}
+    restored = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    present, quantized = Counter(), Counter()
+    for node in graph.node:
+        if fixed.issuperset(node.input):
+            fixed.update(node.output)
+        elif node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            kind = "weighted" if node.input[1] in fixed else "attention"
+            present[kind] += 1
+            quantized[kind] += restored.issuperset(node.input[:2])
+        elif node.op_type == "Add" and fixed.isdisjoint(node.input):
+            quantized["adds"] += not restored.isdisjoint(node.input)
+    return *(f"{quantized[kind]} of {present[kind]}" for kind in ("weighted", "attention")), quantized["adds"]
+
+
+def commands(workload, scratch, peers, options):
+    """For each tool, its command and the model that it writes."""
+    model, calib = workload / "model.onnx", workload / "calib"
+    ours = [
+        sys.executable,
+        "-m",
+        "calibrant",
+        "run",
+        model,
+        "--data",
+        calib,
+        "--eval-data",
+        workload / "tune",
+    ]
+    ours += ["--target", "t4", "--target", "rtx3080", "--out", scratch / "out", *options]
+    yield "Calibrant", ours, scratch / "out" / "model.int8-fp16.onnx"
+    for name in PEERS if peers else ():
+        yield name, [peers, PEER_SCRIPT, name, model, calib, scratch / "peer.onnx"], scratch / "peer.onnx"
+
+
+def measure(workload, peers, options):
+    shards = timing.load_shards(workload / "test")
+    expected = first_outputs(workload / "model.onnx", shards)
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("CALIBRANT_")}
+        environment["CALIBRANT_HOME"] = f"{scratch}/home"
+        for tool, command, result in commands(workload, Path(scratch), peers, options):
+            seconds = timing.seconds(lambda command=command: run(command, environment))
+            figures = quality(expected, first_outputs(result, shards))
+            yield [workload.name, tool, *figures, *quantized_nodes(result), f"{seconds:.0f}"]
+
+
+def run(command, environment):
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        sys.exit(finished.stdout + finished.stderr)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", type=Path, nargs="+")
+    parser.add_argument("--peers", type=Path, help="the Python of an environment made from peers.txt")
+    args, options = parser.parse_known_args()
+    timing.print_machine(Settings())
+    rows = [row for workload in args.workloads for row in measure(workload, args.peers, options)]
+    header = ["Model", "Tool", "dB", "Agreement", "Weighted layers", "Attention products", "Adds", "Seconds"]
+    timing.print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+
+from calibrant.cli import main
+from calibrant_workers import demo
+
+
+def test_the_demo_has_enough_distinct_sentences_for_both_splits():
+    sentences = demo._sentences()
+    assert len(set(sentences)) == len(sentences) >= sum(demo._SHARDS.values()) * demo._SHARD_SENTENCES
+
+
+def test_without_the_hub_it_says_so_in_one_line(monkeypatch, capsys, tmp_path):
+    def unreachable(*_):
+        raise ConnectionError("no route\nand a page of advice")
+
+    monkeypatch.setattr(demo, "hf_hub_download", unreachable)
+    assert main(["demo", "--out", str(tmp_path)]) == 1
+    assert "Hugging Face hub (no route); check the network" in capsys.readouterr().err.splitlines()[-1]
