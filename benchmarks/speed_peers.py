@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.quantization import calibrate
 
@@ -52,6 +53,7 @@ class Reader(quantization.CalibrationDataReader):
 
 def time_calibrator(name, model, tensors, batches, providers):
     """Time the histograms alone, on exactly `tensors`, with the session loaded and warm."""
+    onnxruntime.set_default_logger_severity(3)
     kind, strided = CALIBRATORS[name]
 
     class OnTheseTensors(kind):

@@ -1,5 +1,6 @@
 """What the speed benchmarks share: workloads, clocks and tables."""
 
+import os
 import platform
 import statistics
 import time
@@ -41,6 +42,7 @@ def write_repeated(shards, folder, samples, shard_size):
             folder / f"{start:07d}.npz",
             **{name: np.stack([row[name] for row in chosen]) for name in chosen[0]},
         )
+    os.sync()  # Or writing them back would compete with what is measured.
     return folder
 
 

@@ -5,7 +5,7 @@ import math
 from calibrant.store.sources import SourceFile
 
 _MOST_SHARDS = 128
-_LEAST_SHARDS = {"cpu": 4, "cuda": 32}  # Enough to read several at once while others compute.
+_LEAST_SHARDS = {"cpu": 4, "cuda": _MOST_SHARDS}  # A GPU idles for about 0.1 s between two tasks.
 # A task should take seconds, so that other jobs get their turn and a retry is cheap.
 _MOST_BYTES = {"cpu": 128 * 2**20, "cuda": 4 * 2**30}
 _MOST_SCANNED_BYTES = 2**30

@@ -24,6 +24,7 @@ from calibrant_workers.stats.histogram import Statistics, TensorStats
 from calibrant_workers.stats.merging import RunningSum
 
 _LANES = 8  # However few the cores: small shards mostly wait for the store.
+_BINS_HELD = 1 << 20  # By each lane.
 _MEMORY_SHARE = 1 / 4  # For the observed tensors of all running batches together.
 
 
@@ -100,7 +101,7 @@ class _CpuTally:
     def __init__(self, collector: CpuCollector) -> None:
         self._collector = collector
         self._running: deque[Future[Statistics]] = deque()
-        self._sum = RunningSum()
+        self._sum = RunningSum(_BINS_HELD)
 
     def allocate(self, shape: Any, dtype: Any) -> NDArray[Any]:
         return np.empty(shape, dtype)
@@ -113,7 +114,7 @@ class _CpuTally:
     def take(self) -> Statistics:
         while self._running:
             self._sum.add(self._running.popleft().result())
-        total, self._sum = self._sum.total(), RunningSum()
+        total, self._sum = self._sum.total(), RunningSum(_BINS_HELD)
         return total or dict.fromkeys(self._collector.tensors, TensorStats())
 
     def abandon(self) -> None:

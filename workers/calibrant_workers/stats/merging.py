@@ -9,7 +9,6 @@ from calibrant_workers.stats.bins import BIN_COUNT, Counts
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 
 _PARTS_HELD = 16
-_BINS_HELD = 1 << 20
 
 
 def merge_tensor(parts: Sequence[TensorStats]) -> TensorStats:
@@ -35,7 +34,9 @@ def _merge_through(dense: Counts, parts: Sequence[TensorStats]) -> TensorStats:
 class RunningSum:
     """The sum of any number of statistics of the same tensors, in bounded memory. Threads may add at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, bins_held: int = 1 << 22) -> None:
+        """Parts wait until they hold `bins_held` bins, 12 bytes each: many are added faster at once."""
+        self._bins_held = bins_held
         self._parts: list[Statistics] = []
         self._bins = 0
         self._lock = threading.Lock()
@@ -44,7 +45,7 @@ class RunningSum:
         with self._lock:
             self._parts.append(part)
             self._bins += sum(len(stats.bins) for stats in part.values())
-            if len(self._parts) < (2 if self._bins > _BINS_HELD else _PARTS_HELD):
+            if len(self._parts) < (2 if self._bins > self._bins_held else _PARTS_HELD):
                 return
             held, self._parts, self._bins = self._parts, [], 0
         self.add(_sum_of(held))
