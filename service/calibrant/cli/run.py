@@ -1,22 +1,19 @@
 """`calibrant run`: one job on the embedded stack."""
 
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
 
-from calibrant.cli.extras import missing_extra
 from calibrant.cli.job_options import add_job_options, spec_from_args
+from calibrant.cli.local_workers import add_workers_option, require_worker_packages
 from calibrant.cli.progress import follow
 from calibrant.cli.summary import show_result
 from calibrant.cli.terminal import say
-from calibrant.cli.worker_count import add_workers_option
 from calibrant.embedded.local_job import local_job
 from calibrant.out_folder import check_out_folder
 from calibrant.settings import Settings
 from calibrant.spec import JobSpec
 from calibrant.store.published import export_job
 
-_NEEDED = ("celery", "redis", "psutil", "onnx", "onnxruntime")
 _EXPLAINED_IN_LOG = {"internal_error", "child_crashed", "child_hung", "worker_lost"}
 
 
@@ -32,8 +29,7 @@ def run(args: argparse.Namespace) -> int:
 
 def run_spec(spec: JobSpec, out: Path, *, workers: int = 1, as_json: bool = False) -> int:
     """Run a job with live progress, save its files, print its summary, and return the exit status."""
-    if missing := next((module for module in _NEEDED if find_spec(module) is None), None):
-        raise missing_extra("run", missing)
+    require_worker_packages("run")
     out = out.expanduser()
     check_out_folder(out)
     with local_job(spec, Settings.load(), workers) as local:

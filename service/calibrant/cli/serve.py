@@ -7,8 +7,8 @@ import sys
 from contextlib import closing, suppress
 
 from calibrant.cli.extras import load
+from calibrant.cli.local_workers import add_workers_option, require_worker_packages
 from calibrant.cli.terminal import print_json
-from calibrant.cli.worker_count import add_workers_option
 from calibrant.embedded.stack import start_stack, this_machine, with_runtime_of
 from calibrant.logs import configure_logging
 from calibrant.settings import Settings
@@ -31,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
     if settings.redis_url is None or args.workers:
         settings = with_runtime_of(this_machine(), settings)
     server = load("calibrant_api.server")
+    if args.workers:
+        require_worker_packages(f"serve --workers {args.workers}")
     configure_logging(settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (

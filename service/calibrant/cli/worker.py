@@ -4,6 +4,7 @@ import argparse
 import logging
 
 from calibrant.cli.extras import load
+from calibrant.cli.local_workers import require_worker_packages
 from calibrant.cli.terminal import print_json
 from calibrant.embedded import attach
 from calibrant.liveness import check_workers
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print_json({"workers": workers})
         return 0
+    require_worker_packages("worker")
     if args.queues:
         settings = settings.replace(queues=",".join(args.queues).replace(",", " ").split())
     if args.device:

@@ -1,8 +1,18 @@
-"""The --workers flag of `run` and `serve`."""
+"""What the commands that start workers share."""
 
 import argparse
+from importlib.util import find_spec
+
+from calibrant.cli.extras import missing_extra
 
 _MOST_WORKERS = 64
+_NEEDED = ("celery", "redis", "psutil", "onnx")
+
+
+def require_worker_packages(command: str) -> None:
+    """Say what to install now, since a worker imports these only when a task comes."""
+    if missing := next((module for module in _NEEDED if find_spec(module) is None), None):
+        raise missing_extra(command, missing)
 
 
 def add_workers_option(parser: argparse.ArgumentParser, *, least: int, default: int = 1) -> None:
