@@ -130,7 +130,7 @@ def explain(error: Exception, stage: str) -> Report:
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         message = f"it ran out of memory ({summary}); try a smaller batch_size or a larger worker"
         return Report(problem=Problem(code="out_of_memory", message=message), fault="crash", traceback=trace)
-    if isinstance(error, ImportError):
+    if isinstance(error, ImportError) and not (error.name or "").startswith("calibrant"):
         message = f"the worker cannot load the {stage} stage ({summary}); install calibrant[cpu] or [gpu]"
         return Report(problem=Problem(code="missing_dependency", message=message), traceback=trace)
     message = f"the {stage} stage failed unexpectedly ({summary}); the worker's log has the details"
