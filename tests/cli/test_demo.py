@@ -1,4 +1,3 @@
-
 from calibrant.cli import main
 from calibrant_workers import demo
 

@@ -40,9 +40,9 @@ def test_a_layer_is_its_rows_times_its_matrix(node, x_shape, w_shape):
 
 
 def test_moments_equal_numpys_far_from_zero_and_skip_rows_that_are_not_finite():
-    moments, rows = Moments(one_layer("MatMul", (1, 6), (6, 4))[1]), normal(300, 6) + 1000
+    moments, rows = Moments(one_layer("MatMul", (1, 600), (600, 4))[1]), normal(900, 600) + 1000
     for batch in np.split(rows, 3):
-        moments.add(np.vstack([batch, np.full((1, 6), np.nan, np.float32)])[None])
+        moments.add(np.vstack([batch, np.full((1, 600), np.nan, np.float32)])[None])
     np.testing.assert_allclose(moments.mean[0], rows.mean(0, dtype=float), rtol=1e-6)
     np.testing.assert_allclose(moments.take_covariance()[0], np.cov(rows.T, bias=True), atol=1e-4)
 

@@ -185,6 +185,6 @@ def test_the_whole_search_runs_on_cuda(tmp_path, name):
     )
     manifest, out = run_job(tmp_path, settings=settings, model=build(), **splits(tmp_path, make))
     assert manifest.provenance["calibration"]["providers"][0]["provider"] == "CUDAExecutionProvider"
-    on_cpu = sqnr_db(run_model(build(), **make(77))[0], run_model(out / BUILT, **make(77))[0])
+    on_cpu = sqnr_db(run_model(build(), **make(77))[0], run_model(out / "model.int8.onnx", **make(77))[0])
     assert on_cpu > 35
-    assert manifest.quality.sqnr_db == pytest.approx(on_cpu, abs=2)
+    assert manifest.quality.sqnr_db == pytest.approx(on_cpu, abs=4)

@@ -1,7 +1,6 @@
 """What the tuning samples show of one tensor's channels, and of one layer's inputs."""
 
 import numpy as np
-from scipy.linalg import blas
 
 from calibrant_workers.quantization.editing import Array
 from calibrant_workers.quantization.layers import Layer
@@ -9,6 +8,7 @@ from calibrant_workers.quantization.layers import Layer
 KEPT_ROWS = 512
 # A wider layer's covariance would take over 256 MiB, so its weights are simply rounded.
 WIDEST_COVARIANCE = 8192
+_BLOCK = 512
 
 
 def finite_rows(rows: Array) -> Array:
@@ -60,6 +60,8 @@ class Moments:
         self._products = (
             np.zeros((layer.groups, width, width), np.float32) if covariance_bytes(layer) else None
         )
+        self._blocks = [slice(start, start + _BLOCK) for start in range(0, width, _BLOCK)]
+        self._waiting: list[Array] = []
 
     def add(self, rows: Array) -> None:
         rows = finite_rows(rows)
@@ -71,9 +73,9 @@ class Moments:
         self.rows += rows.shape[1]
         self._sum += rows.sum(1)
         self._squares += np.einsum("grk,grk->gk", rows, rows)
-        if self._products is not None:
-            for products, group in zip(self._products, rows, strict=True):
-                blas.ssyrk(1.0, group.T, beta=1.0, c=products.T, overwrite_c=1)
+        self._waiting.append(rows)
+        if sum(each.shape[1] for each in self._waiting) >= _BLOCK:
+            self._multiply()
 
     @property
     def mean(self) -> Array:
@@ -85,13 +87,26 @@ class Moments:
 
     def take_covariance(self) -> Array | None:
         """Finish it in place and hand it over, since it is large."""
+        self._multiply()
         products, self._products = self._products, None
         if products is not None:
-            for matrix, offset in zip(products, (self._sum / self.rows).astype(np.float32), strict=True):
-                matrix += np.tril(matrix, -1).T
-                matrix /= self.rows
-                blas.sger(-1.0, offset, offset, a=matrix.T, overwrite_a=1)
+            offsets = (self._sum / self.rows).astype(np.float32)
+            for block in self._blocks:
+                band = products[:, block, : block.stop]
+                band /= self.rows
+                band -= offsets[:, block, None] * offsets[:, None, : block.stop]
+                products[:, : block.start, block] = band[..., : block.start].swapaxes(1, 2)
         return products
+
+    def _multiply(self) -> None:
+        """Only the blocks on and below the diagonal."""
+        waiting, self._waiting = self._waiting, []
+        if waiting and self._products is not None:
+            rows = np.concatenate(waiting, axis=1)
+            for block in self._blocks:
+                self._products[:, block, : block.stop] += (
+                    rows[..., block].swapaxes(1, 2) @ rows[..., : block.stop]
+                )
 
 
 def covariance_bytes(layer: Layer) -> int:

@@ -1,5 +1,6 @@
 """What running the float model shows: its activations' peaks, and the work that each layer does."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from calibrant.settings import Settings
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.tensors import float_activations
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.inference.sharing import lanes_and_threads
 from calibrant_workers.quantization.editing import Array, Rewriter, name_of, peak
 from calibrant_workers.quantization.layers import Layer, find_layers
 
@@ -33,7 +35,8 @@ class Probe:
         self._bounded_by: dict[str, str] = {}
         self._extremes: dict[str, list[str]] = {}
         self._sizes: dict[str, tuple[str, int]] = {}
-        self._exposed: list[str] = []
+        self._exposed: set[str] = set()
+        self._lock = threading.Lock()
 
         probed = model.clone()
         rewriter = Rewriter(probed)
@@ -62,24 +65,36 @@ class Probe:
                     layer.multiply_adds_per_value,
                 )
         save_model(probed, self._path)
-        self._session = open_session(self._path, settings)
+        self.lanes, self._threads = lanes_and_threads(settings)
+        self._session = open_session(self._path, settings, threads=self._threads)
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        names = [output.name for output in self._session.get_outputs()]
-        results = inputs | dict(zip(names, self._session.run(None, inputs), strict=True))
+        """Several threads may call this at once."""
+        session = self._session
+        names = [output.name for output in session.get_outputs()]
+        results = inputs | dict(zip(names, session.run(None, inputs), strict=True))
         extremes = {name: np.array([results[key] for key in keys]) for name, keys in self._extremes.items()}
         # An infinity hides the finite extreme, so such a tensor has to be looked at whole.
-        if hidden := [
+        hidden = {
             name for name, pair in extremes.items() if name not in results and not np.isfinite(pair).all()
-        ]:
-            self._exposed += hidden
-            self._session = open_session(self._path, self._settings, expose=self._exposed)
+        }
+        if hidden:
+            self._expose(hidden)
             return self.run(inputs)
-        for name, pair in extremes.items():
-            self._peaks[name] = max(self._peaks.get(name, 0), peak(results.get(name, pair)))
-        for layer, (key, per_value) in self._sizes.items():
-            self._multiply_adds[layer] = self._multiply_adds.get(layer, 0) + int(results[key]) * per_value
+        with self._lock:
+            for name, pair in extremes.items():
+                self._peaks[name] = max(self._peaks.get(name, 0), peak(results.get(name, pair)))
+            for layer, (key, per_value) in self._sizes.items():
+                self._multiply_adds[layer] = self._multiply_adds.get(layer, 0) + int(results[key]) * per_value
         return {name: results[name] for name in self._outputs}
+
+    def _expose(self, names: set[str]) -> None:
+        with self._lock:
+            if not names <= self._exposed:
+                self._exposed |= names
+                self._session = open_session(
+                    self._path, self._settings, threads=self._threads, expose=sorted(self._exposed)
+                )
 
     @property
     def findings(self) -> Findings:

@@ -6,6 +6,8 @@ from typing import Literal
 
 from calibrant.record import Record, StoredFile
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.inference.sharing import lanes_and_threads
+from calibrant_workers.lanes import in_order
 from calibrant_workers.quantization.quality import Comparison
 from calibrant_workers.stages.evaluation_set import ReferenceBatch, read_batches
 from calibrant_workers.stages.state import JobState
@@ -41,8 +43,10 @@ def reference_batches(task: Task, state: JobState, part: Part) -> Iterator[Refer
 
 
 def compare(task: Task, state: JobState, model: Path, part: Part) -> Comparison:
-    session, comparison = open_session(model, task.settings), Comparison(task.spec.quality)
-    for batch in reference_batches(task, state, part):
-        actual = dict(zip(batch.outputs, session.run(list(batch.outputs), batch.inputs), strict=True))
+    lanes, threads = lanes_and_threads(task.settings)
+    session, comparison = open_session(model, task.settings, threads=threads), Comparison(task.spec.quality)
+    for batch, actual in in_order(
+        lambda each: (each, each.run(session)), reference_batches(task, state, part), lanes
+    ):
         comparison.add(batch.outputs, actual, batch.samples, batch.labels, batch.filler)
     return comparison

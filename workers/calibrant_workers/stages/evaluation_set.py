@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from onnxruntime import InferenceSession
 
 from calibrant.record import StoredFile
 from calibrant.store.sources import Sources
@@ -25,6 +26,11 @@ class ReferenceBatch:
     filler: int = 0
     labels: Array | None = None
     outputs: dict[str, Array] = field(default_factory=dict)  # The float model's.
+
+    def run(self, session: InferenceSession, switches: dict[str, Array] | None = None) -> dict[str, Array]:
+        """Another model's outputs for this batch."""
+        results = session.run(list(self.outputs), self.inputs | (switches or {}))
+        return dict(zip(self.outputs, results, strict=True))
 
     @property
     def size(self) -> int:

@@ -2,6 +2,7 @@
 
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome
 from calibrant.record import Problem
+from calibrant_workers.lanes import in_order
 from calibrant_workers.quantization.probing import Findings, Probe
 from calibrant_workers.search.graphs import Written, write_quantized, write_unquantized
 from calibrant_workers.search.progress import Progress
@@ -34,8 +35,10 @@ def _findings(task: Task, state: JobState, progress: Progress) -> Findings:
     if not (progress.best and (recipe := progress.recipe(task)).smoothing):
         return task.load(state.findings, Findings) if state.findings else Findings()
     probe = Probe(recipe.quantizer(task, state).model, task.settings, task.scratch)
-    for batch in reference_batches(task, state, "all"):
-        probe.run(batch.inputs)
+    for _ in in_order(
+        probe.run, (batch.inputs for batch in reference_batches(task, state, "all")), probe.lanes
+    ):
+        pass
     return probe.findings
 
 

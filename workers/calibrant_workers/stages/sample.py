@@ -1,11 +1,13 @@
 """Set the evaluation samples aside, with the float model's outputs for them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from calibrant.errors import CalibrantError
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome
 from calibrant_workers.graph.files import load_model
+from calibrant_workers.inference.collector import ModelFailedError, explain_failure
+from calibrant_workers.lanes import in_order
 from calibrant_workers.quantization.probing import Probe
 from calibrant_workers.signature import join_spans
 from calibrant_workers.stages import collect
@@ -49,18 +51,22 @@ def run(task: Task) -> Outcome:
 def _with_reference(task: Task, state: JobState, batches: Iterable[ReferenceBatch]) -> JobState:
     probe = Probe(load_model(task.fetch_model(state.plan.model)), task.settings, task.scratch)
 
-    def with_outputs() -> Iterator[ReferenceBatch]:
-        for batch in batches:
-            try:
-                outputs = probe.run(batch.inputs)
-            except Exception as error:  # ONNX Runtime's errors share no base class.
-                raise CalibrantError(
-                    "data_mismatch", f"the model fails on the evaluation data: {str(error).splitlines()[0]}"
-                ) from error
-            yield replace(batch, outputs=outputs)
+    def with_outputs(batch: ReferenceBatch) -> ReferenceBatch:
+        try:
+            return replace(batch, outputs=probe.run(batch.inputs))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            if not isinstance(cause := explain_failure(error), ModelFailedError):
+                raise
+            raise CalibrantError(
+                "data_mismatch", f"the model fails on the evaluation data: {cause}"
+            ) from error
 
     wanted = task.spec.quality.samples
-    chosen = take(with_outputs(), wanted or DEFAULT_SAMPLES, None if wanted else DEFAULT_BYTES)
+    chosen = take(
+        in_order(with_outputs, batches, probe.lanes),
+        wanted or DEFAULT_SAMPLES,
+        None if wanted else DEFAULT_BYTES,
+    )
     path = task.scratch / "reference.batches"
     counts = write_batches(path, chosen)
     return state.replace(

@@ -1,10 +1,14 @@
 """Measure what each layer costs: the output's quality with that layer alone quantized."""
 
+from functools import partial
+
 import numpy as np
 
 from calibrant.jobs.steps import Outcome, Step
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.inference.sharing import lanes_and_threads
+from calibrant_workers.lanes import in_order
 from calibrant_workers.quantization.quality import DB_LIMIT, Comparison
 from calibrant_workers.quantization.switches import switchable_graph
 from calibrant_workers.search.progress import Progress, fan_out
@@ -37,7 +41,9 @@ def run(task: Task) -> Outcome:
     layers = [layer for layer in quantizer.placement.layers if layer.name in task.payload["layers"]]
     model, switches = switchable_graph(quantizer, layers)
     save_model(model, path)
-    session = open_session(path, task.settings)
+    lanes, threads = lanes_and_threads(task.settings)
+    session = open_session(path, task.settings, threads=threads)
+    positions = [{switch: np.array(switch == on) for switch in switches.values()} for on in switches.values()]
     comparisons = {name: Comparison(task.spec.quality) for name in switches}
     # A figure's precision rests on the number of output values behind it, so wide outputs need few samples.
     samples, values = task.payload["samples"], 0
@@ -45,12 +51,8 @@ def run(task: Task) -> Outcome:
         if values >= samples * _VALUES_A_SAMPLE:
             break
         values += min(output.size for output in batch.outputs.values())
-        for name, comparison in comparisons.items():
-            feeds = batch.inputs | {switch: np.array(layer == name) for layer, switch in switches.items()}
-            actual = dict(zip(batch.outputs, session.run(list(batch.outputs), feeds), strict=True))
+        results = in_order(partial(batch.run, session), positions, lanes)
+        for comparison, actual in zip(comparisons.values(), results, strict=True):
             comparison.add(batch.outputs, actual, batch.samples, batch.labels, batch.filler)
-    return Outcome(
-        value={
-            name: -DB_LIMIT if each.sqnr_db is None else each.sqnr_db for name, each in comparisons.items()
-        }
-    )
+    measured = {name: comparison.sqnr_db for name, comparison in comparisons.items()}
+    return Outcome(value={name: -DB_LIMIT if db is None else db for name, db in measured.items()})

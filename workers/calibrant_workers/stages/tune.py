@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, pairwise
+from dataclasses import dataclass, field
+from itertools import repeat
 
 import numpy as np
 import onnx_ir as ir
@@ -12,10 +13,12 @@ from threadpoolctl import threadpool_limits
 from calibrant.jobs.steps import Outcome
 from calibrant.record import Record, StoredFile
 from calibrant_workers.graph.files import save_model
+from calibrant_workers.inference.device import thread_count
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.lanes import in_order
 from calibrant_workers.quantization.editing import Array, nodes_by_name
 from calibrant_workers.quantization.fp16 import is_fp16
-from calibrant_workers.quantization.grids import GRIDS
+from calibrant_workers.quantization.grids import GRIDS, Grid
 from calibrant_workers.quantization.matrices import input_rows
 from calibrant_workers.quantization.observations import Channels, Moments, covariance_bytes
 from calibrant_workers.quantization.scheme import TunedLayer
@@ -64,77 +67,81 @@ def group_units(units: list[Unit]) -> list[list[int]]:
     return groups
 
 
-def run(task: Task) -> Outcome:
-    # NumPy's and SciPy's BLAS threads spin against each other, and their number would show in the last bits.
-    with threadpool_limits(1):
-        return _tune(task)
+@dataclass
+class _Variant:
+    tuned: Tuned = field(default_factory=Tuned)
+    ranges: dict[str, float] = field(default_factory=dict)
+    strengths: dict[str, float] = field(default_factory=dict)
 
 
-def _tune(task: Task) -> Outcome:
-    state, order = JobState.of(task), TuneOrder.model_validate(task.payload)
-    recipe = task.load(order.recipe, Recipe)
-    quantizer, grid = recipe.quantizer(task, state), GRIDS[recipe.precision]
-    model, every_unit = quantizer.model, find_units(quantizer.model, quantizer.placement)
-    units = [every_unit[number] for number in order.units]
-    channels, moments = _observe(task, model, units, order)
+class _Watched:
+    """One unit, and what the samples have shown of it."""
 
-    tuned = {variant: Tuned() for variant in order.variants}
-    ranges: dict[str, dict[str, float]] = {variant: {} for variant in order.variants}
-    strengths: dict[str, dict[str, float]] = {variant: {} for variant in order.variants}
-    for unit, seen in zip(units, channels, strict=True):
-        task.progress(0.9)
-        own = {layer.name: moments.pop(layer.name) for layer in unit.layers}
-        if not all(len(each.rows) for each in seen.values()) or not all(each.rows for each in own.values()):
-            continue
-        tuner = Tuner(unit, nodes_by_name(model), seen, own, shrink_only=is_fp16(model))
-        best = tuner.best_smoothing() if order.variants != [UNSMOOTHED] else None
+    def __init__(self, unit: Unit, nodes: dict[str, ir.Node], rows_a_batch: int) -> None:
+        self._unit, self._nodes, self._rows_a_batch = unit, nodes, rows_a_batch
+        self._channels = {name: Channels(*form) for name, form in unit.channels.items()}
+        self._moments = {layer.name: Moments(layer) for layer in unit.layers}
+        self._rng = np.random.default_rng(0)
+
+    def add(self, activations: dict[str, Array]) -> None:
+        for name, channels in self._channels.items():
+            channels.add(activations[name])
+        for layer in self._unit.layers:
+            rows = input_rows(
+                layer, self._nodes[layer.name], activations[layer.input], self._rows_a_batch, self._rng
+            )
+            self._moments[layer.name].add(rows)
+
+    def tune(self, variants: dict[str, _Variant], grid: Grid, shrink_only: bool) -> None:
+        unit, seen = self._unit, self._channels
+        if not all(len(each.rows) for each in seen.values()) or not all(
+            each.rows for each in self._moments.values()
+        ):
+            return
+        tuner = Tuner(unit, self._nodes, seen, self._moments, shrink_only)
+        best = tuner.best_smoothing() if set(variants) != {UNSMOOTHED} else None
         by_strength: dict[float | None, dict[str, tuple[Array, Array]]] = {}
-        for variant in order.variants:
+        for name, variant in variants.items():
             rescaling = strength = None
-            if best and unit.region and variant != UNSMOOTHED:
-                strength = best[0] if variant == PER_LAYER else float(variant)
-                rescaling = tuned[variant].rescalings[unit.region.name] = tuner.rescaling(strength, best[1])
-                strengths[variant][unit.region.name] = strength
-                ranges[variant] |= tuner.ranges(rescaling)
+            if best and unit.region and name != UNSMOOTHED:
+                strength = best[0] if name == PER_LAYER else float(name)
+                rescaling = variant.tuned.rescalings[unit.region.name] = tuner.rescaling(strength, best[1])
+                variant.strengths[unit.region.name] = strength
+                variant.ranges.update(tuner.ranges(rescaling))
             if strength not in by_strength:
                 by_strength[strength] = tuner.weights(rescaling, grid)
             for layer in unit.layers:
                 rows = seen[layer.input].rows[:_STORED_ROWS]
-                tuned[variant].layers[layer.name] = TunedLayer(
-                    *by_strength[strength][layer.name], rescaling(rows) if rescaling else rows
+                codes, mean = by_strength[strength][layer.name]
+                variant.tuned.layers[layer.name] = TunedLayer(
+                    codes, mean, rescaling(rows) if rescaling else rows
                 )
 
+
+def run(task: Task) -> Outcome:
+    state, order = JobState.of(task), TuneOrder.model_validate(task.payload)
+    recipe = task.load(order.recipe, Recipe)
+    quantizer, grid = recipe.quantizer(task, state), GRIDS[recipe.precision]
+    model, every_unit = quantizer.model, find_units(quantizer.model, quantizer.placement)
+    units, nodes = [every_unit[number] for number in order.units], nodes_by_name(model)
+    watched = [_Watched(unit, nodes, -(-_ROWS // order.batches)) for unit in units]
+    tensors = sorted({name for unit in units for name in unit.channels})
+    variants = {name: _Variant() for name in order.variants}
+
+    # Each unit gets one core: the number of BLAS threads would show in the last bits.
+    with threadpool_limits(1), ThreadPoolExecutor(thread_count(task.settings)) as pool:
+        for activations in _activations(task, model, tensors, order.samples):
+            list(pool.map(_Watched.add, watched, repeat(activations)))
+        for _ in pool.map(_Watched.tune, watched, repeat(variants), repeat(grid), repeat(is_fp16(model))):
+            task.progress(0.9)
+
     parts = {}
-    for number, variant in enumerate(order.variants):
+    for number, (name, variant) in enumerate(variants.items()):
         path = task.scratch / f"tuned-{number}.safetensors"
-        save_tuned(tuned[variant], path)
-        parts[variant] = TunedPart(
-            file=task.save(path.name, path), ranges=ranges[variant], strengths=strengths[variant]
-        )
+        save_tuned(variant.tuned, path)
+        ranges, strengths = (dict(sorted(each.items())) for each in (variant.ranges, variant.strengths))
+        parts[name] = TunedPart(file=task.save(path.name, path), ranges=ranges, strengths=strengths)
     return Outcome(value=task.save("tuned.json", TuneResult(parts=parts)).model_dump())
-
-
-def _observe(
-    task: Task, model: ir.Model, units: list[Unit], order: TuneOrder
-) -> tuple[list[dict[str, Channels]], dict[str, Moments]]:
-    layers = [layer for unit in units for layer in unit.layers]
-    channels = [{name: Channels(*form) for name, form in unit.channels.items()} for unit in units]
-    moments = {layer.name: Moments(layer) for layer in layers}
-    # One generator a layer, so that the rows drawn do not depend on how layers are grouped.
-    generators = {layer.name: np.random.default_rng(0) for layer in layers}
-    nodes = nodes_by_name(model)
-    for activations in _activations(
-        task, model, sorted({name for seen in channels for name in seen}), order.samples
-    ):
-        for seen in channels:
-            for name, each in seen.items():
-                each.add(activations[name])
-        for layer in layers:
-            most = -(-_ROWS // order.batches)
-            moments[layer.name].add(
-                input_rows(layer, nodes[layer.name], activations[layer.input], most, generators[layer.name])
-            )
-    return channels, moments
 
 
 def _activations(
@@ -148,8 +155,5 @@ def _activations(
     RemoveUnusedNodesPass()(front)
     save_model(front, path)
     session = open_session(path, task.settings)
-    with ThreadPoolExecutor(1) as pool:  # The next batch runs while this one is added up.
-        runs = (pool.submit(session.run, names, batch.inputs) for batch in read_batches(task, samples))
-        for current, _ in pairwise(chain(runs, [None])):
-            assert current is not None
-            yield dict(zip(names, current.result(), strict=True))
+    for results in in_order(lambda batch: session.run(names, batch.inputs), read_batches(task, samples), 1):
+        yield dict(zip(names, results, strict=True))

@@ -1,0 +1,13 @@
+"""How the cores are shared among the batches of a graph whose outputs are wanted."""
+
+from calibrant.settings import Settings
+from calibrant_workers.inference.device import choose_device, thread_count
+
+_MOST_LANES = 4  # Each holds a batch's activations.
+
+
+def lanes_and_threads(settings: Settings) -> tuple[int, int]:
+    """Q/DQ, casts and reductions use one core each, so batches side by side beat one batch on all cores."""
+    cores = thread_count(settings)
+    lanes = 1 if choose_device(settings) == "cuda" else min(cores, _MOST_LANES)
+    return lanes, cores // lanes
