@@ -4,15 +4,14 @@ The stage runs in three roles. After collection it judges the shards. While more
 should read, it fans out, and each parallel step adds up a part of them; it then runs again on those sums.
 """
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 
 from calibrant.errors import CalibrantError
 from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, Outcome, Step
 from calibrant.record import Problem, StoredFile
 from calibrant_workers.collection.judging import Exclusion, Verdict, judge
+from calibrant_workers.lanes import in_order
 from calibrant_workers.signature import join_spans
 from calibrant_workers.stages.calibration import Calibration, CollectedGroup, LeftOut, Selection
 from calibrant_workers.stages.planned import ShardList
@@ -129,10 +128,6 @@ def _add_up(task: Task, keys: list[str]) -> StoredFile:
 
 def _read(task: Task, keys: list[str]) -> Iterator[bytes]:
     """Yield the objects in order, with a few fetched ahead."""
-    with ThreadPoolExecutor(_READ_AHEAD) as pool:
-        waiting = iter(keys)
-        reads = deque(pool.submit(task.store.read, key) for key in islice(waiting, _READ_AHEAD))
-        for done in range(len(keys)):
-            task.progress(done / len(keys))
-            reads.extend(pool.submit(task.store.read, key) for key in islice(waiting, 1))
-            yield reads.popleft().result()
+    for done, content in enumerate(in_order(task.store.read, keys, _READ_AHEAD)):
+        task.progress(done / len(keys))
+        yield content
