@@ -24,16 +24,16 @@ def main():
         print_machine(fleet.settings)
         fleet.reconcile()
         data, seeds, times = store_shards(fleet, args.shards), count(), {}
-        few = store_shards(fleet, 4)
+        labels = {"seconds_per_shard": args.seconds_per_shard}
         for workers in (1, args.workers):
             fleet.start_workers(workers - len(fleet.processes))
-            # Any worker may get any stage, so all of them import every stage before the clock starts.
-            for _ in range(3):
-                jobs = [fleet.submit(fresh_job(fleet, few, next(seeds))) for _ in range(workers)]
-                for job in jobs:
-                    fleet.wait(job, seconds=600)
-            labels = {"seconds_per_shard": args.seconds_per_shard}
+            # One task for each worker, so that none is still importing when the clock starts.
+            run_seconds(fleet, fresh_job(fleet, store_shards(fleet, 4 * workers), next(seeds), labels=labels))
             times[workers] = run_seconds(fleet, fresh_job(fleet, data, next(seeds), labels=labels))
+            stages = fleet.ledger.list_jobs(limit=1).jobs[0].progress
+            print(
+                workers, "workers, worker seconds:", ", ".join(f"{s.stage} {s.seconds:.1f}" for s in stages)
+            )
         rows = [
             [workers, f"{seconds:.1f}", f"{times[1] / seconds:.1f}", f"{times[1] / seconds / workers:.1%}"]
             for workers, seconds in times.items()

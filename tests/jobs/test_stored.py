@@ -31,7 +31,7 @@ def test_an_ended_job_of_format_1_opens(ledger, jobs):
     assert [(stage.stage, stage.state) for stage in job.progress] == [("plan", "done"), ("collect", "failed")]
     assert JobSpec.model_validate(job.spec).model == "s3://models/m.onnx"
     assert ledger.events(job.id)[-1].final
-    assert ledger.list_jobs(labels={"team": "a"}, state="failed").jobs[0].id == job.id
+    assert ledger.list_jobs(labels={"team": "a"}, state="failed", search="END").jobs[0].id == job.id
     ledger.delete(job.id)
 
 

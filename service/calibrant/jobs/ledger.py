@@ -61,6 +61,7 @@ class Ledger:
             spec=spec.model_dump_json(),
             fields=list(chain.from_iterable(fields.items())),
             indexes=_indexes(spec.name, spec.labels),
+            lower_name=spec.name and spec.name.lower(),
             fingerprint=_digest(json.dumps(chosen, sort_keys=True)),
             idempotency=None if idempotency_key is None else _digest(idempotency_key),
             deadline_seconds=min(spec.deadline_seconds, _TEN_YEARS),

@@ -1,4 +1,5 @@
 import time
+from importlib import import_module
 
 from calibrant.record import StoredFile
 from calibrant_workers.stages import collect
@@ -8,6 +9,9 @@ from tests.support.stages import run_gated
 
 def run(task):
     if seconds := task.spec.labels.get("seconds_per_shard"):  # Stands in for a large model's forward passes.
+        # Whichever worker ends last runs the later stages, so every one of them has to be warm.
+        for stage in ("plan", "merge", "sample", "search", "quantize", "assemble", "publish"):
+            import_module(f"calibrant_workers.stages.{stage}")
         shards = task.load(StoredFile.model_validate(task.payload["shards"]), ShardList).shards
         time.sleep(float(seconds) * len(shards))
     return run_gated("collect", collect.run, task)

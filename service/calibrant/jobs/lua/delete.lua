@@ -4,6 +4,7 @@ if not fields.state then return 1 end
 if is_active(fields.state) then return 0 end
 for _, index in ipairs(cjson.decode(fields.indexes)) do redis.call('ZREM', key('jobs', index), job) end
 redis.call('ZREM', key('jobs', 'state', fields.state), job)
+redis.call('HDEL', key('names'), job)
 redis.call('ZREM', key('ended'), job)
 redis.call('ZREM', key('due', 'webhooks'), job)
 if fields.idempotency then redis.call('DEL', key('idempotency', fields.idempotency)) end

@@ -5,23 +5,26 @@ for i, index in ipairs(args.indexes) do
 end
 table.sort(indexes, function(a, b) return a.size < b.size end)
 
-local function matches(job)
+local function matches(job, name)
+  if args.search and not (job:find(args.search, 1, true) or name and name:find(args.search, 1, true)) then
+    return false
+  end
   for i = 2, #indexes do
     if not redis.call('ZSCORE', indexes[i].key, job) then return false end
   end
-  if not args.search or job:find(args.search, 1, true) then return true end
-  return (redis.call('HGET', key('job', job), 'name') or ''):lower():find(args.search, 1, true)
+  return true
 end
 
-local found, below = {}, args.before and '(' .. args.before or '+inf'
-repeat
-  local page = redis.call('ZREVRANGEBYSCORE', indexes[1].key, below, '-inf', 'WITHSCORES', 'LIMIT', 0, 200)
-  for i = 1, #page, 2 do
-    if matches(page[i]) then
-      table.insert(found, {page[i], page[i + 1]})
+local found, walked, PAGE = {}, indexes[1], 500
+local newer = args.before and redis.call('ZCOUNT', walked.key, args.before, '+inf') or 0
+for rank = newer, walked.size - 1, PAGE do
+  local jobs = redis.call('ZREVRANGE', walked.key, rank, rank + PAGE - 1)
+  local names = args.search and redis.call('HMGET', key('names'), unpack(jobs)) or {}
+  for i, job in ipairs(jobs) do
+    if matches(job, names[i]) then
+      table.insert(found, {job, redis.call('ZSCORE', walked.key, job)})
       if #found == args.limit then return found end
     end
-    below = '(' .. page[i + 1]
   end
-until #page == 0
+end
 return found

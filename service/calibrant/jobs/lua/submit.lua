@@ -15,6 +15,7 @@ local deadline = now + args.deadline_seconds
 redis.call('HSET', key('job', job), 'number', number, 'created', now, 'deadline', deadline,
   'fingerprint', args.fingerprint, 'indexes', cjson.encode(args.indexes), unpack(args.fields))
 redis.call('SET', key('spec', job), args.spec)
+if args.lower_name then redis.call('HSET', key('names'), job, args.lower_name) end
 if args.idempotency then
   redis.call('SET', key('idempotency', args.idempotency), job)
   redis.call('HSET', key('job', job), 'idempotency', args.idempotency)
