@@ -32,6 +32,14 @@ def test_a_partial_cache_reports_its_coverage(tmp_path):
     assert read_ranges(folder)["x"]["amax"] == pytest.approx(4)
 
 
+def test_a_tensor_whose_cached_scale_is_zero_stays_in_float(tmp_path):
+    (tmp_path / "dead.cache").write_text("TRT-8601-EntropyCalibration2\nx: 3d010a14\nr1: 0\n")
+    manifest, _ = run_job(tmp_path, model=conv_model(), calib=tmp_path / "dead.cache")
+
+    assert manifest.quality.quantized_layers == 1
+    assert manifest.provenance["calibration_cache"]["missing"] == ["r1"]
+
+
 def test_with_a_cache_data_only_measures_quality(tmp_path):
     manifest, folder = calibrate(tmp_path, conv_model(), SHARD, calib=cache(tmp_path, x=5, r1=6))
     assert manifest.quality.sqnr_db > 28

@@ -15,7 +15,7 @@ _MAX_CACHE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class ImportedCache:
-    ranges: dict[str, float]  # Only of tensors that the model has.
+    ranges: dict[str, float]  # Only of tensors that the model has, and above 0.
     summary: str
     warnings: list[Problem]
     provenance: dict[str, Any]
@@ -33,10 +33,12 @@ def import_cache(
         )
     with sources.local_copy(source, scratch) as path:
         entries = read_cache(path.read_bytes(), source.name)
-    ranges = {name: entries[name] for name in activations if name in entries}
+    # A scale of 0 comes from a layer that was dead on the cache's data. Q/DQ with it would erase the tensor.
+    ranges = {name: entries[name] for name in activations if entries.get(name)}
     missing = [name for name in needed if name not in ranges]
     if not ranges or (needed and missing == needed):
         kind = "tensor that would be quantized" if ranges else "tensor of the model"
+        kind += " with a scale above 0" * any(name in entries for name in needed)
         raise CalibrantError(
             "cache_mismatch",
             f"calibration cache {source.name} matches no {kind}: it names {listing(list(entries), 3)}, "
