@@ -9,6 +9,7 @@ os.environ |= {
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing-secret",
     "AWS_DEFAULT_REGION": "us-east-1",
+    "ORT_DISABLE_TELEMETRY": "1",
 }
 
 pytest_plugins = [

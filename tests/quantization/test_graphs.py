@@ -1,9 +1,11 @@
 """The graphs that a job publishes, for models that break other tools."""
 
 import json
+import re
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -146,6 +148,24 @@ def test_what_fp16_cannot_hold_stays_fp32_and_turing_names_the_layer(tmp_path, f
     assert '"c_node"' in manifest.engines[0].error.message
 
 
+@pytest.mark.parametrize(
+    ("factor", "inner_type", "state"), [(1, "FLOAT16", "succeeded"), (1e6, "FLOAT", "failed")]
+)
+def test_a_product_in_a_loop_builds_for_turing_if_its_values_fit(tmp_path, factor, inner_type, state):
+    graph = """g (float[N,32] x) => (float[N,32] y) {
+        a = MatMul(x, w1)  b = Mul(a, up)
+        looped = Loop(turns, yes, b)<body = body(int64 i, bool go, float[N,32] v)
+            => (bool on, float[N,32] u) { on = Identity(go)  u = MatMul(v, w2) }>
+        y = Div(looped, up) }"""
+    weights = {"w1": normal(32, 32), "w2": normal(32, 32, seed=1, scale=0.2)}
+    model = parse_model(graph, up=np.float32(factor), turns=np.int64(3), yes=np.array(True), **weights)
+    manifest, out = calibrate(tmp_path, model, lambda seed: {"x": normal(16, 32, seed=seed)}, targets=["t4"])
+    built = ir.load(out / GRAPHS[1]).graph
+    inner = next(node for node in built.all_nodes() if node.op_type == "MatMul" and node.graph is not built)
+    assert (inner.inputs[1].dtype.name, manifest.engines[0].state) == (inner_type, state)
+    assert manifest.quality.sqnr_db > 30
+
+
 @pytest.mark.parametrize("method", ["max", "auto"])
 def test_a_shared_weight_gets_one_pair_for_each_axis_and_float_readers_keep_it(tmp_path, method):
     graph = """g (float[N,32] x) => (float[N,32] y) {
@@ -186,6 +206,9 @@ def test_fp8_comes_from_the_same_statistics(tmp_path):
     }
     assert manifest.engines[0].state == "succeeded"
     assert 20 < manifest.quality.sqnr_db < 35
+    # ONNX Runtime would drop the Relu before an FP8 Q, and the search would choose blind.
+    tried = re.findall(r'"number">(-?[\d.]+) dB', (out / "report.html").read_text())
+    assert min(map(float, tried)) > 15
 
 
 def test_each_precision_of_a_job_gets_its_own_graph_and_figure(tmp_path):

@@ -52,10 +52,17 @@ class Rewriter(Editor):
         self.nodes = nodes_by_name(model)
 
     def add(
-        self, op: str, inputs: Sequence[ir.Value], name: str, dtype: ir.DataType | None, **attributes: Any
+        self,
+        op: str,
+        inputs: Sequence[ir.Value],
+        name: str,
+        dtype: ir.DataType | None,
+        inside: ir.Graph | None = None,
+        **attributes: Any,
     ) -> ir.Value:
         output = ir.val(self.unique(name), dtype)
-        self.graph.append(ir.node(op, inputs, attributes, outputs=[output], name=self.unique(f"{name}/{op}")))
+        node = ir.node(op, inputs, attributes, outputs=[output], name=self.unique(f"{name}/{op}"))
+        (self.graph if inside is None else inside).append(node)
         return output
 
     def derive(
@@ -77,14 +84,16 @@ class Rewriter(Editor):
         successor.shape = value.shape
         for reader, index in readers:
             reader.replace_input_with(index, successor)
-        if value.is_graph_output():
-            for index, output in enumerate(self.graph.outputs):
+        if value.graph is not None and value.is_graph_output():
+            outputs = value.graph.outputs
+            for index, output in enumerate(outputs):
                 if output is value:
-                    self.graph.outputs[index] = successor
+                    outputs[index] = successor
             value.name, successor.name = self.unique(f"{value.name}_inner"), value.name
 
     def finish(self) -> None:
-        for name, value in list(self.graph.initializers.items()):
-            if not value.uses() and not value.is_graph_output():
-                del self.graph.initializers[name]
+        for graph in (self.graph, *self.graph.subgraphs()):
+            for name, value in list(graph.initializers.items()):
+                if not value.uses() and not value.is_graph_output():
+                    del graph.initializers[name]
         self.graph.sort()

@@ -14,6 +14,7 @@ from calibrant_workers.quantization.layers import MATRIX_PRODUCTS
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Coordinates and scale factors lose too much in FP16, and existing Q/DQ keeps its types.
 _NEVER = {"DequantizeLinear", "GridSample", "QuantizeLinear", "Range", "RoiAlign"}
+_PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 _FIRST_INPUT_ONLY = {"Dropout", "OneHot", "Resize"}
 
 
@@ -30,14 +31,20 @@ def fp32_products(model: ir.Model) -> list[str]:
     return [
         name_of(node)
         for node in model.graph.all_nodes()
-        if node.op_type in (*MATRIX_PRODUCTS, "Einsum") and any(v and v.dtype == FLOAT for v in node.inputs)
+        if node.op_type in _PRODUCTS and any(v and v.dtype == FLOAT for v in node.inputs)
     ]
 
 
 def convert_to_fp16(model: ir.Model, fp32_nodes: Collection[str]) -> None:
-    """Nodes with subgraphs, and whatever those read from outside, stay FP32 too."""
-    graph, opset = model.graph, model.opset_imports[""]
-    editor = Rewriter(model)
+    """Inside control flow, where nothing is measured, only the matrix products turn: sm75 needs that."""
+    editor, opset = Rewriter(model), model.opset_imports[""]
+    for graph in reversed(list(model.graphs())):
+        nodes = [node for node in graph if graph is model.graph or node.op_type in _PRODUCTS]
+        _convert(editor, graph, [node for node in nodes if node.name not in fp32_nodes], opset)
+    editor.finish()
+
+
+def _convert(editor: Rewriter, graph: ir.Graph, nodes: list[ir.Node], opset: int) -> None:
     halves: dict[ir.Value, ir.Value] = {}
 
     def half_of(value: ir.Value) -> ir.Value:
@@ -45,14 +52,14 @@ def convert_to_fp16(model: ir.Model, fp32_nodes: Collection[str]) -> None:
             halves[value] = (
                 editor.derive(value, "fp16", _saturate, HALF)
                 if is_constant(value)
-                else editor.add("Cast", [value], f"{value.name}_fp16", HALF, to=HALF.value)
+                else editor.add("Cast", [value], f"{value.name}_fp16", HALF, graph, to=HALF.value)
             )
         return halves[value]
 
     narrowed: list[ir.Value] = []
     fp16_readers: set[tuple[ir.Node, int]] = set()
-    for node in list(graph):
-        inputs, outputs = ([], []) if node.name in fp32_nodes else _convertible(node, opset)
+    for node in nodes:
+        inputs, outputs = _convertible(node, opset)
         for index in inputs:
             value = node.inputs[index]
             assert value is not None
@@ -65,9 +72,8 @@ def convert_to_fp16(model: ir.Model, fp32_nodes: Collection[str]) -> None:
         fp32_readers = [use for use in value.uses() if tuple(use) not in fp16_readers]
         value.type = ir.TensorType(HALF)
         if fp32_readers or value.is_graph_output():
-            wide = editor.add("Cast", [value], f"{value.name}_fp32", FLOAT, to=FLOAT.value)
+            wide = editor.add("Cast", [value], f"{value.name}_fp32", FLOAT, graph, to=FLOAT.value)
             editor.take_over(value, wide, fp32_readers)
-    editor.finish()
 
 
 def _saturate(array: Array) -> Array:

@@ -9,12 +9,14 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.quantization.editing import constant_of, is_constant, name_of, peak
 from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
 from calibrant_workers.quantization.layers import CONVOLUTIONS, MATRIX_PRODUCTS
 
 OVERFLOW_MARGIN = 4
+_EXTREME = "it has a constant that FP16 cannot hold"
 _PRODUCTS = (*CONVOLUTIONS, *MATRIX_PRODUCTS, "Einsum")
 # Their results can leave FP16's range, or its precision, on ordinary input.
 _WIDENING = {"CumSum", "Exp", "Pow", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
@@ -43,10 +45,14 @@ def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, st
         if node.op_type in ("Shape", "Size") or all(is_constant(v) or v in from_shapes for v in inputs):
             from_shapes.update(node.outputs)
 
-        if unsafe := [v for v in (*inputs, *node.outputs) if _out_of_range(peaks.get(name_of(v), 0))]:
-            reasons[name_of(node)] = f'"{unsafe[0].name}" peaks at {peaks[name_of(unsafe[0])]:.3g}'
+        # Of control flow, only what goes in and comes out is measured, and that decides for all of it.
+        whole = list(RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])))
+        touched = [name_of(value) for each in whole for value in (*each.inputs, *each.outputs) if value]
+        reasons |= {name_of(inner): _EXTREME for inner in whole[1:] if _has_extreme_constant(inner)}
+        if unsafe := next((name for name in touched if _out_of_range(peaks.get(name, 0))), None):
+            reasons |= dict.fromkeys(map(name_of, whole), f'"{unsafe}" peaks at {peaks[unsafe]:.3g}')
         elif extreme_constant:
-            reasons[name_of(node)] = "it has a constant that FP16 cannot hold"
+            reasons[name_of(node)] = _EXTREME
         elif node.op_type in _PRODUCTS:
             continue
         elif widens or (suspect & {*inputs} and node.op_type != "Shape"):

@@ -2,6 +2,7 @@
 
 import threading
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -42,7 +43,7 @@ class Probe:
         rewriter = Rewriter(probed)
         values = ir.convenience.create_value_mapping(probed.graph)
 
-        def report(op: str, tensor: str, dtype: ir.DataType, **attributes: int) -> str:
+        def report(op: str, tensor: str, dtype: ir.DataType, **attributes: Any) -> str:
             probed.graph.outputs.append(
                 rewriter.add(op, [values[tensor]], f"{tensor}_{op}", dtype, **attributes)
             )
