@@ -15,6 +15,8 @@ from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device, cud
 # The default search picks convolution algorithms by timing them, so it can differ from run to run.
 CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "1"}
 _FATAL_ONLY = 4
+# These drop a clamp in front of a QuantizeLinear, which is wrong for FP8.
+_WRONG_REWRITES = ("ReluQuantRewrite", "ClipQuantRewrite")
 
 
 def open_session(
@@ -45,7 +47,9 @@ def open_session(
 
     with tempfile.TemporaryDirectory() as scratch:
         source = _with_outputs(model, expose, options, Path(scratch)) if expose else model
-        session = onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
+        session = onnxruntime.InferenceSession(
+            source, options, providers=providers, enable_fallback=False, disabled_optimizers=_WRONG_REWRITES
+        )
     if on_gpu and CUDA_PROVIDER not in session.get_providers():  # It falls back with only a log line.
         raise cuda_unavailable(
             "ONNX Runtime could not load its CUDA provider; check CUDA's and cuDNN's versions"
