@@ -195,3 +195,15 @@ def test_a_terminal_gets_bars_and_users_text_is_not_markup(api):
     os.close(terminal)
     assert "[/bold] [red]x \\x1b]0;title\\x07" in shown
     assert "━" in shown
+
+
+def test_ctrl_c_during_the_imports_gives_no_traceback(cli, monkeypatch):
+    class Interrupting:
+        def find_spec(self, *_):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "calibrant.cli.frame")
+        patch.setattr(sys, "meta_path", [Interrupting()])
+        result = cli("status")
+    assert result == (130, "", "interrupted\n")

@@ -6,7 +6,6 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
@@ -31,7 +30,7 @@ COMMANDS = {
     "gc": "Remove old job records, uploads and cached statistics",
     "doctor": "Check Redis, the store and the GPU, then build a small engine",
 }
-FAILED, WRONG_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+FAILED, WRONG_USAGE, PIPE_CLOSED = 1, 2, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,8 +38,7 @@ class _Parser(argparse.ArgumentParser):
         raise SpecError("invalid_arguments", f"{message}; see `{self.prog} --help`")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+def run_command(arguments: list[str]) -> int:
     as_json = "--json" in arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -49,9 +47,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except CalibrantError as error:
         return _report(error, as_json)
-    except KeyboardInterrupt:
-        say("interrupted")
-        return INTERRUPTED
     except BrokenPipeError:
         # Or Python complains once more when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
