@@ -91,6 +91,12 @@ def test_branches_keep_the_outer_tensors_and_weights_that_they_capture(tmp_path,
         assert_close(folder, model, x=X, flag=np.array(flag))
 
 
+def test_a_weight_that_holds_nan_is_named(tmp_path):
+    manifest, _ = calibrate(tmp_path, conv_model(w2=np.where(np.abs(W) > 0.3, np.nan, W)), {"x": X})
+    (warning,) = (warning for warning in manifest.warnings if warning.code == "nan_weights")
+    assert '"y_node"' in warning.message
+
+
 def test_a_loop_survives(tmp_path):
     model = parse_model(
         """g (float[N,16] x) => (float[N,16] y) {

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
@@ -83,15 +84,16 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     check_profiles(spec.profiles, inputs)
     outputs = output_specs(model)
     _check_gated_outputs(spec, [output.name for output in outputs])
-    refusals = find_refusals(model)
+    refusals, placement = find_refusals(model), place(model, spec.keep_float)
     return Survey(
         model,
         inputs,
         outputs,
         source_opset,
         is_already_quantized(model),
-        place(model, spec.keep_float),
+        placement,
         [refusal for refusal in refusals if not (refusal.needs_plugin and spec.builder.plugins)],
+        warnings=_nan_weights(model, placement),
         provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)},
     )
 
@@ -120,6 +122,20 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
     if was_converted(survey.model):
         with blaming_the_model():
             _compare_with_original(survey, source, spec, scratch)
+
+
+def _nan_weights(model: ir.Model, placement: Placement) -> list[Problem]:
+    """Quality is compared only where the float output is finite, so it would not show them."""
+    nodes = [
+        node.name
+        for node in model.graph
+        if node.name in placement.float_layers  # No layer with such a weight is quantized.
+        and any(
+            v and v.const_value is not None and np.isnan(v.const_value.numpy()).any() for v in node.inputs
+        )
+    ]
+    message = f"the weights of {listing(nodes)} hold NaN, and so will what follows; did training diverge?"
+    return [Problem(code="nan_weights", message=message)] if nodes else []
 
 
 def _check_gated_outputs(spec: JobSpec, outputs: list[str]) -> None:
