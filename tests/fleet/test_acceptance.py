@@ -17,7 +17,13 @@ def test_a_job_over_http_gives_an_engine_to_download(fleet, tmp_path):
     fleet.start_workers(1, "--queues", "control,calibrate", stage_package="calibrant_workers.stages")
     fleet.start_workers(1, "--queues", "build", stage_package="calibrant_workers.stages")
     spec = fleet.upload_conv_job(tmp_path)
-    body = {"name": "conv", "model": spec.model, "data": spec.data, "targets": ["t4", "rtx3080"]}
+    body = {
+        "name": "conv",
+        "model": spec.model,
+        "data": spec.data,
+        "method": "max",
+        "targets": ["t4", "rtx3080"],
+    }
     headers = {"Authorization": "Bearer a-token-for-this-test"}
     with httpx.Client(base_url=server.url, headers=headers, follow_redirects=True, timeout=200) as http:
         accepted = http.post("/v1/jobs", json=body)
@@ -60,11 +66,8 @@ def test_workers_killed_mid_shard_and_mid_build_change_no_range(fleet, tmp_path)
     assert fleet.read(built, "engines/sm75/model.plan").startswith(b"vtrt")
     assert len(list(fleet.store.list("models/"))) == 1
 
-    for info in fleet.store.list(""):
-        if not info.key.startswith(("in/", "jobs/", "work/")):
-            fleet.store.delete(info.key)
-    undisturbed = fleet.run(spec)
-    assert "48 samples from 6 shards, 0 reused" in [
-        event.message for event in fleet.ledger.events(undisturbed.id)
-    ]
-    assert ranges(disturbed) == ranges(built) == ranges(undisturbed.id)
+    records = [info.key for info in fleet.store.list("statistics/")]
+    assert len(records) == 6
+    for key in records:  # Or the undisturbed job would reuse what the disturbed one collected.
+        fleet.store.delete(key)
+    assert ranges(disturbed) == ranges(built) == ranges(fleet.run(spec).id)

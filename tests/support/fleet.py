@@ -132,7 +132,7 @@ class Fleet(ExitStack):
             self.store.write(f"in/{seed}/calib/{shard.name}", shard)
         inputs = f"{self.settings.store_url}/in/{seed}"
         return JobSpec(
-            **{"model": f"{inputs}/model.onnx", "data": f"{inputs}/calib/", "method": "mse"} | spec
+            **{"model": f"{inputs}/model.onnx", "data": f"{inputs}/calib/", "method": "max"} | spec
         )
 
     def read(self, job, path):
