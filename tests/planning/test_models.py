@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
+from calibrant.errors import CalibrantError
 from calibrant_workers.graph import files
 from calibrant_workers.graph.rewrites import opset
 from calibrant_workers.quantization.placement import place
@@ -95,6 +96,16 @@ def test_a_weight_that_holds_nan_is_named(tmp_path):
     manifest, _ = calibrate(tmp_path, conv_model(w2=np.where(np.abs(W) > 0.3, np.nan, W)), {"x": X})
     (warning,) = (warning for warning in manifest.warnings if warning.code == "nan_weights")
     assert '"y_node"' in warning.message
+
+
+def test_a_batch_size_written_into_the_graph_is_named_and_can_be_given(tmp_path):
+    graph = "g (float[N,16,8,8] x) => (float[N,576] y) { c = Conv(x, w) y = Reshape(c, shape) }"
+    model = parse_model(graph, w=W, shape=[1, 576])
+    with pytest.raises(CalibrantError, match=r'node "y_node" \(Reshape\): .*batch_size') as raised:
+        calibrate(tmp_path, model, {"x": X})
+
+    assert "onnxruntime" not in raised.value.message
+    assert calibrate(tmp_path, model, {"x": X}, batch_size=1)[0].state == "succeeded"
 
 
 def test_a_loop_survives(tmp_path):

@@ -40,11 +40,15 @@ class ShardMeter:
                     summary, statistics = _count(stream, tally, note_size)
                 return summary.model_copy(update={"reduced_batch": limit}), statistics
             except ModelFailedError as error:
-                raise CalibrantError(
-                    "data_mismatch", f"shard {name}: the model fails on it: {error}"
-                ) from None
+                raise self._misfit(largest, name, error) from None
             except BatchTooLargeError as error:
                 self._halve(largest, name, error)
+
+    def _misfit(self, size: int, name: str, error: Exception) -> CalibrantError:
+        message = f"shard {name}: the model fails on it: {error}"
+        if size > 1 and not self._reader.layout.fixed_batch and "(Reshape)" in message:
+            message += "; if the export wrote its own batch size into the graph, give that as batch_size"
+        return CalibrantError("data_mismatch", message)
 
     def _halve(self, size: int, name: str, error: Exception) -> None:
         fixed = self._reader.layout.fixed_batch

@@ -18,6 +18,9 @@ _NOISE = re.compile(
         ]
     )
 )
+_FAILED_NODE = re.compile(
+    r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message:"
+)
 
 
 class RuntimeRefusalError(Exception):
@@ -49,4 +52,5 @@ def run_once(model: Path | bytes, feeds: dict[str, NDArray[Any]]) -> list[Any]:
 
 def first_line(error: BaseException) -> str:
     """Return the cause in a native error, without its source file and status code."""
-    return _NOISE.sub("", str(error).strip().partition("\n")[0]).strip().rstrip(".")[:500]
+    line = _FAILED_NODE.sub(r'node "\2" (\1):', str(error).strip().partition("\n")[0])
+    return _NOISE.sub("", line).strip().rstrip(".")[:500]

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from calibrant_workers.graph.runtime import first_line
 from calibrant_workers.stats.histogram import Statistics
 
 Feeds = dict[str, NDArray[Any]]
@@ -52,4 +53,4 @@ def explain_failure(error: Exception) -> Exception:
         return BatchTooLargeError(text)
     if any(sign in text.lower() for sign in _BROKEN_DEVICE):
         return RuntimeError(text)
-    return ModelFailedError(text.rpartition(" : ")[2])
+    return ModelFailedError(first_line(error))
