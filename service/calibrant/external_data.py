@@ -1,8 +1,10 @@
 """Which files an ONNX model keeps its weights in, found without ONNX by walking the protobuf's fields."""
 
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+from calibrant import wire
 
 # For each message that can lead to a tensor: the field numbers that do, and what they hold.
 _LEADS_TO = {
@@ -13,69 +15,39 @@ _LEADS_TO = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
-_EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1
+_EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, b"\x01"
 _KEY, _VALUE = 1, 2
-_VARINT, _DELIMITED = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 def external_data_locations(model: Path) -> list[str]:
     """Return the locations as the model writes them. A damaged model has none; planning refuses it."""
     try:
-        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return sorted(set(_locations(data)))
-    except (ValueError, IndexError):
+        with model.open("rb") as file:
+            return sorted(set(_locations(file, model.stat().st_size)))
+    except ValueError:
         return []
 
 
-def _locations(data: mmap.mmap) -> Iterator[str]:
-    pending = [("model", slice(0, len(data)))]
+def _locations(file: BinaryIO, size: int) -> Iterator[str]:
+    pending = [("model", 0, size)]
     while pending:
-        kind, span = pending.pop()
+        kind, start, end = pending.pop()
         if kind == "tensor":
-            yield from _tensor_locations(data, span)
+            yield from _tensor_locations(file, start, end)
             continue
-        for number, value in _fields(data, span):
-            if number in _LEADS_TO[kind] and isinstance(value, slice):
-                pending.append((_LEADS_TO[kind][number], value))
+        for field in wire.fields(file, start, end):
+            if field.number in _LEADS_TO[kind] and field.is_delimited:
+                pending.append((_LEADS_TO[kind][field.number], field.content, field.end))
 
 
-def _tensor_locations(data: mmap.mmap, span: slice) -> list[str]:
+def _tensor_locations(file: BinaryIO, start: int, end: int) -> list[str]:
     locations, is_external = [], False
-    for number, value in _fields(data, span):
-        if number == _DATA_LOCATION:
-            is_external = value == _EXTERNAL
-        elif number == _EXTERNAL_DATA and isinstance(value, slice):
-            entry = {field: data[text] for field, text in _fields(data, value) if isinstance(text, slice)}
+    for field in wire.fields(file, start, end):
+        if field.number == _DATA_LOCATION:
+            is_external = wire.read_content(file, field) == _EXTERNAL
+        elif field.number == _EXTERNAL_DATA and field.is_delimited:
+            parts = wire.fields(file, field.content, field.end)
+            entry = {part.number: wire.read_content(file, part) for part in parts}
             if entry.get(_KEY) == b"location":
                 locations.append(entry.get(_VALUE, b"").decode())
     return locations if is_external else []
-
-
-def _fields(data: mmap.mmap, span: slice) -> Iterator[tuple[int, int | slice]]:
-    """Yield each field's number, with its value if it is an integer and otherwise with where it lies."""
-    position = span.start
-    while position < span.stop:
-        tag, position = _varint(data, position)
-        number, wire_type = tag >> 3, tag & 7
-        if wire_type in _FIXED_WIDTHS:
-            position += _FIXED_WIDTHS[wire_type]
-            continue
-        value, position = _varint(data, position)
-        if number and wire_type == _VARINT:
-            yield number, value
-        elif number and wire_type == _DELIMITED and position + value <= span.stop:
-            yield number, slice(position, position + value)
-            position += value
-        else:
-            raise ValueError("not a protobuf")
-
-
-def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
-    value = 0
-    for offset in range(10):
-        byte = data[position + offset]
-        value |= (byte & 0x7F) << (7 * offset)
-        if byte < 0x80:
-            return value, position + offset + 1
-    raise ValueError("not a protobuf")

@@ -34,7 +34,7 @@ def test_exports_cover_every_activation_with_a_loadable_range(tmp_path):
     assert all(0 < amax < 100 for amax in expected.values())
     assert read_table(out) == expected
     assert read_cache((out / "calibration.cache").read_bytes(), "c") == pytest.approx(expected, rel=1e-6)
-    assert "'dead'" in next(w.message for w in manifest.warnings if w.code == "export_range_assumed")
+    assert '"dead"' in next(w.message for w in manifest.warnings if w.code == "export_range_assumed")
 
 
 def test_an_exported_cache_rebuilds_the_same_scales_with_no_data(tmp_path):

@@ -11,9 +11,9 @@ from calibrant.record import Record
 from calibrant.store.sources import SourceFile
 from calibrant_workers.shards.reader import Batch, ShardStream
 from calibrant_workers.signature import ShapeSpan
+from calibrant_workers.stats.masks import LEAST_MASK
 
 _MOST_NAMED_SAMPLES = 100
-_LEAST_MASK = 1000.0
 
 
 class ShardSummary(Record):
@@ -71,7 +71,7 @@ def _peak(values: NDArray[Any]) -> float:
     if values.dtype == np.float16:
         values = values.astype(np.float32)  # NumPy compares halves slowly.
     low, high = float(values.min()), float(values.max())
-    could_be_mask = high <= 0 and low <= -_LEAST_MASK
+    could_be_mask = high <= 0 and low <= -LEAST_MASK
     if could_be_mask and (math.isinf(low) or ((values == 0) | (values == low)).all()):
         return 0.0
     return max(high, -low)

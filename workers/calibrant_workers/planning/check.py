@@ -16,8 +16,8 @@ from calibrant_workers.graph.tensors import random_nodes
 from calibrant_workers.planning import verdict
 from calibrant_workers.planning.source_model import open_model
 from calibrant_workers.planning.survey import runtimes, survey_job, survey_model
-from calibrant_workers.planning.wording import listing
 from calibrant_workers.signature import TensorSpec
+from calibrant_workers.wording import listing
 
 
 class QuantizedLayer(Record):

@@ -13,11 +13,11 @@ from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.spec.data import PICTURE_SUFFIXES, SHARD_SUFFIXES
 from calibrant.store.sources import SourceFile, Sources
-from calibrant_workers.planning.wording import listing
 from calibrant_workers.shards.batch import Batch
 from calibrant_workers.shards.errors import UnreadableShard
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import ShapeSpan, join_spans
+from calibrant_workers.wording import listing
 
 _TRIED_SHARDS = 8
 _TRIED_BYTES = 256 << 20

@@ -8,7 +8,7 @@ from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.store.sources import Sources
 from calibrant_workers.exports.trt_cache import read_cache
-from calibrant_workers.planning.wording import listing
+from calibrant_workers.wording import listing
 
 _MAX_CACHE_BYTES = 64 << 20
 

@@ -29,10 +29,10 @@ from calibrant_workers.graph.validity import blaming_the_model, check_loads
 from calibrant_workers.planning.data import Data, DataSurvey
 from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
 from calibrant_workers.planning.source_model import SourceModel
-from calibrant_workers.planning.wording import listing
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import TensorSpec, join_spans
+from calibrant_workers.wording import listing
 
 
 @dataclass

@@ -23,6 +23,7 @@ from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.stages.execution import execute, trial_warnings
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
+from calibrant_workers.wording import listing
 
 
 class BuildOrder(Record):
@@ -166,13 +167,11 @@ def _explain(error: CalibrantError, request: EngineRequest, state: JobState) -> 
     if "FP32 GEMM" not in error.message:
         return error.problem
     products = state.graphs[request.precision].fp32_products
-    more = f" and {len(products) - 5} more" if len(products) > 5 else ""
-    named = ", ".join(f'"{name}"' for name in products[:5]) + more
     instead = "another precision" if request.precision == "fp32" else "a model whose values fit FP16"
     return Problem(
         code="fp32_product_unsupported",
         message=f"TensorRT-RTX refuses FP32 matrix products for sm75, and the {request.precision} graph has "
-        f"{named or f'one ({error})'}; use classic TensorRT (runtime: tensorrt) or {instead}",
+        f"{listing(products) or f'one ({error})'}; use classic TensorRT (runtime: tensorrt) or {instead}",
     )
 
 

@@ -12,6 +12,7 @@ from calibrant_workers.exports.triton import write_repositories
 from calibrant_workers.exports.trt_cache import write_cache
 from calibrant_workers.stages.state import JobState
 from calibrant_workers.stages.task import Task
+from calibrant_workers.wording import listing
 
 _DEFAULT_CACHE_VERSION = "10.4.0"
 _ARBITRARY_RANGE = 1.0
@@ -64,15 +65,15 @@ def _ranges(task: Task, state: JobState, exported: Exported) -> dict[str, float]
     if blank := [name for name, amax in ranges.items() if not amax]:
         exported.warn(
             "export_range_assumed",
-            f"{_some(blank)} had no value but zero, NaN or a mask; since other tools need a range for every "
-            f"tensor, the exports give {_ARBITRARY_RANGE:g}",
+            f"{listing(blank)} had no value but zero, NaN or a mask; since other tools need a range for "
+            f"every tensor, the exports give {_ARBITRARY_RANGE:g}",
         )
     return {name: amax or _ARBITRARY_RANGE for name, amax in ranges.items()}
 
 
 def _on_one_line(ranges: dict[str, float], exported: Exported) -> dict[str, float]:
     if broken := [name for name in ranges if "\n" in name or "\r" in name]:
-        exported.warn("export_skipped", f"calibration.cache cannot hold the line breaks in {_some(broken)}")
+        exported.warn("export_skipped", f"calibration.cache cannot hold the line breaks in {listing(broken)}")
     return {name: amax for name, amax in ranges.items() if name not in broken}
 
 
@@ -81,7 +82,3 @@ def _cache_version(task: Task, engines: Sequence[Engine]) -> str:
     known = [engine.runtime_version for engine in engines] + [target.version for target in task.spec.targets]
     tens = (version for version in known if version and (10, 0) <= version_numbers(version) < (11,))
     return task.spec.builder.cache_version or next(tens, _DEFAULT_CACHE_VERSION)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant_workers.stats.bins import NEGATIVE, Bins, magnitude_edges
 
-_LEAST_MASK = 1000.0
+LEAST_MASK = 1000.0
 _GAP = 32.0  # How many times larger than every ordinary value a mask is.
 _LONE_MASK_BINS = 4
 _OVERFLOW_RATIO = 10
@@ -20,7 +20,7 @@ def ordinary_bins(bins: Bins) -> int:
     low, high = magnitude_edges(bins)
     positive_peak = high[first_negative - 1] if first_negative else 0.0
     peak_before = np.maximum(np.concatenate([[0.0], high[first_negative:-1]]), positive_peak)
-    beyond_gap = low[first_negative:] >= np.maximum(_LEAST_MASK, _GAP * peak_before)
+    beyond_gap = low[first_negative:] >= np.maximum(LEAST_MASK, _GAP * peak_before)
     if not beyond_gap.any():
         return len(bins)
     start = first_negative + int(beyond_gap.argmax())

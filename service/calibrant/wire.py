@@ -17,6 +17,7 @@ class Field(NamedTuple):
     start: int  # Of the tag.
     content: int
     end: int
+    is_delimited: bool  # It holds a message, text or bytes, not a number.
 
 
 def fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:
@@ -39,7 +40,7 @@ def fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:
             raise ValueError("it is not a protobuf message")
         if content + size > end:
             raise ValueError("it is cut short or of another format")
-        yield Field(number, start, content, content + size)
+        yield Field(number, start, content, content + size, kind == _LENGTH_DELIMITED)
         start = content + size
 
 
@@ -47,6 +48,11 @@ def read_field(file: BinaryIO, field: Field) -> bytes:
     """Return a field whole, with its tag."""
     file.seek(field.start)
     return file.read(field.end - field.start)
+
+
+def read_content(file: BinaryIO, field: Field) -> bytes:
+    file.seek(field.content)
+    return file.read(field.end - field.content)
 
 
 def field_header(number: int, size: int) -> bytes:
