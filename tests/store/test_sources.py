@@ -3,6 +3,7 @@ import pytest
 from calibrant.errors import CalibrantError
 from calibrant.settings import Settings
 from calibrant.store import open_store
+from calibrant.store.local_files import find_files
 from calibrant.store.sources import Sources
 from calibrant.uris import check_allowed
 
@@ -113,3 +114,15 @@ def test_a_name_that_is_not_unicode_matters_only_for_a_shard(tmp_path):
     (tmp_path / "caf\udce9.npz").touch()
     with pytest.raises(CalibrantError, match="rename"):
         sources.expand([str(tmp_path)])
+
+
+@pytest.mark.parametrize("where", ["calib", "calib/*"])
+def test_a_broken_link_is_named_if_it_stands_for_a_shard(tmp_path, where):
+    (tmp_path / "calib").mkdir()
+    (tmp_path / "calib/0.npz").touch()
+    (tmp_path / "calib/latest").symlink_to("gone")
+    assert find_files(str(tmp_path / where))[1] == [tmp_path / "calib/0.npz"]
+
+    (tmp_path / "calib/1.npz").symlink_to("gone")
+    with pytest.raises(CalibrantError, match=r"1\.npz is a link to gone"):
+        find_files(str(tmp_path / where))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from calibrant.errors import CalibrantError
 from calibrant.paths import is_hidden
+from calibrant.spec.data import SHARD_SUFFIXES
 from calibrant.store.base import not_found, source_changed
 
 Versioning = Callable[[os.stat_result], str]
@@ -54,7 +55,7 @@ def find_files(location: str) -> tuple[Path, list[Path]]:
     for match in glob.iglob(pattern, root_dir=base, recursive=True):  # noqa: PTH207 (skips hidden files)
         if not is_hidden(Path(match).as_posix()):
             found = base / match
-            files.update(_walk(found, set()) if found.is_dir() else [found] if found.is_file() else [])
+            files.update(_walk(found, set()) if found.is_dir() else [found] if _is_present(found) else [])
     return base.parent, sorted(files)
 
 
@@ -73,5 +74,13 @@ def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
             continue
         if entry.is_dir():
             yield from _walk(Path(entry.path), above | {real})
-        elif entry.is_file():
+        elif _is_present(Path(entry.path)):
             yield Path(entry.path)
+
+
+def _is_present(path: Path) -> bool:
+    """Tools that version data leave a broken link for each file that has not been fetched."""
+    if path.suffix.lower() in SHARD_SUFFIXES and path.is_symlink() and not path.exists():
+        cause = f"{path} is a link to {path.readlink()}, which is missing"
+        raise CalibrantError("not_found", f"{cause}; fetch it, or remove the link")
+    return path.is_file()
