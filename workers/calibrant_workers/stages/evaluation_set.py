@@ -80,7 +80,3 @@ def read_batches(task: Task, stored: StoredFile) -> Iterator[ReferenceBatch]:
             outputs = {name: np.lib.format.read_array(file) for name in output_names}
             labels = np.lib.format.read_array(file) if has_labels else None
             yield ReferenceBatch(inputs, samples, filler, labels, outputs)
-
-
-def load_reference(task: Task, state: JobState) -> list[ReferenceBatch]:
-    return list(read_batches(task, state.reference)) if state.reference else []
