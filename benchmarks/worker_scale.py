@@ -1,7 +1,8 @@
 """One job on one worker and on sixteen, from submission to its manifest.
 
-The workers, Celery, Redis and the stages are real. The model is tiny, and a sleep for each shard stands in
-for a large one's forward passes, so this shows the cost of coordination and says nothing of GPUs.
+The workers, Celery, Redis and the stages are real. The model is tiny, and each collect task is padded with
+sleep to a fixed time a shard, so that workers sharing a few cores behave as if each had a machine. This shows
+the cost of coordination and of the serial stages, and says nothing of GPUs.
 
 python -m benchmarks.worker_scale [--s3] [--workers N] [--shards N] [--seconds-per-shard S]
 """
