@@ -51,7 +51,7 @@ def test_channel_extremes_are_exact():
     channels, values = Channels(3, axis=1), normal(40, 3, 50)
     for batch in np.split(values, 4):
         channels.add(batch)
-    np.testing.assert_array_equal([channels.low, channels.high], [values.min((0, 2)), values.max((0, 2))])
+    np.testing.assert_array_equal(channels.extremes, [values.min((0, 2)), values.max((0, 2))])
     assert channels.rows.shape == (512, 3)
 
 

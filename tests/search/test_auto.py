@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -82,6 +83,21 @@ def test_the_search_keeps_to_its_budget(tmp_path, budget):
     job.run()
     assert job.stages.count("evaluate") == budget
     assert ("tune" in job.stages) == (budget > 1)
+
+
+def test_neurons_that_fire_rarely_are_not_scaled_as_if_they_never_did(tmp_path):
+    model = parse_model("g (float[N,256] x) => (float[N,32] y) { y = MatMul(x, w) }", w=normal(256, 32))
+
+    def make(seed):
+        x = normal(16, 256, seed=seed, scale=0.3)
+        x[np.arange(16), np.random.default_rng(seed).integers(0, 256, 16)] = 20
+        return {"x": x}
+
+    _, out = run_job(tmp_path, model=model, **splits(tmp_path, make))
+    rows = re.findall(
+        r'<td>([^<]*tuned[^<]*)<td class="number">([-\d.]+) dB', (out / "report.html").read_text()
+    )
+    assert min(float(db) for _, db in rows) > 25
 
 
 def fragile_model():

@@ -20,15 +20,24 @@ def finite_rows(rows: Array) -> Array:
 
 
 class Channels:
-    """Exact extremes, and a uniform sample of positions."""
+    """Exact extremes, and a uniform sample of positions.
+
+    Alternate batches count to two halves, so that each can show how far new data overshoots the other.
+    """
 
     def __init__(self, count: int, axis: int) -> None:
-        self.low = np.full(count, np.inf, np.float32)
-        self.high = np.full(count, -np.inf, np.float32)
+        self.halves = np.tile(np.array([[np.inf], [-np.inf]], np.float32), (2, 1, count))
+        self.positions = [0, 0]
         self.rows = np.empty((0, count), np.float32)
         self._axis = axis
+        self._batches = 0
         self._draws = np.empty(0)
         self._rng = np.random.default_rng(0)
+
+    @property
+    def extremes(self) -> Array:
+        """Each channel's least and greatest value, as two rows."""
+        return np.stack([self.halves[:, 0].min(0), self.halves[:, 1].max(0)])
 
     def add(self, activation: Array) -> None:
         vectors = np.moveaxis(np.atleast_2d(activation), self._axis, -1)
@@ -36,9 +45,11 @@ class Channels:
             vectors = finite_rows(vectors.reshape(-1, vectors.shape[-1]).astype(np.float32))
         if not vectors.size:
             return
-        positions = tuple(range(vectors.ndim - 1))
-        self.low = np.minimum(self.low, vectors.min(positions))
-        self.high = np.maximum(self.high, vectors.max(positions))
+        axes, half = tuple(range(vectors.ndim - 1)), self._batches % 2
+        low, high = self.halves[half]
+        self.halves[half] = np.minimum(low, vectors.min(axes)), np.maximum(high, vectors.max(axes))
+        self.positions[half] += vectors.size // vectors.shape[-1]
+        self._batches += 1
         # Keeping the rows that drew the lowest numbers gives every position the same chance.
         draws = self._rng.random(vectors.size // vectors.shape[-1])
         chosen = np.argsort(draws)[:KEPT_ROWS]

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +23,9 @@ STRENGTHS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _WORTH_FOLDING_DB = 0.2
 _WORTH_A_NODE_DB = 1.0
 # Above half strength, channels are fitted ever closer to the extremes seen, and new data clips more often.
-_CLIPPING_RISK_DB = 6.0
+_CLIPPING_RISK_DB = 3.0
+# Only a channel's extreme is kept, but its neighbours in a picture or a text overshoot with it.
+_OVERSHOOTS_TOGETHER = 4
 
 
 @dataclass(frozen=True)
@@ -81,15 +85,15 @@ class _Fitted:
         peaks = (self.peaks * divisors.reshape(self.layer.groups, 1, -1)).max(2)
         return np.asarray(np.maximum(peaks / grid.limit, np.finfo(np.float32).tiny))
 
-    def noise(self, errors: Array, divisors: Array) -> float:
-        """The share of the output's power that rounding both operands adds, after bias correction."""
+    def noise(self, errors: Array, clipped: Array, divisors: Array) -> float:
+        """The share of the output's power that clipping and rounding add, after bias correction."""
         if self.layer.op == "Conv":
             from_inputs = float(self.energy @ errors.var(0))
         else:  # Errors of small values that all round alike are correlated, and the product shows it.
             from_inputs = float((errors @ self.matrix[0].T).var(0).sum())
         spread = (self.rounder.residuals / np.square(per_column(self.layer, divisors))).sum(1)
         from_weights = float(np.square(self.steps(divisors, INT8)).sum(1) @ spread) / 12
-        return (from_inputs + from_weights) / self.signal
+        return (from_inputs + float(self.energy @ clipped) + from_weights) / self.signal
 
 
 class Tuner:
@@ -108,39 +112,46 @@ class Tuner:
             _Fitted(layer, layer.weight(nodes[layer.name]), moments[layer.name]) for layer in unit.layers
         ]
 
-    def best_smoothing(self) -> tuple[float, bool] | None:
-        """The strength, and whether to centre, that add the least noise; None if it is not worth it."""
+    def choose(self, wanted: float | None) -> tuple[float, bool] | None:
+        """Return a strength and whether to centre, or None if smoothing is not worth it.
+
+        That is the `wanted` strength unless it does harm here, and otherwise the one that adds least noise.
+        """
+        costs = self._costs
+        if wanted is not None:
+            costs = {choice: cost for choice, cost in costs.items() if choice[0] == wanted} or costs
+        return min(costs, key=costs.__getitem__, default=None)
+
+    @cached_property
+    def _costs(self) -> dict[tuple[float, bool], float]:
+        """The noise in dB, with what a change must earn, of each choice that beats doing nothing."""
         region = self._unit.region
         if region is None or not self._fitted:
-            return None
-
-        def noise_db(strength: float, centred: bool) -> float:
-            cost = _WORTH_FOLDING_DB if region.folds else _WORTH_A_NODE_DB
+            return {}
+        unchanged, costs = self._noise_db(None, False), {}
+        for strength, centred in product(STRENGTHS, (False, True) if self._unit.can_centre else (False,)):
+            cost = self._noise_db(strength, centred) + _CLIPPING_RISK_DB * max(strength - 0.5, 0)
+            cost += _WORTH_FOLDING_DB if region.folds else _WORTH_A_NODE_DB
             cost += (_WORTH_A_NODE_DB if region.folds else _WORTH_FOLDING_DB) * centred
-            cost += _CLIPPING_RISK_DB * max(strength - 0.5, 0)
-            return self._noise_db(self.rescaling(strength, centred)) + cost
+            if cost < unchanged:
+                costs[strength, centred] = cost
+        return costs
 
-        centrings = (False, True) if self._unit.can_centre else (False,)
-        least, strength, centred = min((noise_db(s, c), s, c) for s in STRENGTHS for c in centrings)
-        unchanged = self._noise_db(Rescaling(np.ones(region.channels, np.float32)))
-        return (strength, centred) if least < unchanged else None
-
-    def rescaling(self, strength: float, centred: bool) -> Rescaling:
-        seen = list(self._channels.values())
-        centres = (seen[0].low + seen[0].high) / 2 if centred else None
-        unscaled = Rescaling(np.ones_like(seen[0].low), centres)
-        reach = _relative([np.abs(unscaled(np.stack([each.low, each.high]))).max(0) for each in seen])
+    def rescaling(self, strength: float | None, centred: bool, half: int | None = None) -> Rescaling:
+        """Fitted to all the tuning samples, or to one half of them."""
+        extremes = [seen.extremes if half is None else seen.halves[half] for seen in self._channels.values()]
+        unscaled = Rescaling(np.ones_like(extremes[0][0]), extremes[0].mean(0) if centred else None)
+        if strength is None:
+            return unscaled
+        reach = _relative([np.abs(unscaled(each)).max(0) for each in extremes])
         weight = _relative([fitted.peaks.max(1).ravel() for fitted in self._fitted])
         divisors = reach**strength / weight ** (1 - strength)
         divisors /= divisors.min() if self._shrink_only else np.exp(np.log(divisors).mean())
-        return Rescaling(divisors.astype(np.float32), centres)
+        return Rescaling(divisors.astype(np.float32), unscaled.centres)
 
     def ranges(self, rescaling: Rescaling) -> dict[str, float]:
         """The greatest magnitude that each tensor reaches on the tuning samples."""
-        return {
-            name: float(np.abs(rescaling(np.stack([seen.low, seen.high]))).max())
-            for name, seen in self._channels.items()
-        }
+        return {name: float(np.abs(rescaling(seen.extremes)).max()) for name, seen in self._channels.items()}
 
     def weights(self, rescaling: Rescaling | None, grid: Grid) -> dict[str, tuple[Array, Array]]:
         """For each layer, its weight's codes and the mean of the vectors that they multiply."""
@@ -155,17 +166,36 @@ class Tuner:
             tuned[layer.name] = from_matrix(layer, codes).astype(grid.dtype.numpy()), mean
         return tuned
 
-    def _noise_db(self, rescaling: Rescaling) -> float:
-        errors = {}
+    def _noise_db(self, strength: float | None, centred: bool) -> float:
+        rescaling, errors = self.rescaling(strength, centred), {}
         for name, amax in self.ranges(rescaling).items():
             rows = rescaling(self._channels[name].rows)
             errors[name] = INT8.rounding_errors(rows, amax / INT8.limit) * rescaling.divisors
-        noise = sum(fitted.noise(errors[fitted.layer.input], rescaling.divisors) for fitted in self._fitted)
+        clipped = self._clipping(strength, centred)
+        noise = sum(
+            fitted.noise(errors[fitted.layer.input], clipped[fitted.layer.input], rescaling.divisors)
+            for fitted in self._fitted
+        )
         for name in self._unit.skips:
-            noise += float(
-                np.square(errors[name]).sum() / (np.square(self._channels[name].rows).sum() + 1e-30)
-            )
+            power = np.square(self._channels[name].rows).mean(0).sum() + 1e-30
+            noise += float((np.square(errors[name]).mean(0) + clipped[name]).sum() / power)
         return float(10 * np.log10(noise + 1e-30))
+
+    def _clipping(self, strength: float | None, centred: bool) -> dict[str, Array]:
+        """Each channel's mean squared error from clipping on new data, as one half is to the other.
+
+        A neuron that fires for one kind of input is quiet on most samples, and must not be scaled as if it
+        always were.
+        """
+        clipped = {name: np.zeros(seen.rows.shape[1]) for name, seen in self._channels.items()}
+        for half in (0, 1) if all(all(seen.positions) for seen in self._channels.values()) else ():
+            rescaling = self.rescaling(strength, centred, half)
+            for name, seen in self._channels.items():
+                reach = np.abs(rescaling(seen.halves)).max(1)
+                overshoot = np.maximum(reach[1 - half] - reach[half].max(), 0) * rescaling.divisors
+                positions = seen.positions[1 - half]
+                clipped[name] += np.square(overshoot) * min(_OVERSHOOTS_TOGETHER / positions, 1) / 2
+        return clipped
 
 
 def _relative(peaks: list[Array]) -> Array:

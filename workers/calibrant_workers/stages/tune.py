@@ -99,20 +99,19 @@ class _Watched:
         ):
             return
         tuner = Tuner(unit, self._nodes, seen, self._moments, shrink_only)
-        best = tuner.best_smoothing() if set(variants) != {UNSMOOTHED} else None
-        by_strength: dict[float | None, dict[str, tuple[Array, Array]]] = {}
+        by_choice: dict[tuple[float, bool] | None, dict[str, tuple[Array, Array]]] = {}
         for name, variant in variants.items():
-            rescaling = strength = None
-            if best and unit.region and name != UNSMOOTHED:
-                strength = best[0] if name == PER_LAYER else float(name)
-                rescaling = variant.tuned.rescalings[unit.region.name] = tuner.rescaling(strength, best[1])
-                variant.strengths[unit.region.name] = strength
+            choice = None if name == UNSMOOTHED else tuner.choose(None if name == PER_LAYER else float(name))
+            rescaling = None
+            if choice and unit.region:
+                rescaling = variant.tuned.rescalings[unit.region.name] = tuner.rescaling(*choice)
+                variant.strengths[unit.region.name] = choice[0]
                 variant.ranges.update(tuner.ranges(rescaling))
-            if strength not in by_strength:
-                by_strength[strength] = tuner.weights(rescaling, grid)
+            if choice not in by_choice:
+                by_choice[choice] = tuner.weights(rescaling, grid)
             for layer in unit.layers:
                 rows = seen[layer.input].rows[:_STORED_ROWS]
-                codes, mean = by_strength[strength][layer.name]
+                codes, mean = by_choice[choice][layer.name]
                 variant.tuned.layers[layer.name] = TunedLayer(
                     codes, mean, rescaling(rows) if rescaling else rows
                 )
