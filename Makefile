@@ -20,11 +20,12 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 pins: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 		--extra dev pyproject.toml --output-file $(PINS)
+	docker/pin.sh
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

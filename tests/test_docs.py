@@ -22,6 +22,7 @@ import pytest
 from calibrant.cli.frame import COMMANDS, parse_arguments
 from calibrant.cli.job_options import add_job_options
 from calibrant.jobs.webhooks import sign
+from calibrant.settings import Settings
 from calibrant.spec import JobSpec
 from calibrant.spec.documents import read_yaml
 from calibrant.spec.parsing import parse_spec
@@ -135,3 +136,9 @@ def test_links_lead_somewhere(page):
         assert (folder / target).exists(), target
         headings = re.findall(r"(?m)^#+ (.*)", (folder / (target or page)).read_text()) if anchor else [""]
         assert anchor in [re.sub(r"[^\w-]", "", text.lower().replace(" ", "-")) for text in headings]
+
+
+def test_every_variable_named_is_a_setting():
+    named = set(re.findall(r"CALIBRANT_([A-Z][A-Z_]*)", " ".join(PAGES.values())))
+    of_compose = set(re.findall(r"\$\{CALIBRANT_([A-Z_]+)", (ROOT / "compose.yaml").read_text()))
+    assert named - {name.upper() for name in Settings.model_fields} - of_compose == set()
