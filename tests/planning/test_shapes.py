@@ -101,6 +101,29 @@ def test_every_length_counts_once_and_sets_the_default_profile(tmp_path):
     ]
 
 
+def test_a_picture_with_no_batch_axis_is_never_cut_along_its_height(tmp_path):
+    model = parse_model(
+        """g (float[H,W,16] x) => (float[1,16,?,?] y) {
+            t = Transpose<perm=[2,0,1]>(x) u = Unsqueeze(t, zero) y = Conv(u, w) }""",
+        w=normal(16, 16, 3, 3),
+        zero=[0],
+    )
+    shards = [{"x": normal(height, 5, 16)} for height in (70, 90)]
+    manifest, folder = calibrate(tmp_path, model, *shards, targets=["t4"], observe="all")
+    assert (manifest.quality.samples, read_ranges(folder)["y"]["count"]) == (2, 16 * (68 + 88) * 3)
+    assert manifest.engines[0].details["profiles"] == [
+        {"x": {"min": [70, 5, 16], "opt": [90, 5, 16], "max": [90, 5, 16]}}
+    ]
+
+
+def test_one_name_for_axes_of_different_sizes_is_dropped(tmp_path):
+    graph = "g (float[any,16,any,any] x) => (float[any,16,any,any] y) { y = Conv(x, w) }"
+    model = parse_model(graph, w=normal(16, 16, 3, 3))
+    manifest, _ = calibrate(tmp_path, model, {"x": normal(2, 16, 6, 9)}, targets=["t4"])
+    assert manifest.state == "succeeded"
+    assert manifest.engines[0].details["profiles"][0]["x"]["min"] == [1, 16, 6, 9]
+
+
 def test_filler_that_completes_a_fixed_batch_never_counts(tmp_path):
     x = normal(10, 3, 16)
     x[9, 0, 0] = 6

@@ -44,6 +44,7 @@ def test_a_sample_needs_no_batch_axis(read, shard):
 
 def test_an_empty_shard_gives_nothing(read, shard):
     assert read(shard(x=X[:0]), x=IMAGE).sizes == []
+    assert read(shard(x=[]), x=IMAGE).sizes == []
 
 
 def test_endless_empty_samples_are_refused_at_once(read, shard):
@@ -152,6 +153,17 @@ def test_a_first_axis_that_is_not_the_batch_is_never_cut(read, shard, arrays, in
     (batch,) = read(shard(**arrays), {"batch_size": 1}, **inputs).batches
     assert batch.samples == 2
     np.testing.assert_equal(batch.arrays, arrays)
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_causal_mask_is_shared_even_by_as_many_samples_as_it_has_rows(read, shard, count):
+    path = shard(x=X[:count, :, 0], mask=np.tri(3))
+    reading = read(
+        path, {"batch_size": count - 1}, x=("float32", ["B", "N", 5]), mask=("float32", ["N", "N"])
+    )
+    assert reading.sizes == [count - 1, 1]
+    np.testing.assert_array_equal(reading.batches[1].arrays["mask"], np.tri(3))
+    assert reading.stream.spans["mask"].min == [3, 3]
 
 
 def test_the_default_batch_depends_on_the_samples_size_and_the_span_does_not(read, shard):

@@ -19,6 +19,7 @@ class TensorSpec(Record):
     dtype: str  # A NumPy name, such as "float32".
     shape: list[int | str | None] | None  # A name or None marks a dynamic axis; None alone, an unknown rank.
     is_shape: bool = False  # Its values decide shapes, so spans and profiles hold values instead of sizes.
+    mixes_rows: bool = False  # The model computes across its first axis, as over time or a picture's height.
 
     @property
     def is_dynamic(self) -> bool:
@@ -34,8 +35,9 @@ class TensorSpec(Record):
         names = [size if isinstance(size, str) else "" for size in self.shape or ()]
         for axis, name in enumerate(names):
             # Further back, a lone N counts points or tokens unless time comes first.
-            is_letter = name.lower() in ("b", "n") and (axis == 0 or _TIME_NAME.fullmatch(names[0]))
-            if is_letter or _BATCH_NAME.fullmatch(name):
+            is_first = axis == 0 and not self.mixes_rows
+            follows_time = axis > 0 and (self.mixes_rows or _TIME_NAME.fullmatch(names[0]))
+            if (name.lower() in ("b", "n") and (is_first or follows_time)) or _BATCH_NAME.fullmatch(name):
                 return axis
         return None
 

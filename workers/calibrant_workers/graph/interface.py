@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
-from calibrant_workers.graph.tensors import is_op
+from calibrant_workers.graph.rows import inputs_with_mixed_rows
+from calibrant_workers.graph.tensors import sources_of
 from calibrant_workers.signature import TensorSpec
 
 # The operands whose values TensorRT needs before it can lay out memory.
@@ -21,22 +22,27 @@ _SHAPE_OPERANDS = {
     "Tile": (1,),
     "TopK": (1,),
 }
-_READ_ONLY_SHAPES = ("Shape", "Size", "NonZero", "NonMaxSuppression")
 _MAX_SHAPE_VALUES = 64
 
 
 def input_specs(model: ir.Model) -> list[TensorSpec]:
-    shaping = _shaping_values(model)
+    shaping, mixed = _shaping_values(model), inputs_with_mixed_rows(model)
     return [
-        _spec(value, "input", value in shaping and _could_be_shape(value)) for value in model.graph.inputs
+        _spec(
+            value,
+            "input",
+            is_shape=value in shaping and _could_be_shape(value),
+            mixes_rows=value.name in mixed,
+        )
+        for value in model.graph.inputs
     ]
 
 
 def output_specs(model: ir.Model) -> list[TensorSpec]:
-    return [_spec(value, "output", False) for value in model.graph.outputs]
+    return [_spec(value, "output") for value in model.graph.outputs]
 
 
-def _spec(value: ir.Value, role: str, is_shape: bool) -> TensorSpec:
+def _spec(value: ir.Value, role: str, **traits: bool) -> TensorSpec:
     if not isinstance(value.type, ir.TensorType) or value.dtype in (
         ir.DataType.STRING,
         ir.DataType.UNDEFINED,
@@ -49,27 +55,18 @@ def _spec(value: ir.Value, role: str, is_shape: bool) -> TensorSpec:
     shape = (
         None if value.shape is None else [s if isinstance(s, int) else s.value or None for s in value.shape]
     )
-    return TensorSpec(
-        name=value.name or "", dtype=value.type.dtype.numpy().name, shape=shape, is_shape=is_shape
-    )
+    return TensorSpec(name=value.name or "", dtype=value.type.dtype.numpy().name, shape=shape, **traits)
 
 
 def _shaping_values(model: ir.Model) -> set[ir.Value]:
     """Return every tensor whose values go into the shape of another."""
-    pending = [
+    operands = [
         node.inputs[index]
         for node in model.graph.all_nodes()
         for index in _SHAPE_OPERANDS.get(node.op_type, ())
         if index < len(node.inputs)
     ]
-    found: set[ir.Value] = set()
-    while pending:
-        value = pending.pop()
-        if value is not None and value not in found:
-            found.add(value)
-            if (node := value.producer()) is not None and not is_op(node, *_READ_ONLY_SHAPES):
-                pending.extend(node.inputs)
-    return found
+    return sources_of(operands)
 
 
 def _could_be_shape(value: ir.Value) -> bool:

@@ -33,6 +33,21 @@ def check_profiles(profiles: list[Profile], inputs: list[TensorSpec]) -> None:
         _check(profile, inputs, f"profile {number}")
 
 
+def misnamed_axes(profiles: list[Profile], inputs: list[TensorSpec], spans: dict[str, ShapeSpan]) -> set[str]:
+    """Return the names that one input gives to axes of different sizes, as in [any, 3, any, any]."""
+    names = set()
+    for tensor in inputs:
+        known = [*(profile.get(tensor.name) for profile in profiles), spans.get(tensor.name)]
+        for sizes in (
+            end for bounds in known if bounds and not tensor.is_shape for end in (bounds.min, bounds.max)
+        ):
+            seen: dict[str, int] = {}
+            for axis, size in zip(tensor.shape or (), sizes, strict=False):
+                if isinstance(axis, str) and seen.setdefault(axis, size) != size:
+                    names.add(axis)
+    return names
+
+
 def _check(profile: Profile, inputs: list[TensorSpec], place: str) -> None:
     by_name = {tensor.name: tensor for tensor in inputs}
     for name, bounds in profile.items():

@@ -1,6 +1,6 @@
 """Questions about the tensors of a graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx
 import onnx_ir as ir
@@ -9,6 +9,7 @@ RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE})
+_READ_ONLY_SHAPES = ("Shape", "Size", "NonZero", "NonMaxSuppression")
 
 
 def float_activations(model: ir.Model) -> list[str]:
@@ -42,6 +43,19 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
         yield from graph.initializers.values()
         for node in graph:
             yield from node.outputs
+
+
+def sources_of(values: Iterable[ir.Value | None]) -> set[ir.Value]:
+    """Return these tensors and every one whose values, as against its shape, go into them."""
+    pending = list(values)
+    found: set[ir.Value] = set()
+    while pending:
+        value = pending.pop()
+        if value is not None and value not in found:
+            found.add(value)
+            if (node := value.producer()) is not None and not is_op(node, *_READ_ONLY_SHAPES):
+                pending.extend(node.inputs)
+    return found
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:

@@ -17,10 +17,10 @@ from calibrant_workers.graph.equivalence import compare_outputs, made_up_feeds
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.interface import input_specs, output_specs
 from calibrant_workers.graph.normalize import normalize
-from calibrant_workers.graph.profiles import check_profiles, resolve_profiles
+from calibrant_workers.graph.profiles import check_profiles, misnamed_axes, resolve_profiles
 from calibrant_workers.graph.rewrites.compact_inputs import compact_inputs
 from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
-from calibrant_workers.graph.rewrites.shapes import declare_ranks
+from calibrant_workers.graph.rewrites.shapes import declare_ranks, forget_axis_names
 from calibrant_workers.graph.runtime import RuntimeRefusalError
 from calibrant_workers.graph.support import Refusal, find_refusals, is_already_quantized
 from calibrant_workers.graph.tensors import float_activations, random_nodes
@@ -158,6 +158,9 @@ def _check_shapes(survey: Survey, spec: JobSpec) -> None:
     spans = join_spans([survey.data.spans, survey.eval_data.spans])
     ranks = {name: len(bounds.min) for profile in spec.profiles for name, bounds in profile.items()}
     declare_ranks(survey.model, ranks | {name: len(span.min) for name, span in spans.items()})
+    if misnamed := misnamed_axes(spec.profiles, survey.inputs, spans):
+        forget_axis_names(survey.model, misnamed)
+        survey.inputs, survey.outputs = input_specs(survey.model), output_specs(survey.model)
     if not (spec.targets or spec.profiles) or ((spec.data or spec.eval_data) and not spans):
         return
     profiles = resolve_profiles(spec.profiles, survey.inputs, spans)

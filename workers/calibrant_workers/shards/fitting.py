@@ -25,9 +25,18 @@ class Layout:
     def __init__(self, inputs: list[TensorSpec]) -> None:
         self._inputs = inputs
         self._lead = max(inputs, key=_claim_to_lead)
-        first = self._lead.shape[0] if self._lead.shape else None
+        shape = self._lead.shape or []
+        first = shape[0] if shape else None
         self._batch_name = first if isinstance(first, str) else None
-        self.fixed_batch = first if isinstance(first, int) else None
+        self._batch_axis = self._lead.named_batch_axis
+        if self._batch_axis is None and not self._lead.mixes_rows:
+            self._batch_axis = 0
+        self._is_mixed = self._lead.mixes_rows and self._batch_axis != 0
+        self.fixed_batch = first if isinstance(first, int) and not self._is_mixed else None
+        # An input that starts with one of these, as a causal mask [T, T] does, has no row for each sample.
+        self._sample_axes = {
+            name for name in shape if isinstance(name, str) and shape.index(name) != self._batch_axis
+        }
         self._divisible = self._first_axis_is_batch()
 
     def samples(self, arrays: Part, labels: Column | None) -> Iterator[Samples]:
@@ -58,9 +67,20 @@ class Layout:
             label = labels.row(index) if labels and labels.shape[:1] == (count,) else None
             yield Samples(1, {name: c.rows(index, index + 1) for name, c in rows.items()}, own, label)
 
+    def batch_axes(self, tensor: TensorSpec) -> list[int]:
+        """Return the axes that their names show to be the batch, in an input that is fed whole."""
+        if any(
+            other.is_shape for other in self._inputs
+        ):  # It may spell out the batch, which then cannot shrink.
+            return []
+        axis, shape = tensor.named_batch_axis, tensor.shape or []
+        if axis is None or shape[axis] in self._sample_axes:
+            return []
+        return [index for index, name in enumerate(shape) if name == shape[axis]]
+
     def _first_axis_is_batch(self) -> bool:
         """Not so for a sequence-first model, a recurrent state, or a shape input that may hold the batch."""
-        if self._lead.shape is not None and len(self._lead.shape) < 2:
+        if self._is_mixed or (self._lead.shape is not None and len(self._lead.shape) < 2):
             return False
         if self.fixed_batch is not None:
             return True
@@ -82,7 +102,7 @@ class Layout:
     def _has_rows(self, tensor: TensorSpec, arrays: Part) -> bool:
         if tensor is self._lead or tensor.shape is None:
             return arrays[tensor.name].ndim > 0 or tensor is self._lead
-        if not tensor.shape or tensor.is_shape:
+        if not tensor.shape or tensor.is_shape or tensor.shape[0] in self._sample_axes:
             return False
         if self.fixed_batch is None:
             return not isinstance(tensor.shape[0], int)
@@ -97,6 +117,7 @@ class Layout:
         return not any(
             tensor.shape
             and isinstance(tensor.shape[0], str)
+            and tensor.shape[0] not in self._sample_axes
             and self._batch_name not in (None, tensor.shape[0])
             and tensor.accepts(arrays[tensor.name].shape)
             and arrays[tensor.name].shape[0] != count
@@ -126,7 +147,9 @@ class Layout:
         shared = {tensor.name: _exactly(tensor, arrays[tensor.name]) for tensor in self._inputs}
         self._check_named_axes(shared)
         sizes = shared[self._lead.name].shape
-        return Samples(sizes[self._lead.named_batch_axis or 0] if len(sizes) > 1 else 1, {}, shared, labels)
+        return Samples(
+            1 if self._batch_axis is None or len(sizes) < 2 else sizes[self._batch_axis], {}, shared, labels
+        )
 
     def _check_named_axes(self, arrays: Part) -> None:
         """Two inputs that give an axis the same name must give it the same size."""

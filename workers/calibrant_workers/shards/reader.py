@@ -81,6 +81,7 @@ class ShardStream:
         self.left_out: list[tuple[int, str]] = []
         self.spans: dict[str, ShapeSpan] = {}
         self.renamed: dict[str, str] = {}  # Inputs that were read from an array of another name.
+        self.ranks: dict[str, int] = {}  # Of every array in the latest part, used or not.
 
     def __iter__(self) -> Generator[Batch]:
         try:
@@ -132,6 +133,7 @@ class ShardStream:
                 self.left_out.append((self._seen, part.reason))
                 self._seen += 1
                 continue
+            self.ranks = {key: column.ndim for key, column in part.items()}
             if len(part) == 1:  # Such as a pickled dictionary of all the inputs.
                 values.check_type(next(iter(reader.inputs)), next(iter(part.values())).dtype)
             keys = match_inputs(part, list(reader.inputs.values()), reader.spec.label_key)
@@ -140,6 +142,10 @@ class ShardStream:
                 values.check_type(name, part[key].dtype)
                 if 0 in (shape := part[key].shape) and max(shape) > _MAX_EMPTY_SAMPLES:
                     raise ValueError(f'input "{name}" claims the shape {list(shape)}, which holds nothing')
+            if all(
+                part[key].shape == (0,) for key in keys.values()
+            ):  # An empty list, which has no other axes.
+                continue
             labels = find_labels(part, keys.values(), reader.spec.label_key)
             yield from reader.layout.samples({name: part[key] for name, key in keys.items()}, labels)
 
@@ -203,8 +209,7 @@ class ShardStream:
             if name in piece.batched:
                 spans[name] = ShapeSpan(min=[fixed or 1, *sizes[1:]], max=[most, *sizes[1:]])
             else:
-                # A shape input may spell out the batch, which then cannot shrink alone.
-                axis = None if any(t.is_shape for t in inputs.values()) else inputs[name].named_batch_axis
-                least = [min(size, 1) if index == axis else size for index, size in enumerate(sizes)]
+                axes = self._reader.layout.batch_axes(inputs[name])
+                least = [min(size, 1) if index in axes else size for index, size in enumerate(sizes)]
                 spans[name] = ShapeSpan(min=least, max=sizes)
         self.spans = join_spans([self.spans, spans])

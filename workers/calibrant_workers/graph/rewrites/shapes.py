@@ -33,6 +33,14 @@ def declare_ranks(model: ir.Model, ranks: Mapping[str, int]) -> None:
         infer_shapes(model)
 
 
+def forget_axis_names(model: ir.Model, names: set[str]) -> None:
+    """Runtimes take axes of one name to be equal, so a name that stands for several sizes has to go."""
+    for value in all_values(model):
+        if value.shape is not None:
+            sizes = [None if not isinstance(s, int) and s.value in names else s for s in value.shape]
+            value.shape = ir.Shape(sizes)
+
+
 def infer_shapes(model: ir.Model) -> None:
     """Fill in what can be inferred. Whether the model is sound is for the runtime to say."""
     try:
