@@ -5,7 +5,10 @@ import pytest
 from PIL import Image
 
 from calibrant.errors import CalibrantError
-from tests.support.models import conv_model, normal, parse_model
+from calibrant.settings import Settings
+from calibrant.spec import JobSpec
+from calibrant_workers.planning.check import check
+from tests.support.models import conv_model, normal, parse_model, write_model
 from tests.support.pipeline import calibrate, read_ranges, refusal, run_job, write_shards
 
 X = normal(8, 16, 8, 8)
@@ -28,6 +31,57 @@ def test_stray_files_and_mixed_formats_give_the_ranges_of_clean_shards(tmp_path)
     assert read_ranges(messy)["x"] == read_ranges(clean)["x"]
     assert manifest.provenance["calibration"]["shards"] == 3
     assert "stray_files" in {warning.code for warning in manifest.warnings}
+
+
+def series(name, array, count=12):
+    return {name.format(number): array for number in range(count)}
+
+
+def check_folder(tmp_path, files):
+    for name, content in files.items():
+        (path := tmp_path / "calib" / name).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, **content) if isinstance(content, dict) else np.save(path, content)
+    spec = JobSpec(model=str(write_model(conv_model(), tmp_path / "m.onnx")), data=[str(tmp_path / "calib")])
+    return check(spec, Settings(allow_local_paths=True))
+
+
+@pytest.mark.parametrize(
+    ("shards", "strays"),
+    [
+        (series("{}.npz", {"x": X}), {"stats.npz": {"mean": X[0], "std": X[0]}}),
+        ({"calib.npz": {"x": X}}, {"stats.npz": {"mean": normal(16, 1, 1)}}),
+        (series("{}.npz", {"x": X}), {"pixel_mean.npy": X[0]}),
+        (series("{}.npy", X), {"meta.npy": np.array({"by": "me"})}),
+        ({"x_train.npy": X}, {"y_train.npy": np.arange(8)}),
+        (series("x/{}.npy", X), series("y/{}.npy", np.arange(8))),
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_a_stray_in_the_shards_own_format_is_skipped_and_named(tmp_path, shards, strays):
+    findings = check_folder(tmp_path, shards | strays)
+    (warning,) = findings.warnings
+    assert (findings.error, findings.shards, warning.code) == (None, len(shards), "stray_files")
+    assert next(iter(strays)) in warning.message
+
+
+@pytest.mark.parametrize(
+    ("shards", "misfit"),
+    [
+        (series("{}.npz", {"x": X}), {"last.npz": {"x": X[:, 0]}}),
+        (series("{}.npy", X, 2), {"2.npy": np.arange(8)}),
+        ({"cat.npy": X}, {"dog.npy": X[:, :3]}),
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_a_shard_that_does_not_fit_is_not_taken_for_a_stray(tmp_path, shards, misfit):
+    assert check_folder(tmp_path, shards | misfit).error.message.startswith(
+        f"shard calib/{next(iter(misfit))}"
+    )
+
+
+def test_a_lone_array_that_happens_to_fit_is_named(tmp_path):
+    (warning,) = check_folder(tmp_path, series("{}.npz", {"x": X}, 2) | {"average.npy": X[0]}).warnings
+    assert (warning.code, "average.npy" in warning.message) == ("mixed_formats", True)
 
 
 def test_a_folder_of_pictures_calibrates_as_the_spec_declares(tmp_path):

@@ -86,6 +86,10 @@ FORMATS = {
     "named.tar.gz": lambda x: tar_bytes(samples(x, ".x.npy"), "w:gz"),
     "of-npz.tar": lambda x: tar_bytes(samples(x, ".npz", lambda sample: npz_bytes(x=sample[None]))),
     "s.zip": lambda x: zip_bytes(samples(x)),
+    "dotted.tar": lambda x: tar_bytes({f"take.1.{i}.npz": npz_bytes(x=s) for i, s in enumerate(x)}),
+    "with-mean.zip": lambda x: zip_bytes(
+        {f"{i}_label_2.npy": npy_bytes(s) for i, s in enumerate(x)} | {"mean.npy": npy_bytes(x[0])}
+    ),
 }
 
 
@@ -104,6 +108,18 @@ def test_a_file_cut_short_is_unreadable(read, tmp_path, name, kept):
     (tmp_path / name).write_bytes(content[: int(len(content) * kept)])
     with pytest.raises(UnreadableShard, match=f"^shard {name}: it cannot be read"):
         read(tmp_path / name, x=IMAGE)
+
+
+def test_one_file_of_a_sample_never_hides_another(read, tmp_path):
+    (tmp_path / "s.tar").write_bytes(tar_bytes({f"cat.{side}.npz": npz_bytes(x=X[0]) for side in "ab"}))
+    with pytest.raises(CalibrantError, match=r'"cat\.a\.npz", "cat\.b\.npz" share a stem'):
+        read(tmp_path / "s.tar", x=IMAGE)
+
+
+def test_a_npy_for_each_input_is_told_to_become_one_file(read, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    with pytest.raises(CalibrantError, match="the model has 2 inputs; save them in one file"):
+        read(tmp_path / "x.npy", x=IMAGE, y=IMAGE)
 
 
 @pytest.mark.parametrize("name", ["s.npz", "packed.npz", "s.npy", "s.safetensors", "s.json", "s.tar"])

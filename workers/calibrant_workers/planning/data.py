@@ -3,8 +3,7 @@
 Every shard is checked in full when it is collected. Trying a few here finds most faults in a second.
 """
 
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -13,9 +12,11 @@ from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.spec.data import PICTURE_SUFFIXES, SHARD_SUFFIXES
 from calibrant.store.sources import SourceFile, Sources
+from calibrant_workers.planning.strays import Trial, by_series, find_strays
 from calibrant_workers.shards.batch import Batch
 from calibrant_workers.shards.errors import UnreadableShard
-from calibrant_workers.shards.reader import ShardReader
+from calibrant_workers.shards.matching import is_side_file
+from calibrant_workers.shards.reader import ShardReader, ShardStream
 from calibrant_workers.signature import ShapeSpan, join_spans
 from calibrant_workers.wording import listing
 
@@ -23,7 +24,6 @@ _TRIED_SHARDS = 8
 _TRIED_BYTES = 256 << 20
 _MOST_DAMAGED = 64
 _PICTURES = "pictures"
-_LABEL_FILE = re.compile(r"(?<![a-z])labels?[\W\d_]*\.npy$")
 # The earlier a format stands here, the less likely a file of it is to be a stray.
 _ARRAY_FORMATS = (".npz", ".tar", ".tgz", ".npy", ".safetensors", ".zip", ".gz")
 
@@ -31,6 +31,7 @@ _ARRAY_FORMATS = (".npz", ".tar", ".tgz", ".npy", ".safetensors", ".zip", ".gz")
 @dataclass
 class Data:
     shards: list[SourceFile] = field(default_factory=list)
+    strays: set[str] = field(default_factory=set)  # By URI.
     example: Batch | None = None
     spans: dict[str, ShapeSpan] = field(default_factory=dict)  # Of the shards tried.
     has_labels: bool = False
@@ -47,16 +48,22 @@ class DataSurvey:
         for file in files:
             by_format[_format(file)].append(file)
         main, data = self._find_main(by_format, ", ".join(locations))
-        stray = {
+        data.strays |= {
             file.uri
             for kind, others in by_format.items()
             if kind != main
             for file in self._strays(kind, others, data)
         }
-        data.shards = [file for file in files if file.uri not in stray]
-        if ignored := [file.name for file in files if file.uri in stray]:
+        data.shards = [file for file in files if file.uri not in data.strays]
+        if ignored := [file.name for file in files if file.uri in data.strays]:
             message = f"ignored files that hold no input of this model: {listing(ignored)}"
             data.warnings.append(Problem(code="stray_files", message=message))
+        if odd := _odd_ones_out(data.shards):
+            message = (
+                f"files unlike the other shards fit the model, and are used as samples too: {listing(odd)}; "
+                "move them away if they are not samples"
+            )
+            data.warnings.append(Problem(code="mixed_formats", message=message))
         return data
 
     def _find_main(self, by_format: dict[str, list[SourceFile]], where: str) -> tuple[str, Data]:
@@ -88,17 +95,19 @@ class DataSurvey:
     def _try_main(self, files: list[SourceFile], data: Data, where: str, *, is_known: bool) -> None:
         step = max(len(files) // _TRIED_SHARDS, 1)
         spread = [file for offset in range(step) for file in files[offset::step]]
-        damaged: list[UnreadableShard] = []
-        sound = size = 0
-        for file in spread[:_MOST_DAMAGED]:
-            if sound >= _TRIED_SHARDS or (sound and size + file.size > _TRIED_BYTES):
-                return
-            try:
-                self._try(file, data)
-                sound, size = sound + 1, size + file.size
-            except UnreadableShard as error:
-                damaged.append(error)
-        if sound:
+        trials = self._try_some(spread[:_MOST_DAMAGED], data)
+        # A spread over many shards would miss a stray, which is mostly small.
+        tried = {trial.file.uri for trial in trials}
+        missed = [
+            series[0] for series in by_series(files).values() if tried.isdisjoint(f.uri for f in series)
+        ]
+        small = sorted((file for file in missed if file.size <= _TRIED_BYTES), key=lambda file: file.size)
+        trials += self._try_some(small[:_TRIED_SHARDS], data)
+        data.strays = {file.uri for file in find_strays(files, trials)}
+        faults = [trial.fault for trial in trials if trial.fault and trial.file.uri not in data.strays]
+        if misfit := next((fault for fault in faults if not isinstance(fault, UnreadableShard)), None):
+            raise misfit
+        if len(faults) < len(trials):
             return
         if not is_known:
             raise CalibrantError(
@@ -106,32 +115,49 @@ class DataSurvey:
                 f"there are no shards at {where}, only files such as {files[0].name}; "
                 "use .npz, .npy, .safetensors, Polygraphy's .json, .tar, .zip or pictures",
             )
-        if len(files) == len(damaged):
+        if len(files) == len(faults):
             others = f"; nor can any of the other {len(files) - 1}" if len(files) > 1 else ""
-            raise CalibrantError(damaged[0].code, f"{damaged[0]}{others}")
+            raise CalibrantError(faults[0].code, f"{faults[0]}{others}")
+
+    def _try_some(self, files: list[SourceFile], data: Data) -> list[Trial]:
+        trials: list[Trial] = []
+        for file in files:
+            read = [trial.file.size for trial in trials if not isinstance(trial.fault, UnreadableShard)]
+            is_settled = any(not trial.fault or trial.names_an_input for trial in trials)
+            if len(read) >= _TRIED_SHARDS or (read and is_settled and sum(read) + file.size > _TRIED_BYTES):
+                break
+            trials.append(self._try(file, data))
+        return trials
 
     def _strays(self, kind: str, files: list[SourceFile], data: Data) -> list[SourceFile]:
         """A file of another format than most is a shard only if it fits, or is an array file with damage."""
         if not kind:
             return files
-        stray = []
-        for file in files[:_TRIED_SHARDS]:
-            try:
-                self._try(file, data)
-            except UnreadableShard:
-                if kind not in (".npz", ".tar"):
-                    stray.append(file)
-            except CalibrantError as error:
-                if error.code != "data_mismatch":
-                    raise
-                stray.append(file)
+        stray = [
+            file
+            for file in files[:_TRIED_SHARDS]
+            if (fault := self._try(file, data).fault)
+            and not (isinstance(fault, UnreadableShard) and kind in (".npz", ".tar"))
+        ]
         return files if len(stray) == _TRIED_SHARDS else stray
 
-    def _try(self, file: SourceFile, data: Data) -> None:
+    def _try(self, file: SourceFile, data: Data) -> Trial:
+        fault = None
         with self._sources.local_copy(file, self._scratch) as path:
             stream = self._reader.read(path, file.name, batch_size=1)
-            with closing(iter(stream)) as batches:
-                batch = next(batches, None)
+            try:
+                with closing(iter(stream)) as batches:
+                    self._note(next(batches, None), stream, data)
+            except CalibrantError as error:
+                if error.code not in ("data_mismatch", "unreadable_shard"):
+                    raise
+                fault = error
+        names_an_input = not self._reader.inputs.keys().isdisjoint(stream.ranks)
+        least = max(2, *(len(tensor.shape or ()) - 1 for tensor in self._reader.inputs.values()))
+        return Trial(file, fault, names_an_input, max(stream.ranks.values(), default=least) < least)
+
+    @staticmethod
+    def _note(batch: Batch | None, stream: ShardStream, data: Data) -> None:
         data.example = data.example or batch
         data.spans = join_spans([data.spans, stream.spans])
         data.has_labels |= batch is not None and batch.labels is not None
@@ -141,9 +167,20 @@ class DataSurvey:
                 data.warnings.append(warning)
 
 
+def _odd_ones_out(shards: list[SourceFile]) -> list[str]:
+    """Name the lone arrays and pictures among shards of another format: only a shape vouches for them."""
+    sizes: Counter[str] = Counter()
+    for file in shards:
+        sizes[_format(file)] += file.size
+    doubtful = {".npy", _PICTURES} - {kind for kind, _ in sizes.most_common(1)}
+    return [
+        file.name for file, *others in by_series(shards).values() if not others and _format(file) in doubtful
+    ]
+
+
 def _format(file: SourceFile) -> str:
     """Return "" for a file that is no shard by its name."""
     path = PurePosixPath(file.name.lower())
-    if path.suffix not in SHARD_SUFFIXES or _LABEL_FILE.search(path.name):
+    if path.suffix not in SHARD_SUFFIXES or is_side_file(path.name):
         return ""
     return _PICTURES if path.suffix in PICTURE_SUFFIXES else path.suffix

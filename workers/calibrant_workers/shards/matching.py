@@ -5,18 +5,24 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from calibrant_workers.shards.column import Column, Part
+from calibrant_workers.shards.column import UNNAMED, Column, Part
 from calibrant_workers.shards.errors import MisfitError
 from calibrant_workers.signature import TensorSpec, show_shape
 
 LABEL_NAMES = ("label", "labels")
 
 _UNNAMED = re.compile(r"arr_\d+|")
+_SIDE_FILE = re.compile(r"(?<![a-z])(labels?[\W\d_]*|(mean|std|stddev)(s|[_-]?im(age|g))?)\.npy$")
 
 
 def match_inputs(part: Part, inputs: list[TensorSpec], label_key: str | None) -> dict[str, str]:
     """Return the name of each input's array. An array of another name is taken only if no other could be."""
     keys = {tensor.name: tensor.name for tensor in inputs if tensor.name in part}
+    if len(inputs) > 1 and list(part) == [UNNAMED]:
+        raise MisfitError(
+            f"it holds one unnamed array, but the model has {len(inputs)} inputs; save them in one file, "
+            "as numpy.savez does, each under its input's name"
+        )
     missing = [tensor for tensor in inputs if tensor.name not in keys]
     spare = [key for key in part if key not in keys and key not in (label_key, *LABEL_NAMES)]
     if len(inputs) > 1:
@@ -47,6 +53,11 @@ def find_labels(part: Part, used: Iterable[str], label_key: str | None) -> Colum
 
 def is_unnamed(key: str) -> bool:
     return bool(_UNNAMED.fullmatch(key))
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a file's name says that it holds labels, a mean or a deviation, even if it would fit."""
+    return bool(_SIDE_FILE.search(name.lower()))
 
 
 def _fitting(tensor: TensorSpec, part: Part, keys: list[str]) -> list[str]:

@@ -22,6 +22,8 @@ from calibrant_workers.shards.column import UNNAMED, Column, DamagedSample, Part
 from calibrant_workers.shards.errors import DAMAGE, MisfitError
 from calibrant_workers.shards.formats import npy
 from calibrant_workers.shards.limits import MAX_HELD_BYTES, MAX_UNPACKED_BYTES, check_size
+from calibrant_workers.shards.matching import LABEL_NAMES, is_side_file
+from calibrant_workers.wording import listing
 
 DecodePicture = Callable[[bytes], Column]
 
@@ -34,7 +36,16 @@ class _Entry(NamedTuple):
     content: bytes
 
 
+class _File(NamedTuple):
+    stem: str
+    key: str  # The name of its array.
+    suffix: str
+    content: bytes
+
+
 def read_tar(path: Path, decode: DecodePicture, inputs: Iterable[str]) -> Iterator[Part | DamagedSample]:
+    if not tarfile.is_tarfile(path):
+        raise ValueError("it is no tar archive, or is damaged at its start; unpack a single compressed file")
     with tarfile.open(path) as archive:
         yield from _samples(_tar_entries(archive, path.stat().st_size), decode, set(inputs))
 
@@ -74,7 +85,9 @@ def _samples(
     entries: Iterator[_Entry], decode: DecodePicture, inputs: set[str]
 ) -> Iterator[Part | DamagedSample]:
     found = False
-    for stem, group in itertools.groupby(entries, lambda entry: _split(entry.path)[0]):
+    named = (_sample_file(entry, inputs) for entry in entries)
+    wanted = (file for file in named if not _is_about_the_set(file))
+    for stem, group in itertools.groupby(wanted, lambda file: file.stem):
         for files in _separate(list(group), inputs):
             found = True
             try:
@@ -87,31 +100,46 @@ def _samples(
         raise MisfitError("the archive holds no .npy or .npz arrays and no pictures")
 
 
-def _separate(files: list[_Entry], inputs: set[str]) -> Iterator[list[_Entry]]:
-    """Files such as cat.1.jpg and cat.2.jpg share a stem, but they are two samples."""
-    names = [_split(file.path) for file in files]
-    are_numbered = all(key and key not in inputs and suffix in PICTURE_SUFFIXES for _, key, suffix in names)
-    if are_numbered:
+def _is_about_the_set(file: _File) -> bool:
+    """So is labels.npy, but not 7_label_2.npy."""
+    name = posixpath.basename(file.stem)
+    return not file.key and not any(map(str.isdigit, name)) and is_side_file(name + file.suffix)
+
+
+def _separate(files: list[_File], inputs: set[str]) -> Iterator[list[_File]]:
+    """Files such as cat.a.jpg and cat.b.jpg share a stem, but they are two samples."""
+    if all(file.key and file.key not in inputs and file.suffix in PICTURE_SUFFIXES for file in files):
         yield from ([file] for file in files)
-    elif any(suffix != ".cls" for _, _, suffix in names):
+    elif any(file.suffix != ".cls" for file in files):
         yield files
 
 
-def _decode(files: list[_Entry], decode: DecodePicture) -> Part:
+def _decode(files: list[_File], decode: DecodePicture) -> Part:
     part: Part = {}
-    has_arrays = any(_split(file.path)[2] in _ARRAY_SUFFIXES for file in files)
-    for path, content in files:
-        _, key, suffix = _split(path)
+    has_arrays = any(file.suffix in _ARRAY_SUFFIXES for file in files)
+
+    def add(arrays: Part) -> None:
+        if part.keys() & arrays.keys() - set(LABEL_NAMES):
+            names = listing(
+                [".".join(filter(None, (file.stem, file.key))) + file.suffix for file in files], 3
+            )
+            raise MisfitError(
+                f"{names} share a stem, so they are one sample, and it is ambiguous which is its input; "
+                "keep only one, or give them different names before the first dot"
+            )
+        part.update(arrays)
+
+    for _, key, suffix, content in files:
         if suffix == ".cls":
             if content.strip().removeprefix(b"-").isdigit():
                 part["label"] = Column.of(np.array(int(content), np.int64))
         elif suffix == ".npy":
-            part[key] = npy.from_bytes(content)
+            add({key: npy.from_bytes(content)})
         elif suffix == ".npz":
-            part |= _unzip(content)
+            add(_unzip(content))
         else:
             try:
-                part[key if key or not has_arrays else "arr_0"] = decode(content)
+                add({key if key or not has_arrays else "arr_0": decode(content)})
             except MisfitError:
                 if not has_arrays:  # Beside arrays, a picture may be only a preview.
                     raise
@@ -128,9 +156,11 @@ def _unzip(content: bytes) -> Part:
         return {m.filename.removesuffix(".npy"): npy.from_bytes(archive.read(m)) for m in members}
 
 
-def _split(path: str) -> tuple[str, str, str]:
-    """Return the sample's stem, the array's name and the suffix."""
-    folder, file = posixpath.split(posixpath.normpath(path))
+def _sample_file(entry: _Entry, inputs: set[str]) -> _File:
+    folder, file = posixpath.split(posixpath.normpath(entry.path))
     rest, suffix = posixpath.splitext(file)
     stem, _, key = rest.partition(".")
-    return posixpath.join(folder, stem), key, suffix.lower()
+    while key[:1].isdigit() and key not in inputs:  # In frame.12.npy the number belongs to the sample.
+        number, _, key = key.partition(".")
+        stem += f".{number}"
+    return _File(posixpath.join(folder, stem), key, suffix.lower(), entry.content)
