@@ -264,6 +264,30 @@ def test_an_operator_that_tensorrt_lacks_fails_only_a_job_with_targets(tmp_path)
     assert (manifest.state, [w.code for w in manifest.warnings][:1]) == ("succeeded", ["unsupported_model"])
 
 
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("y = RoiAlign(x, boxes, zero)", "use `runtime: tensorrt`"),
+        ("y = MaxPool<kernel_shape=[2,2], dilations=[2,1]>(x)", "dilations = "),
+        ('y = Resize<mode="linear", antialias=1>(x, "", half)', "antialias = 1"),
+        ('y = ScatterElements<reduction="add">(x, places, x)', "reduction = add"),
+        ("p, i = MaxPool<kernel_shape=[2,2]>(x) y = Cast<to=1>(i)", "more than one output"),
+    ],
+)
+def test_what_tensorrt_rtx_cannot_read_is_foretold(tmp_path, body, reason):
+    model = parse_model(
+        f"g (float[1,1,4,4] x) => (float[?,?,?,?] y) {{ {body} }}",
+        19,
+        boxes=np.float32([[0, 0, 2, 2]]),
+        zero=[0],
+        half=np.float32([1, 1, 0.5, 0.5]),
+        places=np.zeros((1, 1, 4, 4), np.int64),
+    )
+    manifest, _ = run_job(tmp_path, model=model, precision="fp32", runtime="tensorrt-rtx", **BUILD)
+    assert reason in next(w.message for w in manifest.warnings if w.code == "unsupported_model")
+    assert "cannot read the model" in manifest.engines[0].error.message
+
+
 def test_a_float_input_that_decides_a_shape_is_refused_by_node(tmp_path):
     model = parse_model('g (float[1,1,4,4] x, float[4] s) => (float[?,?,?,?] y) { y = Resize(x, "", s) }')
     assert (

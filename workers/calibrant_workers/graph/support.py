@@ -21,7 +21,25 @@ UNSUPPORTED_OPS = frozenset({
     "SequenceMap", "SoftmaxCrossEntropyLoss", "SplitToSequence", "StringConcat", "StringNormalizer",
     "StringSplit", "SwiGLU", "TfIdfVectorizer", "Unique",
 })  # fmt: skip
-_CLASSIC_ONLY_OPS = frozenset({"DeformConv", "NonMaxSuppression", "NonZero"})
+_CLASSIC_ONLY_OPS = frozenset({"DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign"})
+# The only values that TensorRT-RTX's parser takes for these attributes.
+_RTX_ATTRIBUTES: dict[str, dict[str, set[object]]] = {
+    "Attention": {"softcap": {0}},
+    "AveragePool": {"dilations": {1}},
+    "BatchNormalization": {"training_mode": {0}},
+    "LpPool": {"dilations": {1}, "p": {1, 2}},
+    "MaxPool": {"dilations": {1}},
+    "Resize": {
+        "antialias": {0},
+        "keep_aspect_ratio_policy": {"stretch"},
+        "coordinate_transformation_mode": {
+            *("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+        },
+    },
+    "ScatterElements": {"reduction": {"none"}},
+    "ScatterND": {"reduction": {"none"}},
+}
+_RTX_ONE_OUTPUT_OPS = frozenset({"Attention", "LayerNormalization", "MaxPool"})
 _UNSUPPORTED_TYPES = frozenset(
     ir.DataType[name] for name in ("INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", "COMPLEX128")
 )
@@ -100,6 +118,19 @@ def _faults(node: ir.Node) -> Iterator[Refusal]:
             yield refusal(f'its shape depends on the float input "{value.name}"; use a constant or integers')
     if node.op_type in _CLASSIC_ONLY_OPS:
         yield refusal("TensorRT-RTX cannot build it; use `runtime: tensorrt`", runtime="tensorrt-rtx")
+    for form in _forms_that_rtx_lacks(node):
+        yield refusal(
+            f"TensorRT-RTX cannot build it with {form}; export it without that", runtime="tensorrt-rtx"
+        )
+
+
+def _forms_that_rtx_lacks(node: ir.Node) -> Iterator[str]:
+    for name, allowed in _RTX_ATTRIBUTES.get(node.op_type, {}).items():
+        value = node.attributes[name].value if name in node.attributes else ()
+        if not allowed.issuperset(value if isinstance(value, list | tuple) else [value]):
+            yield f"{name} = {value}"
+    if node.op_type in _RTX_ONE_OUTPUT_OPS and len(node.outputs) > 1:
+        yield "more than one output"
 
 
 def _types(node: ir.Node) -> set[ir.DataType]:

@@ -168,6 +168,8 @@ def _explain(error: CalibrantError, request: EngineRequest, state: JobState) -> 
         return error.problem
     products = state.graphs[request.precision].fp32_products
     instead = "another precision" if request.precision == "fp32" else "a model whose values fit FP16"
+    if state.plan.already_quantized:
+        instead = "the float model, since one with its own Q/DQ is built as it is"
     return Problem(
         code="fp32_product_unsupported",
         message=f"TensorRT-RTX refuses FP32 matrix products for sm75, and the {request.precision} graph has "
