@@ -107,6 +107,22 @@ def test_waiting_outlasts_a_restart_of_the_server(start_api):
         restart.join()
 
 
+@pytest.mark.parametrize("outage", ["refusing", "silent"])
+def test_a_wait_ends_at_its_timeout_through_an_outage(relay, monkeypatch, outage):
+    monkeypatch.setattr("calibrant.client.transport._LAST_ANSWER_SECONDS", 0.05)
+    handle, over = relay.client.submit(SPEC), threading.Event()
+    relay.faults += [503 if outage == "refusing" else over.wait] * 100
+    with pytest.raises(calibrant.WaitTimeoutError, match="not seen to end") as caught:
+        handle.wait(timeout=0.1)
+    assert caught.value.job_id == handle.id
+    over.set()
+
+
+def test_a_filter_that_is_not_text_is_refused(api):
+    with pytest.raises(calibrant.SpecError, match="Unicode"):
+        next(api.client.jobs(name="\udcff"))
+
+
 def test_a_dropped_download_is_completed(api, relay, tmp_path):
     publish(api.store, "job", [engine()])
     relay.faults += [None, "drop", "drop"]

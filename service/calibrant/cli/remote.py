@@ -1,14 +1,15 @@
 """What the commands that talk to a server share."""
 
 import argparse
-import time
+import math
 from pathlib import Path
 
 from calibrant.cli.arguments import non_negative
 from calibrant.cli.progress import follow
 from calibrant.cli.summary import show_result
 from calibrant.cli.terminal import say
-from calibrant.client import JobHandle, WaitTimeoutError
+from calibrant.client import JobHandle
+from calibrant.client.deadline import Deadline
 from calibrant.jobs.records import Job
 
 _POLL_SECONDS = 0.3
@@ -24,16 +25,16 @@ def add_wait_options(parser: argparse.ArgumentParser) -> None:
 
 
 def wait_and_show(handle: JobHandle, args: argparse.Namespace, out: Path | None = None) -> int:
-    started = time.monotonic()
+    deadline = Deadline(handle.id, math.inf if args.timeout is None else args.timeout)
 
     def get_job() -> Job:
-        job = handle.status()
-        if not job.ended and args.timeout is not None and time.monotonic() - started > args.timeout:
-            raise WaitTimeoutError(job.id, args.timeout)
+        job = handle.status(deadline=deadline)
+        if not job.ended:
+            deadline.check()
         return job
 
     try:
-        job = follow(get_job, handle.log, _POLL_SECONDS)
+        job = follow(get_job, lambda after: handle.log(after, deadline=deadline), _POLL_SECONDS)
     except KeyboardInterrupt:
         say(f"the job goes on; stop it with: calibrant cancel {handle.id}")
         raise

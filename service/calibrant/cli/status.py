@@ -1,6 +1,7 @@
 """`calibrant status`"""
 
 import argparse
+import sys
 from itertools import islice
 from typing import get_args
 
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
             if waits:
                 raise SpecError("invalid_arguments", "name the JOB to wait for")
             found = client.jobs(name=args.name, labels=parse_pairs("--label", args.label), state=args.state)
-            _show_list(list(islice(found, int(args.limit))), args.json)
+            _show_list(list(islice(found, min(int(args.limit), sys.maxsize))), args.json)
             return 0
         handle = client.job(args.job)
         if waits:

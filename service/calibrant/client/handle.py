@@ -1,11 +1,11 @@
 """One job on a server."""
 
 import os
-import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from calibrant.bodies import EventPage
+from calibrant.client.deadline import Deadline
 from calibrant.client.transport import Transport, segment
 from calibrant.errors import CalibrantError
 from calibrant.jobs.records import Event, Job
@@ -26,14 +26,6 @@ class JobFailedError(CalibrantError):
         self.manifest = manifest
 
 
-class WaitTimeoutError(CalibrantError, TimeoutError):
-    """The wait is over, but the job goes on."""
-
-    def __init__(self, job_id: str, timeout: float) -> None:
-        super().__init__("wait_timeout", f"job {job_id} has not ended after {timeout:g} s, and goes on")
-        self.job_id = job_id
-
-
 class JobHandle:
     def __init__(self, transport: Transport, job_id: str, inputs: Collection[Path] = ()) -> None:
         self.id = job_id
@@ -44,20 +36,20 @@ class JobHandle:
     def __repr__(self) -> str:
         return f"JobHandle({self.id!r})"
 
-    def status(self) -> Job:
-        return self._transport.call("GET", self._path, Job)
+    def status(self, *, deadline: Deadline | None = None) -> Job:
+        return self._transport.call("GET", self._path, Job, deadline=deadline)
 
     def wait(self, timeout: float = DEFAULT_WAIT_SECONDS) -> Job:
         """Return the job once it has ended, in whatever state."""
         polls = self._polls(timeout)
-        while not (job := self._transport.call("GET", self._path, Job, deadline=next(polls))).ended:
+        while not (job := self.status(deadline=next(polls))).ended:
             pass
         return job
 
-    def log(self, after: int = 0) -> list[Event]:
+    def log(self, after: int = 0, *, deadline: Deadline | None = None) -> list[Event]:
         """Return the events so far whose ids are above `after`."""
         events: list[Event] = []
-        while page := self._page(events[-1].id if events else after).events:
+        while page := self._page(events[-1].id if events else after, deadline).events:
             events += page
         return events
 
@@ -90,17 +82,16 @@ class JobHandle:
     def _manifest_bytes(self) -> bytes:
         return self._transport.send("GET", f"{self._path}/artifacts").content
 
-    def _page(self, after: int, deadline: float | None = None) -> EventPage:
+    def _page(self, after: int, deadline: Deadline | None) -> EventPage:
         return self._transport.call(
             "GET", f"{self._path}/log", EventPage, params={"after": after}, deadline=deadline
         )
 
-    def _polls(self, timeout: float) -> Iterator[float]:
+    def _polls(self, timeout: float) -> Iterator[Deadline]:
         """Yield the deadline whenever it is time to ask again, and raise once it has passed."""
-        deadline, pause = time.monotonic() + timeout, 0.05
+        deadline, pause = Deadline(self.id, timeout), 0.05
         while True:
             yield deadline
-            if (left := deadline - time.monotonic()) <= 0:
-                raise WaitTimeoutError(self.id, timeout)
-            time.sleep(min(pause, left))
+            deadline.check()
+            deadline.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)

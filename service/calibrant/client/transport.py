@@ -11,11 +11,15 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from calibrant import __version__
+from calibrant.client.deadline import Deadline
 from calibrant.errors import CalibrantError, SpecError
+from calibrant.spec.parsing import check_structure
 
 Body = TypeVar("Body", bound=BaseModel)
 
 _FIRST_CONTACT_SECONDS = 1.5  # A server that has never answered is more likely absent than restarting.
+_CONNECT_SECONDS = 10
+_LAST_ANSWER_SECONDS = 2  # What a request gets even at the very end of a wait.
 _PASSING = (502, 503, 504)
 _SPEC_FAULTS = (400, 413, 422)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -40,6 +44,12 @@ def segment(text: str) -> str:
     return quote(text, safe="", errors="replace").replace(".", "%2E") or "%20"
 
 
+def _query(params: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in params.items() if value is not None}
+    check_structure(given)  # A command line can hold bytes that are not text.
+    return given
+
+
 class Transport:
     def __init__(self, url: str, token: str | None, timeout: float, outage_seconds: float) -> None:
         try:
@@ -53,6 +63,7 @@ class Transport:
                 "invalid_setting", "CALIBRANT_TOKEN holds spaces or characters that are not ASCII"
             )
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+        self._timeout = timeout
         self._outage_seconds = outage_seconds
         self._has_answered = False
         headers = {"User-Agent": f"calibrant/{__version__}"}
@@ -60,7 +71,7 @@ class Transport:
         self._http = httpx.Client(
             base_url=base,
             headers=headers | ({"Authorization": f"Bearer {token}"} if token else {}),
-            timeout=httpx.Timeout(timeout, connect=10),
+            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
             trust_env=base.host not in _LOOPBACK,
         )
 
@@ -83,7 +94,7 @@ class Transport:
         *,
         body: Callable[[], Iterator[bytes] | bytes] | None = None,
         stream: bool = False,
-        deadline: float | None = None,
+        deadline: Deadline | None = None,
         **options: Any,
     ) -> httpx.Response:
         """Send a request until it is answered. Every request of this API is safe to repeat."""
@@ -92,10 +103,11 @@ class Transport:
         )
         give_up, pause = None, 0.1
         if "params" in options:
-            options["params"] = {
-                name: value for name, value in options["params"].items() if value is not None
-            }
+            options["params"] = _query(options["params"])
         while True:
+            if deadline:
+                seconds = min(self._timeout, max(deadline.seconds_left, _LAST_ANSWER_SECONDS))
+                options["timeout"] = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
             request = self._http.build_request(method, path, content=body() if body else None, **options)
             try:
                 response = self._http.send(request, stream=stream, follow_redirects=method == "GET")
@@ -109,10 +121,12 @@ class Transport:
                     raise failure
             except httpx.RequestError as error:
                 failure = self._unreachable(error)
-            give_up = give_up or min(time.monotonic() + patience, deadline or float("inf"))
+            give_up = give_up or time.monotonic() + patience
             if time.monotonic() + pause > give_up:
                 raise failure
-            time.sleep(pause)
+            if deadline:
+                deadline.check(failure)
+            (deadline.sleep if deadline else time.sleep)(pause)
             pause = min(2 * pause, 2)
 
     def download(self, path: str) -> Iterator[bytes]:
