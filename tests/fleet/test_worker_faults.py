@@ -54,6 +54,14 @@ def test_sigterm_hands_work_back_without_waiting_for_the_lease(fleet, gate):
     assert fleet.wait(job).state == "succeeded"
 
 
+def test_a_worker_that_was_not_told_of_the_store_stops_and_fails_no_job(fleet):
+    job = fleet.submit(scripted())
+    worker = fleet.start("worker", store_url=None)
+    assert worker.wait(60) == 2
+    assert f"keep their files in {fleet.settings.store_url}" in worker.log.read_text()
+    assert (fleet.ledger.get(job).ended, fleet.retries(job)) == (False, ["handed_back"])
+
+
 def test_a_hung_child_is_killed_and_says_where_it_was(fleet):
     # With leases this long the workers never look for themselves, so only Celery can wake the second one.
     fleet.start_workers(1, "--queues", "control", lease_seconds=3600)

@@ -18,13 +18,33 @@ def server_folder(settings: Settings) -> Path:
 
 
 def with_store(settings: Settings) -> Settings:
-    return settings.replace(store_url=settings.store_url or str(settings.home / "store"))
+    return settings.replace(store_url=settings.store_url or str(_store_folder(settings)))
+
+
+def with_redis(settings: Settings, url: str) -> Settings:
+    # A password in the environment is for some other Redis, and this one would refuse it.
+    return settings.replace(redis_url=url, redis_password=None)
+
+
+def lacks_store(settings: Settings, url: str) -> bool:
+    """Whether these settings fell back on the embedded store, while `url` is another.
+
+    Stores that were named are not compared, since one folder can be mounted at different paths.
+    """
+    own = _store_folder(settings)
+    if settings.store_url != str(own):
+        return False
+    return Path(url.removeprefix("file://")).expanduser().resolve() != own.resolve()
+
+
+def _store_folder(settings: Settings) -> Path:
+    return settings.home / "store"
 
 
 def attach(settings: Settings) -> Settings:
     """Fill in the embedded store, and the embedded Redis if `calibrant serve` is running it now."""
     if settings.redis_url is None and is_held(folder := server_folder(settings)):
-        settings = settings.replace(redis_url=socket_url(socket_path(folder)))
+        settings = with_redis(settings, socket_url(socket_path(folder)))
     return with_store(settings)
 
 

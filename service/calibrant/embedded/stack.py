@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO
 
-from calibrant.embedded.places import server_folder, with_store
+from calibrant.embedded.places import server_folder, with_redis, with_store
 from calibrant.embedded.redis_server import RedisServer
 from calibrant.embedded.workers import WorkerProcess
 from calibrant.errors import CalibrantError
@@ -66,7 +66,7 @@ def start_stack(
     with ExitStack() as cleanup:
         if settings.redis_url is None:
             redis = RedisServer(private or cleanup.enter_context(_sole_server(settings)))
-            settings = settings.replace(redis_url=redis.url)
+            settings = with_redis(settings, redis.url)
         stack, stopping = Stack(settings), threading.Event()
 
         def keep_alive() -> None:
@@ -108,7 +108,8 @@ def _sole_server(settings: Settings) -> Iterator[Path]:
     if descriptor is None:
         raise CalibrantError(
             "already_running",
-            f"another `calibrant serve` is using {settings.home}; stop it, or set another CALIBRANT_HOME",
+            f"another `calibrant serve`, or a `calibrant gc`, is using {settings.home}; "
+            "stop it, or set another CALIBRANT_HOME",
         )
     try:
         yield folder

@@ -71,6 +71,12 @@ class Leases:
             text: str | None = redis.get(key("spec", job))
         return text
 
+    def store_url(self, job: str) -> str | None:
+        """Return the store of the server that took the job."""
+        with self._database.connection() as redis:
+            url: str | None = redis.hget(key("job", job), "store")
+        return url
+
     def heartbeat(self, lease: Lease, progress: float = 0, lines: Sequence[str] = ()) -> bool:
         seconds = self._settings.lease_seconds
         return self._fenced("heartbeat", lease, progress=progress, lines=lines, lease_seconds=seconds)

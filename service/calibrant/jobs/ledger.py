@@ -47,6 +47,8 @@ class Ledger:
         With `only_queues`, a step for any other queue fails at once instead of waiting for a worker.
         """
         fields = {"format": JOB_FORMAT, "labels": json.dumps(spec.labels)}
+        if self.settings.store_url is not None:
+            fields["store"] = self.settings.store_url
         if spec.name is not None:
             fields["name"] = spec.name
         if spec.webhook is not None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from calibrant.embedded.places import lacks_store
+from calibrant.errors import SpecError
 from calibrant.jobs.database import LedgerUnavailableError
 from calibrant.jobs.leases import Lease, Leases, new_ticket
 from calibrant.jobs.ledger import Ledger
@@ -46,6 +48,7 @@ class Runner:
             self._dispatcher.top_up()
             if lease is None:
                 break
+            self._require_store(lease)
             self._attempt(lease)
             tasks += 1
         return tasks
@@ -60,6 +63,17 @@ class Runner:
             self._queues.remove(lease.step.queue)
             self._queues.append(lease.step.queue)
         return lease
+
+    def _require_store(self, lease: Lease) -> None:
+        """A worker that was told of Redis but not of the store would fail every job of the fleet."""
+        url = self._persist(lambda: self._leases.store_url(lease.job), lease)
+        if url and lacks_store(self._settings, url):
+            self._persist(lambda: self._leases.hand_back(lease), lease)
+            raise SpecError(
+                "invalid_setting",
+                f"the jobs in this Redis keep their files in {url}, not in {self._settings.store_url}; "
+                "set CALIBRANT_STORE_URL as the server has it",
+            )
 
     def _attempt(self, lease: Lease) -> None:
         context: dict[str, object] = {"job": lease.job, "task": lease.task, "attempt": lease.attempt}
