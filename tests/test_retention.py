@@ -1,11 +1,16 @@
 import json
 import os
 import time
+from contextlib import closing
 
 import pytest
 
 from calibrant.cli import main
+from calibrant.embedded.stack import start_stack
+from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
+from calibrant.settings import Settings
+from calibrant.spec import JobSpec
 from calibrant.store import open_store
 from tests.support.api import engine, publish
 
@@ -68,6 +73,20 @@ def test_what_an_unfinished_job_needs_is_spared(api, gc, tmp_path):
     handle.cancel()
     gc("--published-days", "0")
     assert keys(api) == set()
+
+
+def test_the_jobs_of_a_stopped_embedded_server_count_too(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CALIBRANT_HOME", str(tmp_path))
+    monkeypatch.setenv("CALIBRANT_REDIS_PASSWORD", "of-another-redis")
+    upload = f"uploads/{'0' * 64}"
+    with start_stack(Settings.load(), workers=0) as stack, closing(Ledger(stack.settings)) as ledger:
+        store = open_store(stack.settings.store_url)
+        store.write(upload, b"model")
+        _, ended = (ledger.submit(JobSpec(model=f"store://{upload}/m.onnx"))[0] for _ in range(2))
+        ledger.cancel(ended.id)
+    assert main(["gc", "--json", "--jobs-days", "0", "--uploads-days", "0"]) == 0
+    assert json.loads(capsys.readouterr().out)["removed"]["job_records"]["count"] == 1
+    assert store.stat(upload)
 
 
 def test_asked_to_remove_published_files_it_keeps_the_newest_engine_of_each_kind(api, gc):

@@ -27,6 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from calibrant.embedded import attach
+    from calibrant.embedded.places import server_folder
+    from calibrant.embedded.stack import start_stack
     from calibrant.jobs.ledger import Ledger
     from calibrant.retention import GarbageCollector, Policy
 
@@ -41,6 +43,9 @@ def run(args: argparse.Namespace) -> int:
         kind: flag for kind in [*_KEPT, "published"] if (flag := getattr(args, f"{kind}_days")) is not None
     }
     with ExitStack() as stack:
+        if not settings.redis_url and server_folder(settings).is_dir():
+            # A stopped `serve` has job records to remove, and unfinished jobs whose files must stay.
+            settings = stack.enter_context(start_stack(settings, workers=0)).settings
         ledger = stack.enter_context(closing(Ledger(settings))) if settings.redis_url else None
         collector = GarbageCollector(ledger, open_store(str(settings.store_url)), dry_run=args.dry_run)
         removed = collector.collect(Policy(**days))
