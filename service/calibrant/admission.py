@@ -5,6 +5,7 @@ from calibrant.errors import SpecError
 from calibrant.jobs.webhooks import check_webhook
 from calibrant.settings import Settings
 from calibrant.spec import JobSpec
+from calibrant.spec.build import check_targets
 from calibrant.store.base import Store
 from calibrant.store.published import read_manifest
 
@@ -19,9 +20,21 @@ def admit(spec: JobSpec, settings: Settings, store: Store) -> JobSpec:
         uris.check_allowed(uri, settings)
     if spec.webhook:
         check_webhook(spec.webhook, settings)
+    runtime = spec.runtime or settings.default_runtime
+    check_targets(spec.targets, spec.precision, runtime, spec.builder)
+    _check_sources(spec)
     earlier_name = _earlier_name(spec.model, store)
     name = spec.name or earlier_name or spec.model_name
-    return spec.model_copy(update={"name": name, "runtime": spec.runtime or settings.default_runtime})
+    return spec.model_copy(update={"name": name, "runtime": runtime})
+
+
+def _check_sources(spec: JobSpec) -> None:
+    for uri in filter(None, [spec.model, *spec.model_files.values(), spec.calib]):
+        if uri.endswith("/") or (uri.startswith(uris.S3) and uri.count("/") == 2):
+            raise SpecError("invalid_source", f"{uri} is a folder, where a file is needed; name the file")
+    has_ranges = spec.data or spec.calib or spec.model.startswith(uris.JOB)
+    if not has_ranges and {"trt-cache", "ort-table"} & set(spec.exports):
+        raise SpecError("no_data", "exporting ranges needs calibration data; give data")
 
 
 def _earlier_name(model: str, store: Store) -> str | None:

@@ -35,11 +35,11 @@ def get_engine(
     service: Served,
     name: str,
     gpu: Word,
-    runtime: Runtime | Literal[""] = "",
+    runtime: Literal[Runtime, ""] = "",
     version: Word = "",
     os: Word = "",
     architecture: Word = "",
-    precision: Precision | Literal[""] = "",
+    precision: Literal[Precision, ""] = "",
 ) -> Response:
     """The newest engine that fits: the file, or with `Accept: application/json` its description."""
     if version and not version_numbers(version):
