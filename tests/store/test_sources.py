@@ -50,6 +50,14 @@ def test_files_folders_and_globs_mean_the_same_everywhere(place):
     assert [source.name for source in sources.expand([root + "calib"])] == everything
 
 
+def test_many_double_stars_do_not_stall_the_planner(tmp_path):
+    store = open_store(tmp_path)
+    for name in ("0.npz", "notes.txt"):
+        store.write("deep/" * 30 + name, b"")
+    (found,) = Sources(store, Settings()).expand(["store://" + "**/" * 30 + "*.npz"])
+    assert found.uri.endswith("deep/0.npz")
+
+
 def test_reading_and_its_refusals(place, tmp_path):
     sources, root = place
     first = sources.pin(root + "calib/0.npz")

@@ -162,11 +162,15 @@ class Sources:
 
 def _selects(pattern: list[str], parts: list[str]) -> bool:
     """Match as a shell does, `**` included. A folder that matches brings all that is in it."""
-    if not pattern:
-        return True
-    if pattern[0] == "**":
-        return any(_selects(pattern[1:], parts[skipped:]) for skipped in range(len(parts)))
-    return bool(parts) and fnmatch.fnmatchcase(parts[0], pattern[0]) and _selects(pattern[1:], parts[1:])
+    reached = {0}  # How many parts the pattern so far can stand for. Backtracking would be exponential.
+    for piece in pattern:
+        if piece == "**":
+            reached = set(range(min(reached), len(parts)))
+        else:
+            reached = {at + 1 for at in reached if at < len(parts) and fnmatch.fnmatchcase(parts[at], piece)}
+        if not reached:
+            return False
+    return True
 
 
 def _can_be_named(path: Path) -> bool:
