@@ -1,6 +1,7 @@
 """Operator settings, read from CALIBRANT_* environment variables."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote
@@ -23,10 +24,17 @@ def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()]
 
 
+def _folder(path: Path) -> Path:
+    path = path.expanduser().absolute()
+    if re.search("[\ud800-\udfff]", str(path)):  # It could not be passed on as JSON.
+        raise ValueError("the folder's path is not UTF-8; choose another")
+    return path
+
+
 # Lists are written with commas, or as JSON.
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Folder = Annotated[Path, AfterValidator(_folder)]
 
 
 class Settings(BaseSettings):

@@ -175,6 +175,7 @@ def test_serve_keeps_its_jobs_and_a_bare_worker_finds_it(start, home):
         (["worker", "--check"], {}, 1, "no worker is running"),
         (["worker"], {}, 2, "set CALIBRANT_REDIS_URL"),
         (["worker"], {"CALIBRANT_LEASE_SECONDS": "soon"}, 2, "CALIBRANT_LEASE_SECONDS"),
+        (["worker"], {"CALIBRANT_SCRATCH": "caf\udce9"}, 2, "not UTF-8"),
         (["serve", "--workers", "-1"], {}, 2, "from 0 to 64"),
         (["serve", "--port", "70000"], {}, 2, "65535"),
     ],

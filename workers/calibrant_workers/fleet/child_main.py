@@ -126,6 +126,9 @@ def explain(error: Exception, stage: str) -> Report:
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _NO_SPACE.search(text):
         message = f"the disk is full ({text}); free some space, or point CALIBRANT_SCRATCH at a larger disk"
         return Report(problem=Problem(code="disk_full", message=message), fault="interruption")
+    if isinstance(error, PermissionError) and error.filename:
+        message = f"the worker's user may not use {_printable(str(error.filename))}; check its permissions"
+        return Report(problem=Problem(code="access_denied", message=message))
     trace = _printable("".join(traceback.format_exception(error)))
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         message = f"it ran out of memory ({summary}); try a smaller batch_size or a larger worker"
