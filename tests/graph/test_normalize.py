@@ -150,6 +150,13 @@ def test_conversion_keeps_each_operators_meaning(opset, body, weights):
     assert_same(model, result, x=X)
 
 
+def test_retired_operators_keep_their_names_and_their_outputs():
+    body = "a = Upsample(x, s) b = Upsample(a, s) c = Scatter<axis=3>(b, i, u) y = Relu(c)"
+    places = np.zeros((1, 1, 1, 1), np.int64)
+    result = normalized(image_model(body, 9, "float[?,?,?,?] y", s=SCALES, i=places, u=normal(1, 1, 1, 1)))
+    assert [(node.name, *node.output) for node in result.graph.node] == [(f"{n}_node", n) for n in "abcy"]
+
+
 def test_a_converted_softmax_over_the_last_axis_is_left_bare():
     model = image_model("s = Shape(x) r = Reshape(x, s) y = Softmax<axis=3>(r)", 11)
     result = normalized(model)

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from calibrant_workers.exports.trt_cache import read_cache
 from tests.support.graphs import interface
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import calibrate, refusal, run_job
@@ -79,6 +80,17 @@ def test_the_spec_gives_a_float_input_an_8_bit_type(tmp_path, dtype, precision):
     assert sqnr_db(run_model(conv_model(), x=floats), run_model(built, x=pixels)) > min(
         LEAST_DB[precision], 99
     )
+
+
+@pytest.mark.parametrize("compact", [{"dtype": "uint8", "scale": 0.5, "offset": -4}, {"dtype": "int8"}])
+def test_in_a_cache_an_input_that_takes_bytes_keeps_its_float_range_and_its_name(tmp_path, compact):
+    job = {"inputs": {"x": compact}, "exports": ["trt-cache"]}
+    _, folder = calibrate(tmp_path, conv_model(), {"x": np.full((1, 16, 8, 8), 20.0)}, **job)
+    cache = folder / "calibration.cache"
+    assert read_cache(cache.read_bytes(), "")["x"] == pytest.approx(20)
+    manifest, again = run_job(tmp_path, model=conv_model(), calib=cache, **job)
+    assert manifest.provenance["calibration_cache"]["coverage"] == 1
+    assert (again / cache.name).read_bytes() == cache.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from calibrant_workers.stages.planned import Plan
 from calibrant_workers.stages.state import BuildableGraph, JobState
 from calibrant_workers.stages.task import StoredModel, Task
 
-_INHERITED = ("model", "opset", "observed", "conversion", "calibration", "calibration_cache")
+_INHERITED = ("model", "opset", "observed", "conversion", "calibration", "calibration_cache", "float_inputs")
 _UNUSED_OPTIONS = {"data", "eval_data", "calib", "method", "keep_float", "inputs"}
 
 

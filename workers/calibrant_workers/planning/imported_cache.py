@@ -22,9 +22,14 @@ class ImportedCache:
 
 
 def import_cache(
-    sources: Sources, uri: str, scratch: Path, activations: list[str], needed: list[str]
+    sources: Sources,
+    uri: str,
+    scratch: Path,
+    activations: list[str],
+    needed: list[str],
+    renamed: dict[str, str],
 ) -> ImportedCache:
-    """`needed` are the activations that would get Q/DQ."""
+    """`needed` are the activations that would get Q/DQ; `renamed` has new names by the original ones."""
     source = sources.pin(uri)
     if source.size > _MAX_CACHE_BYTES:
         raise CalibrantError(
@@ -33,6 +38,7 @@ def import_cache(
         )
     with sources.local_copy(source, scratch) as path:
         entries = read_cache(path.read_bytes(), source.name)
+    entries = {renamed.get(name, name): amax for name, amax in entries.items()}
     # A scale of 0 comes from a layer that was dead on the cache's data. Q/DQ with it would erase the tensor.
     ranges = {name: entries[name] for name in activations if entries.get(name)}
     missing = [name for name in needed if name not in ranges]

@@ -77,7 +77,7 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     model = source.load()
     source_opset = opset_of(model)
     with blaming_the_model():
-        compact_inputs(model, spec.inputs)
+        float_inputs = compact_inputs(model, spec.inputs)
         normalize(model, keep_activations=observes_all(spec) or bool(spec.calib))
         check_loads(model, must_run=bool(spec.data or spec.eval_data))
     inputs = input_specs(model)
@@ -94,7 +94,8 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
         placement,
         [refusal for refusal in refusals if not (refusal.needs_plugin and spec.builder.plugins)],
         warnings=_nan_weights(model, placement),
-        provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)},
+        provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)}
+        | ({"float_inputs": float_inputs} if float_inputs else {}),
     )
 
 
@@ -115,7 +116,8 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
         survey.warnings.append(Problem(code="option_ignored", message=f"calib is not used, since {cause}"))
     elif spec.calib:
         activations = float_activations(survey.model)
-        survey.cache = import_cache(sources, spec.calib, scratch, activations, survey.placement.tensors)
+        needed, renamed = survey.placement.tensors, survey.provenance.get("float_inputs", {})
+        survey.cache = import_cache(sources, spec.calib, scratch, activations, needed, renamed)
         survey.warnings += survey.cache.warnings
         survey.provenance["calibration_cache"] = survey.cache.provenance
     _check_shapes(survey, spec)

@@ -60,6 +60,9 @@ def _ranges(task: Task, state: JobState, exported: Exported) -> dict[str, float]
         {name: tensor.amax for name, tensor in task.load(stored, Ranges).tensors.items()} if stored else {}
     )
     ranges = (state.plan.imported_ranges or {}) | measured
+    # Other tools read the original graph, in which an input that now takes bytes is still the float tensor.
+    original = {new: old for old, new in state.plan.provenance.get("float_inputs", {}).items()}
+    ranges = {original.get(name, name): amax for name, amax in ranges.items()}
     if not ranges:
         exported.warn("export_skipped", "no calibration cache or table was written: the job has no ranges")
     if blank := [name for name, amax in ranges.items() if not amax]:

@@ -13,8 +13,9 @@ from calibrant_workers.graph.tensors import FLOAT_TYPES
 from calibrant_workers.signature import per_channel
 
 
-def compact_inputs(model: ir.Model, wanted: Mapping[str, CompactInput]) -> None:
-    editor, graph = Editor(model), model.graph
+def compact_inputs(model: ir.Model, wanted: Mapping[str, CompactInput]) -> dict[str, str]:
+    """Return, by input, the name of the tensor that now holds its floats."""
+    editor, graph, floats = Editor(model), model.graph, {}
     inputs = {value.name or "": value for value in graph.inputs if not value.is_initializer()}
     for name, compact in wanted.items():
         if name not in inputs:
@@ -37,3 +38,5 @@ def compact_inputs(model: ir.Model, wanted: Mapping[str, CompactInput]) -> None:
         value.replace_all_uses_with(steps[-1].outputs[0])
         steps[0].replace_input_with(0, value)
         value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(compact.dtype)))
+        floats[name] = steps[-1].outputs[0].name or ""
+    return floats

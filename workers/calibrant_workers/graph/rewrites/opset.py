@@ -11,11 +11,12 @@ from calibrant.errors import CalibrantError
 from calibrant_workers.graph.files import outline
 from calibrant_workers.graph.rewrites.old_resize import respell_tensorflow_resize, restore_opset_10_resize
 from calibrant_workers.graph.runtime import first_line
-from calibrant_workers.graph.tensors import is_foreign
+from calibrant_workers.graph.tensors import is_foreign, is_op
 
 MIN_OPSET = 19
 # The newest that TensorRT 10.4 reads, and the newest that later releases do.
 _LOWER_TO = (20, 24)
+_SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 _FOREIGN = "calibrant.foreign"
 _FAILURES = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
 
@@ -79,4 +80,14 @@ def _convert(model: ir.Model, opset: int) -> None:
             converted.inputs.remove(value)
             value.const_value = weight.const_value
             converted.register_initializer(value)
+    _restore_names(model.graph, converted)
     model.graph = converted
+
+
+def _restore_names(original: ir.Graph, converted: ir.Graph) -> None:
+    """The converter puts a nameless node in the place of a retired operator, and renames its output."""
+    for retired, successor in _SUCCESSORS.items():
+        before = (node for node in original.all_nodes() if is_op(node, retired))
+        after = (node for node in converted.all_nodes() if is_op(node, successor) and not node.name)
+        for old, new in zip(before, after, strict=False):
+            new.name, new.outputs[0].name = old.name, old.outputs[0].name
