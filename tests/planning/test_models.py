@@ -288,6 +288,12 @@ def test_what_tensorrt_rtx_cannot_read_is_foretold(tmp_path, body, reason):
     assert "cannot read the model" in manifest.engines[0].error.message
 
 
+def test_a_matrix_product_of_integers_is_refused_by_node(tmp_path):
+    graph = "g (int8[N,4] x) => (int8[N,4] y) { i = Cast<to=6>(x) p = MatMul(i, w) y = Cast<to=3>(p) }"
+    model = parse_model(graph, w=np.eye(4, dtype=np.int32))
+    assert '"p_node" (MatMul)' in refusal(tmp_path, model=model, precision="fp32", **BUILD).message
+
+
 def test_a_float_input_that_decides_a_shape_is_refused_by_node(tmp_path):
     model = parse_model('g (float[1,1,4,4] x, float[4] s) => (float[?,?,?,?] y) { y = Resize(x, "", s) }')
     assert (

@@ -8,7 +8,7 @@ from calibrant.spec.shapes import ShapeRange, parse_shapes, profiles_from_flags
 from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.signature import ShapeSpan, TensorSpec
 from tests.support.models import normal, parse_model
-from tests.support.pipeline import calibrate, read_ranges, refusal
+from tests.support.pipeline import calibrate, read_ranges, refusal, run_job
 
 TOKENS = [TensorSpec(name=name, dtype="int64", shape=["N", "T"]) for name in ("ids", "mask")]
 
@@ -148,6 +148,19 @@ def test_filler_that_completes_a_fixed_batch_never_counts(tmp_path):
 )
 def test_profiles_are_checked_against_the_model_at_planning(tmp_path, model, profile, message):
     assert message in refusal(tmp_path, model=model(), precision="fp16", profiles=[profile]).message
+
+
+def test_adding_a_row_of_indices_to_a_column_as_transformers_do_is_no_fault(tmp_path):
+    model = parse_model(
+        """g (float[N,T] x) => (float[N,T] y) {
+            s = Shape(x) n = Gather(s, zero) t = Gather(s, one)
+            rows = Range(zero, n, one) columns = Range(zero, t, one)
+            u = Unsqueeze(rows, last) a = Add(u, columns) c = Cast<to=1>(a) y = Mul(x, c) }""",
+        zero=0,
+        one=1,
+        last=[1],
+    )
+    assert run_job(tmp_path, model=model, precision="fp32", profiles=[{"x": "4x9"}])[0].state == "succeeded"
 
 
 def test_an_input_of_unknown_rank_takes_the_datas(tmp_path):

@@ -111,6 +111,8 @@ def _faults(node: ir.Node) -> Iterator[Refusal]:
             "it works on 8-bit integers, which TensorRT takes only as a model's inputs and outputs, and "
             "there is no exact rewrite; cast to float before it"
         )
+    elif is_op(node, "MatMul", "Gemm") and any(dtype.is_integer() for dtype in _types(node)):
+        yield refusal("TensorRT multiplies only matrices of floats; cast to float before it")
     if odd := sorted(dtype.name.lower() for dtype in _types(node) & _UNSUPPORTED_TYPES):
         yield refusal(f"TensorRT has no type {odd[0]}; use int32 or float32")
     for value in node.inputs[2:3] if is_op(node, "Resize") else node.inputs if is_op(node, "Range") else ():

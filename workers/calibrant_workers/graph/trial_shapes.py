@@ -46,7 +46,10 @@ def _fault(proto: onnx.ModelProto, shapes: dict[str, list[int]]) -> str | None:
             value.shape = None
     for remaining in reversed(range(_ROUNDS)):
         try:
-            proto = onnx.shape_inference.infer_shapes(ir.to_proto(model), strict_mode=True, data_prop=True)
+            # Following values takes every tensor for a vector, so its faults, as on adding a row to a
+            # column, are not the model's. Only the shapes that it finds are held to strictly.
+            proto = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
+            proto = onnx.shape_inference.infer_shapes(proto, strict_mode=True)
         except onnx.shape_inference.InferenceError as error:
             return first_line(error)
         model = ir.serde.deserialize_model(proto)
