@@ -1,5 +1,7 @@
 """Redis and the API go away under a running job."""
 
+import signal
+import socket
 import time
 
 import httpx
@@ -49,3 +51,22 @@ def test_a_job_runs_on_while_the_api_is_down(tmp_path, redis_url, bucket, gate):
         repeated = httpx.post(f"{server.url}/v1/jobs", **request).json()
         assert (repeated["id"], repeated["state"]) == (job, "succeeded")
         assert len(httpx.get(f"{server.url}/v1/jobs/{job}/artifacts").json()["files"]) == 2
+
+
+def test_a_server_stops_although_a_silent_store_holds_a_request(tmp_path, redis_url, bucket):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        Fleet(tmp_path, redis_url, f"s3://{bucket}") as fleet,
+    ):
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        server = fleet.start_server(environment={"AWS_ENDPOINT_URL": endpoint})
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as caller:
+            caller.sendall(b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            with silent.accept()[0], socket.create_connection(caller.getpeername()) as idle:
+                idle.sendall(b"HEAD /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                idle.recv(1)
+                server.send_signal(signal.SIGINT)
+                while idle.recv(4096):  # Closed once the server has begun to stop.
+                    pass
+                server.send_signal(signal.SIGINT)  # Skips the grace period.
+                assert server.wait(30) == 0

@@ -4,6 +4,8 @@ import argparse
 import os
 import signal
 import sys
+import threading
+import time
 from contextlib import closing, suppress
 
 from calibrant.cli.extras import load
@@ -48,7 +50,18 @@ def run(args: argparse.Namespace) -> int:
             server.serve(stack.settings, listener, on_ready=lambda: _announce(url, as_json=args.json))
         finally:
             stack.check()
+    _abandon_stuck_requests()
     return 0
+
+
+def _abandon_stuck_requests() -> None:
+    """Python would wait minutes for a thread that a silent store holds. All else has been stopped by now."""
+    give_up = time.monotonic() + 1
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.main_thread():
+            thread.join(max(0, give_up - time.monotonic()))
+            if thread.is_alive():
+                os._exit(0)
 
 
 def _announce(url: str, *, as_json: bool) -> None:
