@@ -182,6 +182,11 @@ assert main(["run", "net.onnx", "--out", "out"]) == main(["gc"]) == main(["serve
     assert result.stderr.count("pip install 'calibrant[api]'") == 2
 
 
+def test_closed_streams_are_no_fault():
+    command = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", sys.executable, "-m", "calibrant", "--version"]
+    assert subprocess.run(command).returncode == 0
+
+
 def test_a_terminal_gets_bars_and_users_text_is_not_markup(api):
     job = api.submit()
     lease = api.claim()

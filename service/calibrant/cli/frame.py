@@ -40,6 +40,7 @@ class _Parser(argparse.ArgumentParser):
 
 def run_command(arguments: list[str]) -> int:
     as_json = "--json" in arguments
+    _replace_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -55,6 +56,15 @@ def run_command(arguments: list[str]) -> int:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         return _report(CalibrantError("system_error", cause), as_json)
     return status
+
+
+def _replace_closed_streams() -> None:
+    """A caller may close these rather than redirect them. In this order, each gets its number back."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode, errors="backslashreplace", closefd=False))
 
 
 def _dispatch(arguments: list[str]) -> int:
