@@ -163,6 +163,12 @@ def test_adding_a_row_of_indices_to_a_column_as_transformers_do_is_no_fault(tmp_
     assert run_job(tmp_path, model=model, precision="fp32", profiles=[{"x": "4x9"}])[0].state == "succeeded"
 
 
+def test_a_conversion_is_checked_on_shapes_that_follow_a_partial_profile(tmp_path):
+    model = parse_model("g (float[N,T] x, float[N,T] mask) => (float[N,T] y) { y = Mul(x, mask) }", 11)
+    manifest, _ = run_job(tmp_path, model=model, precision="fp32", profiles=[{"x": "2x3"}])
+    assert manifest.provenance["conversion"]["on"] == "noise"
+
+
 def test_an_input_of_unknown_rank_takes_the_datas(tmp_path):
     model = picture_model()
     model.graph.input[0].type.tensor_type.ClearField("shape")

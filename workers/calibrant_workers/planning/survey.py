@@ -11,6 +11,7 @@ import onnx_ir as ir
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.spec import JobSpec
+from calibrant.spec.shapes import Profile
 from calibrant.store.sources import Sources
 from calibrant.targets import Runtime
 from calibrant_workers.graph.equivalence import compare_outputs, made_up_feeds
@@ -176,9 +177,16 @@ def _check_shapes(survey: Survey, spec: JobSpec) -> None:
         survey.warnings.append(Problem(code="default_profile", message=message))
 
 
+def _first_profile(survey: Survey, spec: JobSpec) -> Profile:
+    """Complete it, so that an input that it leaves out agrees with the others."""
+    if spec.data or spec.eval_data or not spec.profiles:  # Then nothing has shown that it can be.
+        return {}
+    return next(iter(resolve_profiles(spec.profiles, survey.inputs, {})), {})
+
+
 def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, scratch: Path) -> None:
     example = survey.data.example or survey.eval_data.example
-    feeds = example.arrays if example else made_up_feeds(survey.inputs, next(iter(spec.profiles), {}))
+    feeds = example.arrays if example else made_up_feeds(survey.inputs, _first_profile(survey, spec))
     original, paths = source.load(), (scratch / "original.onnx", scratch / "converted.onnx")
     # What the original declares is no part of what it computes.
     original.ir_version = max(min(original.ir_version, survey.model.ir_version), 4)
