@@ -10,9 +10,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from calibrant.errors import CalibrantError
+from calibrant_workers.quantization.scheme import narrow_to_fp16
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import read_ranges, run_job
-from tests.support.quantizing import Inspected, attention_model, pictures, sentences, write_shards
+from tests.support.quantizing import Inspected, attention_model, normalized, pictures, sentences, write_shards
 
 GRAPHS = ("model.int8.onnx", "model.int8-fp16.onnx")
 
@@ -134,14 +135,55 @@ def test_an_fp16_model_near_its_limit(tmp_path, method):
     assert sqnr_db(run_model(model, **make(5))[0], in_real_fp16(out / GRAPHS[1], make(5))) > 30
 
 
-@pytest.mark.parametrize("factor", [1e6, 1e-7])
-def test_what_fp16_cannot_hold_stays_fp32_and_turing_names_the_layer(tmp_path, factor):
+def rows(seed):
+    return {"x": normal(16, 32, seed=seed)}
+
+
+@pytest.mark.parametrize(
+    ("factor", "rest", "precision", "least_db"),
+    [
+        (1e5, "c = MatMul(b, w2)  y = Div(c, up)", "int8", 30),
+        (1e-7, "c = MatMul(b, w2)  y = Div(c, up)", "int8", 30),
+        (1e4, "shift = Mul(bias, up)  y = Gemm(b, w2, shift)", "int8", 30),
+        (1e4, "y = Gemm(b, w2, b)", "fp16", 55),
+        (5, "c = Transpose(b)  d = MatMul(b, c)  y = MatMul(d, b)", "fp16", 55),
+    ],
+)
+def test_a_product_that_fp16_cannot_hold_is_rescaled_and_builds_for_turing(
+    tmp_path, factor, rest, precision, least_db
+):
+    graph = f"g (float[N,32] x) => (float[N,32] y) {{ a = MatMul(x, w1)  b = Mul(a, up)  {rest} }}"
+    weights = {"w1": normal(32, 32), "w2": normal(32, 32, seed=1), "bias": normal(32, seed=2, scale=30)}
+    model = parse_model(graph, up=np.float32(factor), **weights)
+    manifest, out = calibrate(tmp_path, model, rows, precision=precision, targets=["t4"])
+    built = out / (GRAPHS[1] if precision == "int8" else "model.fp16.onnx")
+    assert sqnr_db(run_model(model, **rows(9))[0], in_real_fp16(built, rows(9))) > least_db
+    assert manifest.engines[0].state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'y = ScatterElements<axis=0, reduction="add">(a, places, a)',
+        'y = ScatterElements<axis=0, reduction="max">(a, places, a)',
+        'y = ScatterND<reduction="mul">(a, firsts, a)',
+        "boxed = Optional(a)  y = OptionalGetElement(boxed)",
+    ],
+)
+def test_operators_with_no_fp16_form_stay_fp32(nodes):
+    graph = f"g (float[4,32] x) => (float[4,32] y) {{ a = MatMul(x, w)  {nodes} }}"
+    indices = {"places": np.zeros((4, 32), np.int64), "firsts": np.zeros((4, 1), np.int64)}
+    model = parse_model(graph, opset=19, w=normal(32, 32, scale=0.2), **indices)
+    narrowed, x = normalized(model), normal(4, 32)
+    narrow_to_fp16(narrowed, {})
+    assert sqnr_db(run_model(model, x=x)[0], run_model(ir.to_proto(narrowed), x=x)[0]) > 50
+
+
+def test_a_product_that_no_factor_brings_into_fp16_stays_fp32_and_turing_names_it(tmp_path):
     graph = """g (float[N,32] x) => (float[N,32] y) {
         a = MatMul(x, w1)  b = Mul(a, up)  c = MatMul(b, w2)  y = Div(c, up) }"""
-    model = parse_model(graph, w1=normal(32, 32), w2=normal(32, 32, seed=1), up=np.float32(factor))
-    manifest, out = calibrate(
-        tmp_path, model, lambda seed: {"x": normal(16, 32, seed=seed)}, targets=["t4", "rtx3080"]
-    )
+    model = parse_model(graph, w1=normal(32, 32), w2=normal(32, 32, seed=1), up=np.float32(1e9))
+    manifest, out = calibrate(tmp_path, model, rows, targets=["t4", "rtx3080"])
     x = normal(4, 32, seed=9)
     assert sqnr_db(run_model(model, x=x)[0], in_real_fp16(out / GRAPHS[1], {"x": x})) > 30
     assert [engine.state for engine in manifest.engines] == ["failed", "succeeded"]

@@ -12,8 +12,13 @@ from calibrant_workers.quantization.grids import FP16_MAX
 from calibrant_workers.quantization.layers import MATRIX_PRODUCTS
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-# Coordinates and scale factors lose too much in FP16, and existing Q/DQ keeps its types.
-_NEVER = {"DequantizeLinear", "GridSample", "QuantizeLinear", "Range", "RoiAlign"}
+_NEVER = {
+    *("GridSample", "Range", "RoiAlign"),  # Coordinates and scale factors lose too much in FP16.
+    *("DequantizeLinear", "QuantizeLinear"),  # Existing Q/DQ keeps its types.
+    # An output's type depends on an input's, in a way that the schema does not show.
+    *("Bernoulli", "BitCast", "EyeLike", "LinearAttention", "RandomNormalLike", "RandomUniformLike"),
+    *("Optional", "OptionalGetElement", "OptionalHasElement"),
+}
 _PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 _FIRST_INPUT_ONLY = {"Dropout", "OneHot", "Resize"}
 

@@ -36,7 +36,7 @@ def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, st
     for node in graph:
         inputs = [value for value in node.inputs if value is not None]
         extreme_constant = _has_extreme_constant(node)
-        widens = node.op_type in _WIDENING or _squares(node)
+        widens = node.op_type in _WIDENING or _squares(node) or _accumulates(node)
         carried = inputs[:1] if node.op_type == "Div" else inputs
         if widens or (
             node.op_type in (*_CARRYING, "ConstantOfShape") and (extreme_constant or suspect & {*carried})
@@ -49,7 +49,7 @@ def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, st
         whole = list(RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])))
         touched = [name_of(value) for each in whole for value in (*each.inputs, *each.outputs) if value]
         reasons |= {name_of(inner): _EXTREME for inner in whole[1:] if _has_extreme_constant(inner)}
-        if unsafe := next((name for name in touched if _out_of_range(peaks.get(name, 0))), None):
+        if unsafe := next((name for name in touched if is_outside_fp16(peaks.get(name, 0))), None):
             reasons |= dict.fromkeys(map(name_of, whole), f'"{unsafe}" peaks at {peaks[unsafe]:.3g}')
         elif extreme_constant:
             reasons[name_of(node)] = _EXTREME
@@ -62,12 +62,17 @@ def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, st
     return reasons
 
 
-def _out_of_range(magnitude: float) -> bool:
+def is_outside_fp16(magnitude: float) -> bool:
     return magnitude > FP16_MAX / OVERFLOW_MARGIN or 0 < magnitude < FP16_SMALLEST_NORMAL
 
 
 def _squares(node: ir.Node) -> bool:
     return node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def _accumulates(node: ir.Node) -> bool:
+    """ONNX Runtime also has no FP16 kernel for a scatter that takes the least or the greatest."""
+    return node.op_type.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none"
 
 
 def _has_extreme_constant(node: ir.Node) -> bool:

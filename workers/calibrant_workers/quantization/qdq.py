@@ -24,8 +24,12 @@ def insert_qdq(
     scales: Mapping[str, float],
     weights: Mapping[str, QuantizedWeight],
     grid: Grid,
+    factors: Mapping[str, float],
 ) -> None:
-    """Each pair takes the float type of the node it feeds, so this may follow the conversion to FP16."""
+    """Each pair takes the float type of the node it feeds, so this may follow the conversion to FP16.
+
+    `factors` says by layer what that conversion multiplied its input by.
+    """
     editor = Rewriter(model)
 
     def parameters(name: str, scale: Array, dtype: ir.DataType | None) -> list[ir.Value]:
@@ -45,7 +49,8 @@ def insert_qdq(
         source = input_of(node, edge.index)
         if source not in pairs:
             dtype = dtypes.get(edge.node) or source.dtype
-            shared = parameters(edge.tensor, np.asarray(scales[edge.tensor]), dtype)
+            scale = scales[edge.tensor] * factors.get(edge.node, 1)
+            shared = parameters(edge.tensor, np.asarray(scale), dtype)
             codes = editor.add("QuantizeLinear", [source, *shared], f"{edge.tensor}_quantized", grid.dtype)
             pairs[source] = editor.add(
                 "DequantizeLinear", [codes, *shared], f"{edge.tensor}_dequantized", dtype

@@ -16,6 +16,7 @@ from calibrant_workers.quantization.editing import Array
 
 DB_LIMIT = 150.0  # Stands for identical outputs, and its negative for broken ones; JSON has no infinity.
 _MASK_LEVEL = -1e4
+_VALUES_AT_ONCE = 1 << 16  # A language model's logits are too large to copy several times over.
 
 
 @dataclass
@@ -41,7 +42,17 @@ class _Tally:
             self.is_classifier = True
             self._add_decisions(expected, actual, labels)
             return
-        expected, actual = expected.astype(np.float64), actual.astype(np.float64)
+        flat = expected.ravel(), actual.ravel()
+        for start in range(0, expected.size, _VALUES_AT_ONCE):
+            self._add_values(*(each[start : start + _VALUES_AT_ONCE].astype(np.float64) for each in flat))
+        while expected.ndim > 2 and expected.shape[-1] == 1:
+            expected, actual = expected[..., 0], actual[..., 0]
+        class_axis = 1 if expected.ndim > 3 else -1
+        if expected.ndim >= 2 and expected.shape[class_axis] > 1:
+            self.is_classifier = expected.ndim == 2
+            self._add_decisions(expected.argmax(class_axis), actual.argmax(class_axis), labels)
+
+    def _add_values(self, expected: Array, actual: Array) -> None:
         finite = np.isfinite(expected)
         self.new_non_finite += int((finite & ~np.isfinite(actual)).sum())
         compared = finite & np.isfinite(actual)
@@ -50,13 +61,6 @@ class _Tally:
         is_mask = (wanted <= _MASK_LEVEL) & (np.abs(error) <= -1e-3 * wanted)
         self.signal += float(np.square(wanted[~is_mask]).sum())
         self.noise += float(np.square(error[~is_mask]).sum())
-
-        while expected.ndim > 2 and expected.shape[-1] == 1:
-            expected, actual = expected[..., 0], actual[..., 0]
-        class_axis = 1 if expected.ndim > 3 else -1
-        if expected.ndim >= 2 and expected.shape[class_axis] > 1:
-            self.is_classifier = expected.ndim == 2
-            self._add_decisions(expected.argmax(class_axis), actual.argmax(class_axis), labels)
 
     def _add_decisions(self, expected: Array, actual: Array, labels: Array | None) -> None:
         self.decisions += expected.size

@@ -15,6 +15,7 @@ from calibrant_workers.quantization.grids import Grid
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, per_column
 from calibrant_workers.quantization.placement import Placement, place
+from calibrant_workers.quantization.product_factors import factor_products
 from calibrant_workers.quantization.qdq import activation_scales, insert_qdq
 from calibrant_workers.quantization.regions import Region, find_regions
 from calibrant_workers.quantization.smoothing import Rescaling, smooth
@@ -72,9 +73,10 @@ class Quantizer:
         """Q/DQ with the rest in FP16, and the reason for each node that stays FP32."""
         model = self.model.clone()
         self.correct(model, self.placement.layers)
-        fp32_nodes = narrow_to_fp16(model, peaks)
-        self.quantize(model, self.placement)
-        return model, fp32_nodes
+        narrowed = narrow_to_fp16(model, peaks)
+        weights = self._weights_of(self.placement.layers)
+        insert_qdq(model, self.placement, self.scales, weights, self._scheme.grid, narrowed.factors)
+        return model, narrowed.fp32_nodes
 
     def correct(self, model: ir.Model, layers: list[Layer]) -> None:
         """Bias correction: give back what rounding both operands takes from each output channel's mean."""
@@ -92,7 +94,7 @@ class Quantizer:
         rewriter.finish()
 
     def quantize(self, model: ir.Model, placement: Placement) -> None:
-        insert_qdq(model, placement, self.scales, self._weights_of(placement.layers), self._scheme.grid)
+        insert_qdq(model, placement, self.scales, self._weights_of(placement.layers), self._scheme.grid, {})
 
     def _place(self, ranges: Mapping[str, float], float_layers: Mapping[str, str]) -> Placement:
         unranged = {name: "has no range" for name in float_activations(self.model) if name not in ranges}
@@ -114,10 +116,17 @@ class Quantizer:
         return self._weights
 
 
-def narrow_to_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
-    """Convert in place, and return the reason for each node that stays FP32."""
+@dataclass(frozen=True)
+class Narrowed:
+    fp32_nodes: dict[str, str]  # The reason, by name.
+    factors: dict[str, float]  # By matrix product: what brings its values into FP16's range.
+
+
+def narrow_to_fp16(model: ir.Model, peaks: Mapping[str, float]) -> Narrowed:
+    """Convert in place."""
     if is_fp16(model):
-        return {}
-    fp32_nodes = find_fp32_nodes(model.graph, peaks)
+        return Narrowed({}, {})
+    factored = factor_products(model, peaks)
+    fp32_nodes = find_fp32_nodes(model.graph, factored.peaks)
     convert_to_fp16(model, fp32_nodes)
-    return fp32_nodes
+    return Narrowed(fp32_nodes, factored.factors)

@@ -36,9 +36,8 @@ def write_unquantized(task: Task, state: JobState, progress: Progress, findings:
     """A graph that gets no new Q/DQ."""
     plan, precision = state.plan, progress.precision
     model = load_model(task.fetch_model(plan.model))
-    fp32_nodes = (
-        narrow_to_fp16(model, findings.peaks) if precision == "fp16" and not plan.already_quantized else {}
-    )
+    narrows = precision == "fp16" and not plan.already_quantized
+    fp32_nodes = narrow_to_fp16(model, findings.peaks).fp32_nodes if narrows else {}
     names = [precision, f"{precision}-fp16"] if precision in ("int8", "fp8") else [precision]
     paths = [_save(task, model, name) for name in names]
     if plan.already_quantized:

@@ -135,12 +135,13 @@ def try_smoothed_methods(search: Search) -> Outcome | None:
 
 
 def survey_layers(search: Search) -> Outcome | None:
-    """A quick measure of sensitivity, for the report."""
+    """Measure sensitivity for the report, in about as many forward passes as the candidates took."""
+    task, state, progress = search.task, search.state, search.progress
     if search.budget < 1:
         return None
-    return sensitivity.schedule(
-        search.task, search.state, search.progress, search.then(surveyed=True), _SURVEY_SAMPLES
-    )
+    layers = sensitivity.quantized_layers(task, state, progress)
+    affordable = sum(trial.samples for trial in progress.trials) // max(len(layers), 1)
+    return sensitivity.schedule(layers, search.then(surveyed=True), min(max(affordable, 1), _SURVEY_SAMPLES))
 
 
 PHASES: tuple[Callable[[Search], Outcome | None], ...] = (

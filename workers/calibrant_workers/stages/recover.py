@@ -17,7 +17,8 @@ def run(task: Task) -> Outcome:
     state, progress = JobState.of(task), Progress.of(task)
     if progress.recovery is None:
         then = progress.replace(recovery=[]).step(task, state, "recover")
-        return sensitivity.schedule(task, state, progress, then, _RANKING_SAMPLES)
+        layers = sensitivity.quantized_layers(task, state, progress)
+        return sensitivity.schedule(layers, then, _RANKING_SAMPLES)
     if "counts" in task.payload:
         results = [Trial.model_validate(result.value) for result in task.inputs]
         progress = progress.replace(recovery=[*progress.recovery, *results])

@@ -21,8 +21,11 @@ _LAYERS_A_TASK = 14
 _VALUES_A_SAMPLE = 250
 
 
-def schedule(task: Task, state: JobState, progress: Progress, then: Step, samples: int) -> Outcome:
-    names = [layer.name for layer in progress.recipe(task).quantizer(task, state).placement.layers]
+def quantized_layers(task: Task, state: JobState, progress: Progress) -> list[str]:
+    return [layer.name for layer in progress.recipe(task).quantizer(task, state).placement.layers]
+
+
+def schedule(names: list[str], then: Step, samples: int) -> Outcome:
     groups = [names[start : start + _LAYERS_A_TASK] for start in range(0, len(names), _LAYERS_A_TASK)]
     return fan_out(
         then, "sensitivity", [(group[0], {"layers": group, "samples": samples}) for group in groups]
