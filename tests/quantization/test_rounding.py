@@ -5,7 +5,7 @@ import pytest
 from calibrant_workers.quantization.grids import FP8, INT8, storable
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.matrices import as_matrix, from_matrix, input_rows
-from calibrant_workers.quantization.observations import Channels, Moments
+from calibrant_workers.quantization.observations import Channels, Moments, covariance_bytes
 from calibrant_workers.quantization.rounding import Rounder
 from tests.support.models import normal, parse_model, run_model
 from tests.support.quantizing import normalized
@@ -45,6 +45,11 @@ def test_moments_equal_numpys_far_from_zero_and_skip_rows_that_are_not_finite():
         moments.add(np.vstack([batch, np.full((1, 600), np.nan, np.float32)])[None])
     np.testing.assert_allclose(moments.mean[0], rows.mean(0, dtype=float), rtol=1e-6)
     np.testing.assert_allclose(moments.take_covariance()[0], np.cov(rows.T, bias=True), atol=1e-4)
+
+
+def test_a_covariance_is_given_up_by_its_size_over_all_groups():
+    assert covariance_bytes(one_layer("Conv", (1, 48, 128), (16, 48, 128))[1]) == 4 * 6144**2
+    assert covariance_bytes(one_layer("Conv<group=16>", (1, 768, 128), (16, 48, 128))[1]) == 0
 
 
 def test_channel_extremes_are_exact():

@@ -6,8 +6,7 @@ from calibrant_workers.quantization.editing import Array
 from calibrant_workers.quantization.layers import Layer
 
 KEPT_ROWS = 512
-# A wider layer's covariance would take over 256 MiB, so its weights are simply rounded.
-WIDEST_COVARIANCE = 8192
+_GREATEST_COVARIANCE_BYTES = 256 * 2**20  # A layer that needs more has its weights simply rounded.
 _BLOCK = 512
 
 
@@ -122,4 +121,5 @@ class Moments:
 
 def covariance_bytes(layer: Layer) -> int:
     width = layer.size // layer.output_channels
-    return 4 * layer.groups * width**2 if width <= WIDEST_COVARIANCE else 0
+    needed = 4 * layer.groups * width**2
+    return needed if needed <= _GREATEST_COVARIANCE_BYTES else 0
