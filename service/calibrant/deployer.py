@@ -6,11 +6,11 @@ import re
 from importlib import metadata
 from typing import Any
 
+from calibrant.catalog import usual_architecture
 from calibrant.errors import SpecError
 from calibrant.targets import Runtime
 
 _DISTRIBUTION = re.compile(r"tensorrt(-rtx)?(-cu\d+)?(-bindings|-libs)?")
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 def local_gpu() -> str:
@@ -56,10 +56,9 @@ def complete(wanted: dict[str, Any]) -> dict[str, Any]:
     """Fill in what a request for an engine leaves open with what this machine has."""
     installed = installed_runtimes()
     runtime = wanted.get("runtime") or (next(iter(installed)) if len(installed) == 1 else None)
-    architecture = platform.machine().lower()
     return {
         "runtime": runtime,
         "version": installed.get(runtime) if runtime else None,
         "os": platform.system().lower(),
-        "architecture": _ARCHITECTURES.get(architecture, architecture),
+        "architecture": usual_architecture(platform.machine()),
     } | wanted

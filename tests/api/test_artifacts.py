@@ -92,6 +92,7 @@ def test_the_newest_engine_that_fits(api):
         ("gpu=7.5&version=10.4", "windows engines/sm75"),
         ("gpu=t4&version=10.4&os=Linux", "old engines/sm75"),
         ("gpu=t4&version=10.4.0.26&architecture=aarch64", "old engines/sm75"),
+        ("gpu=t4&os=Windows&architecture=AMD64", "windows engines/sm75"),
         ("gpu=t4&precision=fp16", "old engines/sm75-fp16"),
         ("gpu=a10&version=10.4", "old engines/sm86"),
         ("gpu=h100", "portable engines/sm80"),

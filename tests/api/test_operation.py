@@ -1,6 +1,11 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 from prometheus_client.parser import text_string_to_metric_families
 
+from calibrant_api.service import STORE_READERS
 from tests.support.api import problem
+from tests.support.servers import wait_for
 
 
 def test_metrics_count_jobs_tasks_and_requests(api):
@@ -32,6 +37,26 @@ def test_readiness_follows_the_store(start_api, minio_server, bucket):
     s3.create_bucket(Bucket=bucket)
     assert api.http.get("/readyz").status_code == 200
     s3.close()
+
+
+def test_a_silent_store_does_not_hold_up_job_status(api, monkeypatch):
+    job, waiting, answered = api.submit(), [], threading.Event()
+
+    def silent():
+        waiting.append(None)
+        answered.wait()
+        return []
+
+    monkeypatch.setattr(api.server.app.state.service.index, "models", silent)
+    with ThreadPoolExecutor(60) as pool:
+        listings = [pool.submit(api.http.get, "/v1/models") for _ in range(60)]
+        try:
+            wait_for(lambda: len(waiting) >= STORE_READERS)
+            assert api.http.get(f"/v1/jobs/{job}").json()["state"] == "queued"
+            assert len(waiting) == STORE_READERS
+        finally:
+            answered.set()
+    assert {listing.result().status_code for listing in listings} == {200}
 
 
 def test_an_unforeseen_failure_is_logged_and_not_shown(api, monkeypatch, caplog):

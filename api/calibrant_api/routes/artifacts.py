@@ -13,7 +13,7 @@ from calibrant.out_folder import MANIFEST_NAME, parse_manifest
 from calibrant.paths import attachment
 from calibrant.store.published import artifact_key, read_manifest_bytes
 from calibrant_api.access import DOWNLOAD, READ
-from calibrant_api.service import Served, Service
+from calibrant_api.service import STORE_TURN, Served, Service
 
 router = APIRouter(prefix="/v1/jobs/{id}/artifacts", tags=["artifacts"])
 
@@ -30,12 +30,14 @@ FILE_RESPONSES: dict[int | str, dict[str, object]] = {
 }
 
 
-@router.get("", dependencies=READ, response_model=Manifest)
+@router.get("", dependencies=READ + STORE_TURN, response_model=Manifest)
 def get_manifest(service: Served, id: str) -> Response:
     return Response(_manifest(service, id), media_type="application/json")
 
 
-@router.get("/{path:path}", dependencies=DOWNLOAD, response_class=Response, responses=FILE_RESPONSES)
+@router.get(
+    "/{path:path}", dependencies=DOWNLOAD + STORE_TURN, response_class=Response, responses=FILE_RESPONSES
+)
 def get_artifact(service: Served, id: str, path: str) -> Response:
     """Only what the manifest lists can be fetched."""
     content = _manifest(service, id)

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from calibrant.bodies import ModelHistory, ModelList
-from calibrant.catalog import EngineQuery, PublishedEngine, choose_engine
+from calibrant.catalog import EngineQuery, PublishedEngine, choose_engine, usual_architecture
 from calibrant.errors import SpecError
 from calibrant.targets import Precision, Runtime, parse_gpu, version_numbers
 from calibrant_api.access import READ
 from calibrant_api.routes.artifacts import FILE_RESPONSES, send_file
-from calibrant_api.service import Served
+from calibrant_api.service import STORE_TURN, Served
 
-router = APIRouter(prefix="/v1/models", tags=["models"], dependencies=READ)
+router = APIRouter(prefix="/v1/models", tags=["models"], dependencies=READ + STORE_TURN)
 
 # An empty value is no value, so that a script can write ?gpu=t4&version=$VERSION.
 Word = Annotated[str, Query(max_length=100)]
@@ -49,7 +49,7 @@ def get_engine(
         runtime=runtime or None,
         version=version or None,
         os=os.lower() or None,
-        architecture=architecture.lower() or None,
+        architecture=usual_architecture(architecture) or None,
         precision=precision or None,
     )
     engine = choose_engine(name, service.index.entries(name), query)
