@@ -49,8 +49,11 @@ class Servant:
 
     def serve(self) -> None:
         for line in self._channel.makefile("rb"):
+            modules = len(sys.modules)
             report = self._answer(Request.model_validate_json(line).subject)
             _return_memory()
+            if len(sys.modules) > modules:
+                gc.freeze()  # Numba and others load late, and would slow the collection after every task.
             self._send(report)
 
     def _answer(self, subject: Assignment | str) -> Report:
