@@ -1,6 +1,6 @@
-"""Export a detector, a speech encoder, a vision transformer and a text encoder over 2 GB, each with data.
+"""Export a detector, two speech models, a vision transformer and a text encoder over 2 GB, each with data.
 
-    python benchmarks/export_models.py OUT --pictures FOLDER_OR_ZIP [detr] [whisper] [vit] [xlmr]
+    python benchmarks/export_models.py OUT --pictures FOLDER_OR_ZIP [detr] [whisper] [wav2vec2] [vit] [xlmr]
 
 Writes OUT/NAME/model.onnx and .npz shards in OUT/NAME/calib and OUT/NAME/tune. Needs torch,
 transformers, timm, onnx, pillow and scipy, and espeak-ng to speak Python's own manual.
@@ -111,6 +111,15 @@ def whisper(folder, pictures):
     write_workload(folder, model, "input_features", samples, {0: "batch"}, ["last_hidden_state"])
 
 
+def wav2vec2(folder, pictures):
+    model = transformers.AutoModelForCTC.from_pretrained(
+        "facebook/wav2vec2-base-960h", attn_implementation="eager"
+    )
+    sounds = np.stack([np.resize(speak(text, "en-us"), 32_000) for text in read_sentences()[:SAMPLES]])
+    samples = np.float32((sounds - sounds.mean(1, keepdims=True)) / sounds.std(1, keepdims=True))
+    write_workload(folder, model, "input_values", samples, {0: "batch", 1: "time"}, ["logits"])
+
+
 def xlmr(folder, pictures):
     name = "FacebookAI/xlm-roberta-large"
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", add_pooling_layer=False)
@@ -121,12 +130,12 @@ def xlmr(folder, pictures):
 
 
 def main():
-    exporters = {export.__name__: export for export in (detr, whisper, vit, xlmr)}
+    exporters = {export.__name__: export for export in (detr, whisper, wav2vec2, vit, xlmr)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("out", type=Path)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="detr, whisper, vit or xlmr; all by default")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="all by default")
     parser.add_argument("--pictures", type=Path, required=True, help=f"at least {SAMPLES} photographs")
     args = parser.parse_intermixed_args()
     for name in args.names or exporters:
