@@ -33,7 +33,7 @@ def _check_sources(spec: JobSpec) -> None:
         if uri.endswith("/") or (uri.startswith(uris.S3) and uri.count("/") == 2):
             raise SpecError("invalid_source", f"{uri} is a folder, where a file is needed; name the file")
     has_ranges = spec.data or spec.calib or spec.model.startswith(uris.JOB)
-    if not has_ranges and {"trt-cache", "ort-table"} & set(spec.exports):
+    if spec.exports_ranges and not has_ranges:
         raise SpecError("no_data", "exporting ranges needs calibration data; give data")
 
 

@@ -10,6 +10,11 @@ _MAX_PATH_BYTES = 900  # S3 allows 1,024, which has to hold the store's prefix t
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]|^[A-Za-z]:")
 
 
+def is_unicode(name: str) -> bool:
+    """A file name that is not UTF-8 reaches Python with surrogates, which JSON cannot carry."""
+    return not re.search("[\ud800-\udfff]", name)
+
+
 def stays_inside(path: str) -> bool:
     """Whether `path` is relative, plain and leads only downwards, on any operating system."""
     return (

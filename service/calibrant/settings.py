@@ -1,7 +1,6 @@
 """Operator settings, read from CALIBRANT_* environment variables."""
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote
@@ -10,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from calibrant.errors import SpecError
+from calibrant.paths import is_unicode
 from calibrant.targets import Runtime
 
 _PREFIX = "CALIBRANT_"
@@ -26,7 +26,7 @@ def _split(value: Any) -> Any:
 
 def _folder(path: Path) -> Path:
     path = path.expanduser().absolute()
-    if re.search("[\ud800-\udfff]", str(path)):  # It could not be passed on as JSON.
+    if not is_unicode(str(path)):
         raise ValueError("the folder's path is not UTF-8; choose another")
     return path
 

@@ -24,6 +24,10 @@ def calibrate(tmp_path, model, make=pictures, **spec):
     )
 
 
+def rows(seed):
+    return {"x": normal(16, 32, seed=seed)}
+
+
 def in_real_fp16(path, feeds):
     """ONNX Runtime would compute in FP32, and hide an overflow."""
     with np.errstate(all="ignore"):
@@ -92,7 +96,7 @@ def test_a_layer_that_reads_a_mask_stays_float(tmp_path):
         limit=np.float32(-1),
         masked=np.float32(-1e9),
     )
-    _, out = calibrate(tmp_path, model, lambda seed: {"x": normal(16, 32, seed=seed)})
+    _, out = calibrate(tmp_path, model, rows)
     assert "mask" in read_ranges(out)["b"]["float_because"]
     assert Inspected(out / GRAPHS[0]).reads_quantized("c_node") == [False, False]
 
@@ -133,10 +137,6 @@ def test_an_fp16_model_near_its_limit(tmp_path, method):
     _, out = calibrate(tmp_path, model, make, method=method)
     assert 50_000 < read_ranges(out)["x"]["amax"] <= 55_008
     assert sqnr_db(run_model(model, **make(5))[0], in_real_fp16(out / GRAPHS[1], make(5))) > 30
-
-
-def rows(seed):
-    return {"x": normal(16, 32, seed=seed)}
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_a_product_in_a_loop_builds_for_turing_if_its_values_fit(tmp_path, facto
         y = Div(looped, up) }"""
     weights = {"w1": normal(32, 32), "w2": normal(32, 32, seed=1, scale=0.2)}
     model = parse_model(graph, up=np.float32(factor), turns=np.int64(3), yes=np.array(True), **weights)
-    manifest, out = calibrate(tmp_path, model, lambda seed: {"x": normal(16, 32, seed=seed)}, targets=["t4"])
+    manifest, out = calibrate(tmp_path, model, rows, targets=["t4"])
     built = ir.load(out / GRAPHS[1]).graph
     inner = next(node for node in built.all_nodes() if node.op_type == "MatMul" and node.graph is not built)
     assert (inner.inputs[1].dtype.name, manifest.engines[0].state) == (inner_type, state)
@@ -214,8 +214,7 @@ def test_a_shared_weight_gets_one_pair_for_each_axis_and_float_readers_keep_it(t
         a = MatMul(x, w)  b = MatMul(a, w)  c = Gemm<transB=1>(b, w)
         kept = MatMul(c, w)  y = Identity(kept) }"""
     weight = normal(32, 32, scale=0.2)
-    make = lambda seed: {"x": normal(16, 32, seed=seed)}  # noqa: E731
-    _, out = calibrate(tmp_path, parse_model(graph, w=weight), make, method=method, keep_float=["kept_node"])
+    _, out = calibrate(tmp_path, parse_model(graph, w=weight), rows, method=method, keep_float=["kept_node"])
     graph = Inspected(out / GRAPHS[0])
     a, b, c, kept = (graph.nodes[f"{name}_node"].input[1] for name in ("a", "b", "c", "kept"))
     assert a == b != c
@@ -232,7 +231,7 @@ def test_outputs_are_not_quantized_so_scores_survive_beside_boxes(tmp_path):
         "w3": normal(32, 16, seed=2),
     }
     model = parse_model(graph, size=np.float32(640), **weights)
-    _, out = calibrate(tmp_path, model, lambda seed: {"x": normal(16, 32, seed=seed)})
+    _, out = calibrate(tmp_path, model, rows)
     x = normal(8, 32, seed=9)
     assert sqnr_db(run_model(model, x=x)[0][:, 16:], run_model(out / GRAPHS[1], x=x)[0][:, 16:]) > 35
 

@@ -26,15 +26,12 @@ def with_redis(settings: Settings, url: str) -> Settings:
     return settings.replace(redis_url=url, redis_password=None)
 
 
-def lacks_store(settings: Settings, url: str) -> bool:
-    """Whether these settings fell back on the embedded store, while `url` is another.
+def uses_embedded_store(settings: Settings) -> bool:
+    return settings.store_url == str(_store_folder(settings))
 
-    Stores that were named are not compared, since one folder can be mounted at different paths.
-    """
-    own = _store_folder(settings)
-    if settings.store_url != str(own):
-        return False
-    return Path(url.removeprefix("file://")).expanduser().resolve() != own.resolve()
+
+def is_embedded_store(settings: Settings, url: str) -> bool:
+    return Path(url.removeprefix("file://")).expanduser().resolve() == _store_folder(settings).resolve()
 
 
 def _store_folder(settings: Settings) -> Path:

@@ -126,6 +126,10 @@ class JobSpec(DataOptions):
         return {target.precision or self.precision for target in self.targets} or {self.precision}
 
     @property
+    def exports_ranges(self) -> bool:
+        return bool({"trt-cache", "ort-table"} & set(self.exports))
+
+    @property
     def model_name(self) -> str:
         return self.name or name_from_location(self.model)
 

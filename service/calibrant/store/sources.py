@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from calibrant import uris
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.limits import MAX_LISTING_BYTES
-from calibrant.paths import is_hidden, side_file_path
+from calibrant.paths import is_hidden, is_unicode, side_file_path
 from calibrant.record import Record
 from calibrant.settings import Settings
 from calibrant.spec.data import SHARD_SUFFIXES
@@ -175,7 +175,7 @@ def _selects(pattern: list[str], parts: list[str]) -> bool:
 
 def _can_be_named(path: Path) -> bool:
     """A name that is not Unicode cannot be recorded. That matters only if the file could be a shard."""
-    if not re.search("[\ud800-\udfff]", str(path)):
+    if is_unicode(str(path)):
         return True
     if path.suffix.lower() in SHARD_SUFFIXES:
         raise CalibrantError("invalid_source", f"the name of {str(path)!a} is not UTF-8; rename the file")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from calibrant.embedded.places import lacks_store
+from calibrant.embedded.places import is_embedded_store, uses_embedded_store
 from calibrant.errors import SpecError
 from calibrant.jobs.database import LedgerUnavailableError
 from calibrant.jobs.leases import Lease, Leases, new_ticket
@@ -66,8 +66,10 @@ class Runner:
 
     def _require_store(self, lease: Lease) -> None:
         """A worker that was told of Redis but not of the store would fail every job of the fleet."""
+        if not uses_embedded_store(self._settings):
+            return  # Named stores are not compared, since one folder can be mounted at different paths.
         url = self._persist(lambda: self._leases.store_url(lease.job), lease)
-        if url and lacks_store(self._settings, url):
+        if url and not is_embedded_store(self._settings, url):
             self._persist(lambda: self._leases.hand_back(lease), lease)
             raise SpecError(
                 "invalid_setting",

@@ -14,7 +14,6 @@ from calibrant.targets import Precision
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.graph.trial_shapes import try_profiles
-from calibrant_workers.planning.survey import exports_ranges
 from calibrant_workers.stages.planned import Plan
 from calibrant_workers.stages.state import BuildableGraph, JobState
 from calibrant_workers.stages.task import StoredModel, Task
@@ -28,7 +27,7 @@ def inherit(task: Task) -> tuple[Task, JobState]:
     spec = task.spec
     earlier = _read(task, spec.model.removeprefix(uris.JOB).rstrip("/"))
     known = earlier.provenance
-    if exports_ranges(spec) and known.get("observed") != "all":
+    if spec.exports_ranges and known.get("observed") != "all":
         raise _unusable(earlier, "did not observe every tensor, as a cache export needs; calibrate again")
     qualities = {precision: _quality(task, earlier, precision) for precision in sorted(spec.precisions)}
     names = {precision: _graph_name(earlier, precision) for precision in qualities}

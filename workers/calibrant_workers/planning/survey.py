@@ -59,11 +59,7 @@ class Survey:
 
 
 def observes_all(spec: JobSpec) -> bool:
-    return spec.observe == "all" or exports_ranges(spec)
-
-
-def exports_ranges(spec: JobSpec) -> bool:
-    return bool({"trt-cache", "ort-table"} & set(spec.exports))
+    return spec.observe == "all" or spec.exports_ranges
 
 
 def quantizes(spec: JobSpec) -> bool:
@@ -112,7 +108,7 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
     if shared := survey.shared_shards:
         message = f"quality is not measured on held-out data, since data holds {listing(shared, 3)} too"
         survey.warnings.append(Problem(code="not_held_out", message=message))
-    if spec.calib and (survey.already_quantized or not (quantizes(spec) or exports_ranges(spec))):
+    if spec.calib and (survey.already_quantized or not (quantizes(spec) or spec.exports_ranges)):
         cause = "the model has scales of its own" if survey.already_quantized else "nothing is quantized"
         survey.warnings.append(Problem(code="option_ignored", message=f"calib is not used, since {cause}"))
     elif spec.calib:

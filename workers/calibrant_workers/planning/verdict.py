@@ -5,7 +5,7 @@ from calibrant.record import Problem
 from calibrant.spec import JobSpec
 from calibrant.targets import Runtime
 from calibrant_workers.graph.support import Refusal
-from calibrant_workers.planning.survey import Survey, exports_ranges, quantizes, runtimes
+from calibrant_workers.planning.survey import Survey, quantizes, runtimes
 
 
 def judge_operators(survey: Survey, spec: JobSpec, default_runtime: Runtime) -> None:
@@ -33,7 +33,7 @@ def require_data(survey: Survey, spec: JobSpec) -> None:
             "there is no calibration data: give --data with samples of the model's inputs, --calib with a "
             "TensorRT calibration cache, or a precision that needs neither, such as --precision fp16",
         )
-    if exports_ranges(spec):
+    if spec.exports_ranges:
         raise CalibrantError("no_data", "exporting ranges needs calibration data; give --data")
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibrant_workers.quantization.editing import Array, Rewriter, is_constant, name_of
 from calibrant_workers.quantization.grids import FP16_MAX
-from calibrant_workers.quantization.layers import MATRIX_PRODUCTS
+from calibrant_workers.quantization.layers import TENSOR_PRODUCTS
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _NEVER = {
@@ -19,7 +19,6 @@ _NEVER = {
     *("Bernoulli", "BitCast", "EyeLike", "LinearAttention", "RandomNormalLike", "RandomUniformLike"),
     *("Optional", "OptionalGetElement", "OptionalHasElement"),
 }
-_PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 _FIRST_INPUT_ONLY = {"Dropout", "OneHot", "Resize"}
 
 
@@ -36,7 +35,7 @@ def fp32_products(model: ir.Model) -> list[str]:
     return [
         name_of(node)
         for node in model.graph.all_nodes()
-        if node.op_type in _PRODUCTS and any(v and v.dtype == FLOAT for v in node.inputs)
+        if node.op_type in TENSOR_PRODUCTS and any(v and v.dtype == FLOAT for v in node.inputs)
     ]
 
 
@@ -44,7 +43,7 @@ def convert_to_fp16(model: ir.Model, fp32_nodes: Collection[str]) -> None:
     """Inside control flow, where nothing is measured, only the matrix products turn: sm75 needs that."""
     editor, opset = Rewriter(model), model.opset_imports[""]
     for graph in reversed(list(model.graphs())):
-        nodes = [node for node in graph if graph is model.graph or node.op_type in _PRODUCTS]
+        nodes = [node for node in graph if graph is model.graph or node.op_type in TENSOR_PRODUCTS]
         _convert(editor, graph, [node for node in nodes if node.name not in fp32_nodes], opset)
     editor.finish()
 

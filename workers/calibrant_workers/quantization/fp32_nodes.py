@@ -13,11 +13,11 @@ from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.quantization.editing import constant_of, is_constant, name_of, peak
 from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
-from calibrant_workers.quantization.layers import CONVOLUTIONS, MATRIX_PRODUCTS
+from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
 
 OVERFLOW_MARGIN = 4
 _EXTREME = "it has a constant that FP16 cannot hold"
-_PRODUCTS = (*CONVOLUTIONS, *MATRIX_PRODUCTS, "Einsum")
+_PRODUCTS = (*CONVOLUTIONS, *TENSOR_PRODUCTS)
 # Their results can leave FP16's range, or its precision, on ordinary input.
 _WIDENING = {"CumSum", "Exp", "Pow", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 # They pass an extreme value on, where Softmax, a comparison or a normalisation absorbs it.

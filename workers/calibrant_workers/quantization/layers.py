@@ -9,6 +9,7 @@ from calibrant_workers.quantization.editing import Array, constant_of, input_of,
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
+TENSOR_PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from calibrant_workers.quantization.editing import Rewriter, constant_of, input_of, is_constant, name_of, peak
 from calibrant_workers.quantization.fp32_nodes import is_outside_fp16
-from calibrant_workers.quantization.layers import MATRIX_PRODUCTS
+from calibrant_workers.quantization.layers import TENSOR_PRODUCTS
 
 _LEAST_PEAK, _GREATEST_PEAK = 2.0**-10, 2.0**13
 # Any further down, a value of 1 beside the peak would leave FP16's normal range.
@@ -33,7 +33,7 @@ def factor_products(model: ir.Model, peaks: Mapping[str, float]) -> Factored:
     """Rewrite in place each product whose measured peaks alone would keep it in FP32."""
     rewriter, factored = Rewriter(model), Factored(dict(peaks), {})
     for node in list(model.graph):
-        is_product = not node.domain and node.op_type in (*MATRIX_PRODUCTS, "Einsum")
+        is_product = not node.domain and node.op_type in TENSOR_PRODUCTS
         if is_product and (exponents := _exponents(node, factored.peaks)):
             _rewrite(rewriter, node, exponents, factored)
     if factored.factors:

@@ -74,8 +74,7 @@ class Quantizer:
         model = self.model.clone()
         self.correct(model, self.placement.layers)
         narrowed = narrow_to_fp16(model, peaks)
-        weights = self._weights_of(self.placement.layers)
-        insert_qdq(model, self.placement, self.scales, weights, self._scheme.grid, narrowed.factors)
+        self.quantize(model, self.placement, narrowed.factors)
         return model, narrowed.fp32_nodes
 
     def correct(self, model: ir.Model, layers: list[Layer]) -> None:
@@ -93,8 +92,11 @@ class Quantizer:
                 add_bias(rewriter, layer, amounts.ravel())
         rewriter.finish()
 
-    def quantize(self, model: ir.Model, placement: Placement) -> None:
-        insert_qdq(model, placement, self.scales, self._weights_of(placement.layers), self._scheme.grid, {})
+    def quantize(
+        self, model: ir.Model, placement: Placement, factors: Mapping[str, float] | None = None
+    ) -> None:
+        weights = self._weights_of(placement.layers)
+        insert_qdq(model, placement, self.scales, weights, self._scheme.grid, factors or {})
 
     def _place(self, ranges: Mapping[str, float], float_layers: Mapping[str, str]) -> Placement:
         unranged = {name: "has no range" for name in float_activations(self.model) if name not in ranges}

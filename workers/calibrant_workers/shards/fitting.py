@@ -69,9 +69,8 @@ class Layout:
 
     def batch_axes(self, tensor: TensorSpec) -> list[int]:
         """Return the axes that their names show to be the batch, in an input that is fed whole."""
-        if any(
-            other.is_shape for other in self._inputs
-        ):  # It may spell out the batch, which then cannot shrink.
+        # A shape input may spell out the batch, which then cannot shrink.
+        if any(other.is_shape for other in self._inputs):
             return []
         axis, shape = tensor.named_batch_axis, tensor.shape or []
         if axis is None or shape[axis] in self._sample_axes:

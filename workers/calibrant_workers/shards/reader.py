@@ -142,10 +142,8 @@ class ShardStream:
                 values.check_type(name, part[key].dtype)
                 if 0 in (shape := part[key].shape) and max(shape) > _MAX_EMPTY_SAMPLES:
                     raise ValueError(f'input "{name}" claims the shape {list(shape)}, which holds nothing')
-            if all(
-                part[key].shape == (0,) for key in keys.values()
-            ):  # An empty list, which has no other axes.
-                continue
+            if all(part[key].shape == (0,) for key in keys.values()):
+                continue  # An empty list, which has no other axes.
             labels = find_labels(part, keys.values(), reader.spec.label_key)
             yield from reader.layout.samples({name: part[key] for name, key in keys.items()}, labels)
 
