@@ -37,4 +37,5 @@ pytest_plugins = [
     "tests.support.fleet",
     "tests.support.api",
     "tests.support.browser",
+    "tests.support.releases",
 ]

@@ -4,7 +4,7 @@ Every `calibrant` line of an sh block has to parse. A comment on the line above 
 
     <!-- spec -->            the block is a job spec, or a part of one
     <!-- file: job.yaml -->  it is saved under that name
-    <!-- run -->             it is executed, with model.onnx, calib/, holdout/ and a live server
+    <!-- run -->             it is executed, with model.onnx, retrained.onnx, calib/, holdout/ and a server
 """
 
 import argparse
@@ -70,8 +70,11 @@ def test_commands_and_specs_are_valid(page):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
+    (folder / "tokens.yaml").write_text(
+        "tokens: [{name: docs, token: for-the-docs, scopes: [submit, promote]}]"
+    )
     settings = {
-        "token": "for-the-docs",
+        "tokens_file": folder / "tokens.yaml",
         "stage_package": "calibrant_workers.pipeline.stages",
         "lease_seconds": 30,
     }
@@ -90,6 +93,7 @@ def test_examples_run(server, tmp_path, subtests):
     for page in PAGES:
         folder, scripts = tmp_path / page, {}
         write_model(conv_model(), folder / "model.onnx")
+        write_model(conv_model(seed=5), folder / "retrained.onnx")
         write_conv_shards(folder / "calib")
         write_conv_shards(folder / "holdout", seed=7)
         for block in blocks(page):

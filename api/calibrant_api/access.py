@@ -9,41 +9,64 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
 
 from calibrant.errors import CalibrantError
+from calibrant.jobs.records import Job
+from calibrant.store.published import artifact_key
 from calibrant.system.settings import Settings
 from calibrant_api.service import Served
-from calibrant_api.tokens import Scope
+from calibrant_api.tokens import ANYONE, Caller
 
 PASS_COOKIE = "calibrant_downloads"
+ANY_DOWNLOAD = "download"
 
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-async def _reader(service: Served, bearer: Bearer) -> Scope:
+async def _reader(service: Served, bearer: Bearer) -> Caller:
     if not service.tokens.required:
-        return "submit"
-    if scope := service.tokens.scope_of(bearer.credentials if bearer else ""):
-        return scope
+        return ANYONE
+    if caller := service.tokens.caller_with(bearer.credentials if bearer else ""):
+        return caller
     fault = "this token is not known" if bearer else "this server needs a token"
     raise CalibrantError(
         "unauthorized", f"{fault}; set CALIBRANT_TOKEN, or send `Authorization: Bearer TOKEN`"
     )
 
 
-Reader = Annotated[Scope, Depends(_reader)]
+Reader = Annotated[Caller, Depends(_reader)]
 
 
-async def _submitter(scope: Reader) -> None:
-    if scope != "submit":
-        raise CalibrantError("forbidden", "this token may only read; use one with the submit scope")
+async def _submitter(caller: Reader) -> None:
+    caller.require_scope("submit")
 
 
-async def _downloader(request: Request, service: Served, bearer: Bearer) -> None:
-    # A link or a frame in the console cannot send a header.
-    if bearer or not service.tokens.accepts_pass(request.cookies.get(PASS_COOKIE, "")):
-        await _reader(service, bearer)
+async def _promoter(caller: Reader, name: str) -> None:
+    caller.require_scope("promote")
+    caller.require_name(name)
 
 
-READ, SUBMIT, DOWNLOAD = [Depends(_reader)], [Depends(_submitter)], [Depends(_downloader)]
+async def _downloader(request: Request, service: Served, bearer: Bearer, id: str, path: str) -> Caller:
+    """A link or a frame cannot send a header."""
+    passes = [
+        (request.query_params.get("pass", ""), artifact_key(id, path)),
+        (request.cookies.get(PASS_COOKIE, ""), ANY_DOWNLOAD),
+    ]
+    callers = (service.tokens.caller_with_pass(*each) for each in ([] if bearer else passes))
+    return next(filter(None, callers), None) or await _reader(service, bearer)
+
+
+Downloader = Annotated[Caller, Depends(_downloader)]
+# These go before a route's other dependencies, so that a stranger's body is never read.
+READ, DOWNLOAD = [Depends(_reader)], [Depends(_downloader)]
+SUBMIT, PROMOTE = [Depends(_submitter)], [Depends(_promoter)]
+
+
+def _visible_job(service: Served, caller: Reader, id: str) -> Job:
+    job = service.ledger.get(id)
+    caller.require_name(job.name)
+    return job
+
+
+VisibleJob = Annotated[Job, Depends(_visible_job)]
 
 
 def is_loopback(host: str) -> bool:

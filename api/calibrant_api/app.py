@@ -14,7 +14,7 @@ from calibrant.system.settings import Settings
 from calibrant_api.gateway import Gateway
 from calibrant_api.metrics import Metrics
 from calibrant_api.problems import MEDIA_TYPE, ProblemDocument, handle_errors
-from calibrant_api.routes import artifacts, console, events, jobs, models, operation, uploads
+from calibrant_api.routes import artifacts, console, events, jobs, models, operation, releases, uploads
 from calibrant_api.service import Service
 
 _SCHEMAS = "#/components/schemas/{model}"
@@ -50,7 +50,7 @@ def create_app(settings: Settings) -> FastAPI:
         title="Calibrant", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.state.service, app.state.metrics = service, metrics
-    for module in (jobs, events, artifacts, uploads, models, operation, console):
+    for module in (jobs, events, artifacts, uploads, models, releases, operation, console):
         app.include_router(module.router, responses={"4XX": _PROBLEM, "5XX": _PROBLEM})
     handle_errors(app)
     app.add_middleware(Gateway, service=service, metrics=metrics)

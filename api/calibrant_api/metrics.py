@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from calibrant.errors import CalibrantError
 from calibrant.jobs.ledger import Ledger
 
-_METHODS = ("GET", "HEAD", "POST", "DELETE")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 Samples = Iterable[tuple[Sequence[str], float]]
 
 

@@ -21,8 +21,11 @@ _STATUSES = {
     400: ("invalid_json", "invalid_cursor", "too_deep", "checksum_mismatch", "incomplete_body"),
     401: ("unauthorized",),
     403: ("forbidden", "foreign_host", "foreign_origin"),
-    404: ("not_found", "job_not_found", "model_not_found", "no_engine", "not_published"),
-    409: ("idempotency_conflict", "job_publishing", "job_active", "ambiguous_runtime"),
+    404: ("not_found", "job_not_found", "model_not_found", "alias_not_found", "no_engine", "not_published"),
+    409: (
+        *("idempotency_conflict", "job_publishing", "job_active", "ambiguous_runtime"),
+        *("not_promotable", "interface_changed", "alias_moved", "nothing_to_roll_back", "job_in_use"),
+    ),
     413: ("too_large",),
     415: ("unsupported_media_type",),
     429: ("queue_full",),

@@ -28,7 +28,7 @@ def bind(settings: Settings, host: str, port: int) -> socket.socket:
         raise SpecError(
             "token_required",
             f"anyone who can reach {host or 'this machine'} could submit jobs; "
-            "set a token in CALIBRANT_SUBMIT_TOKENS, or serve on 127.0.0.1",
+            "set CALIBRANT_TOKENS_FILE or CALIBRANT_SUBMIT_TOKENS, or serve on 127.0.0.1",
         )
     try:
         listener = socket.create_server(

@@ -10,7 +10,7 @@ from fastapi import Depends, Request
 from calibrant.errors import SpecError
 from calibrant.jobs.ledger import Ledger
 from calibrant.store import open_store
-from calibrant.store.index import Index
+from calibrant.store.registry import Registry
 from calibrant.system.settings import Settings
 from calibrant_api.tokens import Tokens
 
@@ -25,7 +25,7 @@ class Service:
         self.tokens = Tokens(settings)
         self.ledger = Ledger(settings)
         self.store = open_store(settings.store_url)
-        self.index = Index(self.store)
+        self.registry = Registry(self.store)
         self.store_readers = asyncio.Semaphore(STORE_READERS)
         self.stopping = threading.Event()  # Event streams end when it is set, or they would hold up the exit.
 

@@ -2,9 +2,11 @@
 
 from pydantic import Field
 
-from calibrant.catalog import IndexEntry, ModelSummary
+from calibrant.catalog import ModelSummary, Version
 from calibrant.jobs.records import Event, Job, Queue, Worker
-from calibrant.record import Record, Sha256
+from calibrant.record import Options, Record, Sha256
+from calibrant.releases import Release
+from calibrant.spec.engines import EngineRequest
 
 MAX_HASHES = 1000
 
@@ -27,6 +29,16 @@ class JobBatch(Record):
     jobs: list[Job]
 
 
+class JobPreview(Record):
+    name: str
+    engines: list[EngineRequest]
+
+
+class Link(Record):
+    url: str = Field(description="Relative to the server's address. It needs no token, and soon expires")
+    filename: str
+
+
 class EventPage(Record):
     events: list[Event]
     ended: bool = Field(description="Whether the job had ended before these were read")
@@ -37,10 +49,35 @@ class ModelList(Record):
 
 
 class ModelHistory(Record):
-    """Newest first."""
+    """Newest by submission first."""
 
     name: str
-    versions: list[IndexEntry]
+    versions: list[Version]
+    aliases: dict[str, str] = Field({}, description="The job that each names")
+    rollbacks: dict[str, str] = Field({}, description="The job that each alias would roll back to")
+    next_cursor: str | None = None
+
+
+class ReleasePage(Record):
+    """Newest first."""
+
+    releases: list[Release]
+    next_cursor: str | None = None
+
+
+class Change(Options):
+    note: str | None = Field(None, max_length=1000, description="Why, for the history")
+
+
+class AliasChange(Change):
+    previous: str | None = Field(
+        None, max_length=64, description="Refuse unless the alias names this job now, or with '' none"
+    )
+
+
+class AliasTarget(AliasChange):
+    job: str = Field(max_length=100)
+    force: bool = Field(False, description="Even if its inputs or outputs differ from the present job's")
 
 
 class Fleet(Record):

@@ -1,10 +1,12 @@
 """Published engines, and which of them fits a deployer's machine."""
 
 from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision, Runtime, version_numbers
-from calibrant.manifest import ManifestFile
+from calibrant.manifest import ManifestFile, QualityReport
 from calibrant.record import Record
 
 INDEX_FORMAT = 1
@@ -24,11 +26,19 @@ class PublishedEngine(ManifestFile):
     architecture: str | None = None
     hardware_compatibility: str | None = None
     executed: bool = False
+    speedup: dict[str, Any] | None = None  # As in the manifest.
 
     @property
     def kind(self) -> str:
         system = " ".join(filter(None, [self.os, self.architecture]))
         return f"{self.target} {self.precision} for {self.runtime} {self.runtime_version} on {system}"
+
+
+class ChosenEngine(PublishedEngine):
+    """The answer to a deployer."""
+
+    alias: str | None = None  # By which it was asked for.
+    withdrawn: bool = False
 
 
 class IndexEntry(Record):
@@ -39,10 +49,23 @@ class IndexEntry(Record):
     engines: list[PublishedEngine]
 
 
+class Version(IndexEntry):
+    """A job that published engines, with what its manifest and the model's releases say of it."""
+
+    submitted_at: datetime | None = None
+    submitted_by: str | None = None
+    state: str | None = None
+    labels: dict[str, str] = {}
+    quality: QualityReport | None = None  # Without its figures for each output.
+    aliases: list[str] = []
+    withdrawn: bool = False
+
+
 class ModelSummary(Record):
     name: str
     versions: int
-    latest: IndexEntry
+    latest: Version  # The newest that is not withdrawn, unless all are.
+    aliases: dict[str, str] = {}  # The job that each names.
 
 
 class EngineQuery(Record):

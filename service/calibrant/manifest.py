@@ -84,16 +84,42 @@ class Engine(Record):
     details: dict[str, Any] = {}
 
 
+class BaselineFigure(Record):
+    """One figure of two graphs on the same samples, in percent."""
+
+    type: str  # A task metric's, or `accuracy` or `agreement`.
+    output: str
+    against: Literal["labels", "float"]
+    graph: str
+    value: float
+    baseline_graph: str
+    baseline_value: float
+    drop_interval: Interval | None = None  # Of `baseline_value` less `value`.
+    passed: bool
+
+
+class BaselineReport(Record):
+    """The job against the one that an alias named."""
+
+    alias: str
+    job: str | None = None  # None where the alias did not exist yet.
+    passed: bool
+    samples: int = 0
+    figures: list[BaselineFigure] = []
+
+
 class Manifest(Record):
     format: int = MANIFEST_FORMAT
     job: str
     name: str
     state: Literal["succeeded", "partial", "failed"]
     created_at: str
+    submitted_by: str | None = None
     error: Problem | None = None
     files: list[ManifestFile]
     engines: list[Engine]
     quality: QualityReport
     quality_by_precision: dict[Precision, QualityReport] = {}
+    baseline: BaselineReport | None = None
     warnings: list[Problem]
     provenance: dict[str, Any]

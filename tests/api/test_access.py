@@ -24,7 +24,8 @@ def guarded(start_api):
 def test_every_route_needs_its_scope(guarded, caplog):
     caplog.set_level(logging.DEBUG, "calibrant_api")
     paths = guarded.http.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path] if method != "delete"]
+    routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path]]
+    routes.remove(("delete", "/v1/session"))
     assert len(routes) > 12
     for method, template in routes:
         path = re.sub(r"{\w+}", "x", template) + "?token=writer"
@@ -32,8 +33,10 @@ def test_every_route_needs_its_scope(guarded, caplog):
             response = guarded.http.request(method, path, headers=headers, content=b"{")
             assert problem(response) == (401, "unauthorized"), path
             assert response.headers["www-authenticate"] == "Bearer"
-        writes = method == "post" and template != "/v1/session"
+        writes = method != "get" and template != "/v1/session"
         assert (guarded.http.request(method, path, headers=bearer("reader")).status_code == 403) == writes
+        if writes and "/models/" in path:
+            assert problem(guarded.http.request(method, path, headers=bearer("own"))) == (403, "forbidden")
         guarded.http.cookies.clear()
     for token in ("writer", "spare", "own"):
         assert guarded.http.post("/v1/jobs", json=SPEC, headers=bearer(token)).status_code == 202
@@ -43,7 +46,7 @@ def test_every_route_needs_its_scope(guarded, caplog):
     assert "writer" not in str(logged)
 
 
-def test_the_consoles_cookie_is_good_only_for_downloads_and_only_for_a_while(guarded, monkeypatch):
+def test_the_cookie_is_good_only_for_downloads_and_only_for_a_while(guarded, monkeypatch):
     file = f"/v1/jobs/{publish(guarded.store).job}/artifacts/ranges.json"
     assert guarded.http.get(file).status_code == 401
     cookie = guarded.http.post("/v1/session", headers=bearer("writer")).headers["set-cookie"]

@@ -42,12 +42,12 @@ def test_readiness_follows_the_store(start_api, minio_server, bucket):
 def test_a_silent_store_does_not_hold_up_job_status(api, monkeypatch):
     job, waiting, answered = api.submit(), [], threading.Event()
 
-    def silent():
+    def silent(visible):
         waiting.append(None)
         answered.wait()
         return []
 
-    monkeypatch.setattr(api.server.app.state.service.index, "models", silent)
+    monkeypatch.setattr(api.server.app.state.service.registry, "models", silent)
     with ThreadPoolExecutor(60) as pool:
         listings = [pool.submit(api.http.get, "/v1/models") for _ in range(60)]
         try:

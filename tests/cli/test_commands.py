@@ -13,6 +13,7 @@ from calibrant.cli.frame import COMMANDS
 from calibrant.hardware import deployer
 from calibrant.record import Problem
 from tests.support.api import engine, publish
+from tests.support.messages import lacks
 
 MODEL = "store://zoo/net.onnx"
 HEAVY = [
@@ -213,3 +214,33 @@ def test_ctrl_c_during_the_imports_gives_no_traceback(cli, monkeypatch):
         patch.setattr(sys, "meta_path", [Interrupting()])
         result = cli("status")
     assert result == (130, "", "interrupted\n")
+
+
+def test_releasing_and_listing(cli, api, tmp_path):
+    speedup = {"speedup": {"over": "fp16", "value": 1.6, "basis": "estimated"}}
+    provenance = {"spec": {"labels": {"run": "7"}}}
+    old = publish(api.store, engines=[engine(details=speedup)], submitted_by="ada", provenance=provenance).job
+    new = publish(api.store, engines=[engine()]).job
+    assert cli("promote", "net", old, "--note", "first\x1b[2J") == (0, f"net@production names {old}\n", "")
+    listed = cli("download", "net@production", "--list")[1]
+    assert not lacks(listed, old, "production", "ada", "31.3 dB", "run=7", "1.60 estimated")
+    assert new not in listed
+
+    def fetch():
+        return json.loads(cli("download", "net@production", "--gpu", "t4", "--json")[1])
+
+    assert (fetch()["changed"], fetch()["changed"], (tmp_path / "net.plan").exists()) == (True, False, True)
+    cli("promote", "net", new)
+    assert (fetch()["job"], cli("withdraw", "net", new)[0]) == (new, 1)
+    assert cli("rollback", "net")[0] == cli("withdraw", "net", new)[0] == 0
+    assert fetch()["job"] == old
+    assert "withdrawn" in cli("download", "net", "--job", new, "--gpu", "t4")[2]
+    history = cli("history", "net")[1]
+    assert [line.split()[3] for line in history.splitlines()[1:]] == [
+        "withdraw",
+        "rollback",
+        "promote",
+        "promote",
+    ]
+    assert "\x1b" not in history
+    assert [cli("download", name, "--gpu", "t4")[0] for name in ("net@staging", "net@")] == [1, 2]

@@ -11,8 +11,10 @@ from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
 from calibrant.spec import JobSpec
 from calibrant.store import open_store
+from calibrant.store.folder import FolderStore
 from calibrant.system.settings import Settings
 from tests.support.api import engine, publish
+from tests.support.releases import version
 
 STATISTICS = f"statistics/{'a' * 40}/{'b' * 40}"
 
@@ -108,3 +110,29 @@ def test_a_bucket_is_tidied_too(api, gc, bucket, monkeypatch):
     store.write(STATISTICS, b"x")
     assert gc("--statistics-days", "0", "--published-days", "0") == {"statistics": 1, "published_files": 3}
     assert [newest in info.key for info in store.list("")] == [True] * 4
+
+
+def test_what_an_alias_names_or_could_roll_back_to_is_spared(api, gc):
+    unwanted, before, named, newest = (version(api.store) for _ in range(4))
+    for job in (before, named):
+        api.client.promote("net", job)
+    assert gc("--published-days", "0") == {"published_files": 3}
+    assert [each.job for each in api.client.versions("net")] == [newest, named, before]
+    assert not any(unwanted in key for key in keys(api))
+    assert api.client.rollback("net").job == before
+
+
+@pytest.mark.parametrize("moment", ["models/", "jobs/"])
+def test_a_promotion_during_gc_is_either_spared_or_refused(api, gc, monkeypatch, moment):
+    old, _ = version(api.store), version(api.store)
+    delete, answers = FolderStore.delete, []
+
+    def promote_first(store, key):
+        if key.startswith(moment) and not answers:
+            answers.append(api.http.put("/v1/models/net/aliases/production", json={"job": old}).status_code)
+        delete(store, key)
+
+    monkeypatch.setattr(FolderStore, "delete", promote_first)
+    gc("--published-days", "0")
+    engine = api.http.get("/v1/models/net/engine?gpu=t4&alias=production")
+    assert [*answers, engine.status_code] == ([200, 200] if moment == "models/" else [404, 404])

@@ -1,7 +1,7 @@
 from importlib import import_module
 from itertools import groupby
 from pathlib import Path
-from typing import get_type_hints
+from typing import get_args, get_type_hints
 
 import pytest
 from pydantic import BaseModel
@@ -43,7 +43,8 @@ def test_the_flow_names_every_stage_and_each_has_a_way_on():
 def test_a_stage_takes_and_returns_records(name):
     hints = get_type_hints(import_module(f"{stages.__name__}.{name}").run)
     assert set(hints) <= {"task", "state", "order", "return"}
-    assert all(issubclass(kind, BaseModel) for argument, kind in hints.items() if argument != "task")
+    kinds = [kind for name, hint in hints.items() if name != "task" for kind in get_args(hint) or [hint]]
+    assert all(issubclass(kind, BaseModel) for kind in kinds)
 
 
 def test_a_job_that_searches_and_recovers_goes_round_every_loop(tmp_path):

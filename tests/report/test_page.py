@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from calibrant_workers.quantization.grids import INT8
 from calibrant_workers.report.charts import chart
+from calibrant_workers.report.page import _layers
+from calibrant_workers.search.account import Account
 from calibrant_workers.stats.histogram import TensorStats
 from tests.support.messages import lacks
 from tests.support.models import normal, parse_model, sqnr_db
@@ -90,3 +94,19 @@ def test_a_missed_metric_leads_and_the_lines_that_changed_are_shown_as_text(tmp_
         header, body = (page.locator(part).inner_text() for part in ("header", "body"))
     assert header.index("96.88%") < header.index(" dB")
     assert not lacks(body, "sample 5 of", "<ub>", "<ib>")
+
+
+def test_a_layer_at_0_db_is_the_most_sensitive():
+    scores = {"good": 40.0, "unknown": None, "ruined": 0.0}
+    tensors = {name: SimpleNamespace(chart=SimpleNamespace(sqnr_db=db)) for name, db in scores.items()}
+    layers = _layers(Account(layers={name: name for name in scores}), tensors)
+    assert [layer.name for layer in layers] == ["ruined", "good", "unknown"]
+
+
+def test_the_limit_that_was_missed_is_the_one_named(tmp_path, browser):
+    x = np.tile(np.float32([1, 1.001] + [0] * 30), (8, 1))  # INT8 cannot tell the first two apart.
+    model = parse_model("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=np.eye(32, dtype="f"))
+    _, out = calibrate(tmp_path, model, {"x": x}, quality={"min_agreement": 99})
+    with opened(browser, out) as page:
+        (missed,) = page.locator("p:has(b.failed)").all_inner_texts()
+    assert ("agree" in missed, "dB" in missed) == (True, False)

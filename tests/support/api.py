@@ -4,7 +4,6 @@ Tests play the worker's part: `publish` writes what a job would, and `finish` en
 """
 
 import hashlib
-import secrets
 import shutil
 import threading
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.jobs.leases import Leases, new_ticket
 from calibrant.jobs.steps import CONTROL_QUEUE, Ending, Outcome, Step
 from calibrant.manifest import Engine, Manifest, ManifestFile, QualityReport
+from calibrant.spec.job_ids import new_job_id
 from calibrant.store.index import add_entry
 from calibrant.store.published import artifact_key
 from calibrant.system.settings import Settings
@@ -38,7 +38,7 @@ def engine(gpu="t4", **fields):
 
 def make_job(job=None, engines=(), files=(), **fields):
     """Return a manifest and its files' contents. Each engine's content names its job and its path."""
-    job = job or f"j{secrets.token_hex(9)[:17]}"
+    job = job or new_job_id()
     contents = (
         {"ranges.json": b"{}"} | {e.path: f"{job} {e.path}".encode() for e in engines if e.path} | dict(files)
     )

@@ -72,10 +72,13 @@ class InProcessJob:
     def run(self, until=None):
         """Run to the end, or stop before the stage `until` and return the state that it would be given."""
         while self.step and self.step.stage != until:
-            outcome = self.run_step(self.step, self.results)
-            self.results = [self._run_parallel(step) for step in outcome.parallel]
-            self.step = outcome.then
+            self.advance()
         return self.step and driver.read_state(self.task(), self.step, self.results)
+
+    def advance(self):
+        outcome = self.run_step(self.step, self.results)
+        self.results = [self._run_parallel(step) for step in outcome.parallel]
+        self.step = outcome.then
 
     def finish(self):
         self.run()

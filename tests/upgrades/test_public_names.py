@@ -1,4 +1,4 @@
-"""What a program could import at the first release. Only ever add to this."""
+"""What a program can import. Only ever add to this."""
 
 from importlib import import_module
 
@@ -8,12 +8,13 @@ PUBLIC = {
     "calibrant": "ApiError CalibrantError Client JobFailedError JobHandle JobSpec Manifest SpecError "
     "WaitTimeoutError load_spec",
     "calibrant.bodies": "Fleet",
-    "calibrant.catalog": "IndexEntry ModelSummary PublishedEngine",
+    "calibrant.catalog": "ChosenEngine IndexEntry ModelSummary PublishedEngine Version",
     "calibrant.client": "ApiError Client JobFailedError JobHandle WaitTimeoutError",
     "calibrant.errors": "CalibrantError SpecError",
     "calibrant.jobs.records": "Delivery Event Job Queue StageProgress Wait Worker",
     "calibrant.manifest": "Engine Manifest ManifestFile OutputQuality QualityReport",
     "calibrant.record": "Problem",
+    "calibrant.releases": "Promotion Release",
     "calibrant.spec": "JobSpec Target",
     "calibrant_workers.stats.record": "load_statistics",
 }

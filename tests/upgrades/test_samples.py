@@ -60,7 +60,7 @@ def test_a_spec_is_stored_as_it_was_set_and_read_back_as_the_first_release_gave_
     given = {name: whole[name] for name in ("name", "model", "data", "method", "runtime")}
     given |= {"targets": [{"gpu": "rtx3080"}], "quality": {"min_sqnr_db": 10}}
     job, _ = fleet.ledger.submit(JobSpec(**given).with_sources(str))
-    assert json.loads(Desk(fleet.ledger).spec(job.id)) == given
+    assert json.loads(fleet.ledger.spec(job.id)) == given
     assert job.spec == whole
 
 
@@ -81,7 +81,7 @@ def test_a_worker_leaves_a_spec_that_it_cannot_read_to_a_newer_one(fleet, newer)
     desk, later = Desk(fleet.ledger), in_format("control", TASK_FORMAT + 1)
     job = fleet.submit(scripted())
     with fleet.ledger.database.connection() as redis:
-        redis.set(f"calibrant:spec:{job}", json.dumps(json.loads(desk.spec(job)) | newer))
+        redis.set(f"calibrant:spec:{job}", json.dumps(json.loads(fleet.ledger.spec(job)) | newer))
     fleet.start_workers(stage_package="tests.support.stages")
 
     (wait,) = wait_for(lambda: fleet.ledger.get(job).waiting_for)
@@ -111,7 +111,9 @@ def test_the_first_releases_client_can_read_every_answer():
     """It ignores new fields, but refuses a new state, kind or precision, and a field that is gone."""
     answers = [records.JobPage, Manifest, catalog.PublishedEngine, bodies.EventPage, bodies.JobBatch]
     answers += [bodies.Fleet, bodies.ModelList, bodies.ModelHistory, bodies.Upload, bodies.MissingUploads]
-    present = schemas(*answers)
+    assert issubclass(catalog.Version, catalog.IndexEntry)
+    present = json.loads(json.dumps(schemas(*answers)).replace("/Version", "/IndexEntry"))
+    present["IndexEntry"] = present["Version"]
     for name in SCHEMAS.keys() - schemas(JobSpec).keys():
         for field, then in SCHEMAS[name]["properties"].items():
             assert shape(present[name]["properties"][field]) == shape(then), f"{name}.{field}"
@@ -127,9 +129,12 @@ def test_the_first_releases_workers_can_read_every_spec():
         {"precision": "auto"},
         {"targets": [{"gpu": "t4", "precision": "auto"}]},
         {"quality": {"min_speedup": 1}},
+        {"baseline": "production", "eval_data": "store://d/"},
+        {"promote": "production", "targets": ["t4"]},
     ]
-    assert [first_step(job_spec(**each)).format for each in new] == [2, 2, 2]
-    del present["Quality"]["properties"]["min_speedup"]
+    assert [first_step(job_spec(**each)).format for each in new] == [2] * len(new)
+    del present["Quality"]["properties"]["min_speedup"], present["Quality"]["properties"]["max_baseline_drop"]
+    del present["JobSpec"]["properties"]["baseline"], present["JobSpec"]["properties"]["promote"]
     present["JobSpec"]["properties"]["precision"]["enum"].remove("auto")
     present["Target"]["properties"]["precision"]["anyOf"][0]["enum"].remove("auto")
     assert shape(present) == shape({name: SCHEMAS.get(name) for name in present})

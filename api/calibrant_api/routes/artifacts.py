@@ -1,76 +1,88 @@
 """Published files. They are found from the store alone, so they outlive the job's record and Redis itself."""
 
 import posixpath
-from itertools import chain
+from urllib.parse import quote
 
-from fastapi import APIRouter, Response
-from fastapi.responses import RedirectResponse, StreamingResponse
+from fastapi import APIRouter, Request, Response
 
 from calibrant.artifacts.out_folder import MANIFEST_NAME, parse_manifest
+from calibrant.bodies import Link
 from calibrant.errors import CalibrantError
 from calibrant.manifest import Manifest, ManifestFile
-from calibrant.spec import uris
+from calibrant.spec.job_ids import JOB_ID
+from calibrant.spec.names import tidy_name
 from calibrant.store.published import artifact_key, read_manifest_bytes
 from calibrant.system.paths import attachment
-from calibrant_api.access import DOWNLOAD, READ
+from calibrant_api.access import DOWNLOAD, READ, Downloader, Reader
+from calibrant_api.files import FILE_RESPONSES, find_file, send_file
 from calibrant_api.service import STORE_TURN, Served, Service
+from calibrant_api.tokens import Caller
 
-router = APIRouter(prefix="/v1/jobs/{id}/artifacts", tags=["artifacts"])
+router = APIRouter(prefix="/v1/jobs/{id}", tags=["artifacts"])
 
-# A report quotes names from a user's model. The sandbox gives it an origin of its own, with no network.
-_PAGE_POLICY = (
-    "sandbox allow-scripts; default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
-)
-_SHOWN_IN_PLACE = {".html": "text/html", ".log": "text/plain"}
-_MEDIA_TYPES = _SHOWN_IN_PLACE | {".json": "application/json"}
-FILE_RESPONSES: dict[int | str, dict[str, object]] = {
-    200: {"description": "The file", "content": {"*/*": {}}},
-    307: {"description": "A presigned link to the file"},
-}
+LINK_SECONDS = 30
 
 
-@router.get("", dependencies=READ + STORE_TURN, response_model=Manifest)
-def get_manifest(service: Served, id: str) -> Response:
-    return Response(_manifest(service, id), media_type="application/json")
+@router.get("/artifacts", dependencies=READ + STORE_TURN, response_model=Manifest)
+def get_manifest(service: Served, caller: Reader, id: str) -> Response:
+    return Response(_manifest(service, caller, id), media_type="application/json")
 
 
 @router.get(
-    "/{path:path}", dependencies=DOWNLOAD + STORE_TURN, response_class=Response, responses=FILE_RESPONSES
+    "/artifacts/{path:path}",
+    dependencies=DOWNLOAD + STORE_TURN,
+    response_class=Response,
+    responses=FILE_RESPONSES,
 )
-def get_artifact(service: Served, id: str, path: str) -> Response:
-    """Only what the manifest lists can be fetched."""
-    content = _manifest(service, id)
+def get_artifact(
+    request: Request, service: Served, caller: Downloader, id: str, path: str, save: bool = False
+) -> Response:
+    """Only what the manifest lists can be fetched. With `save`, a browser saves it under a telling name."""
+    content = _manifest(service, caller, id)
     if path in (MANIFEST_NAME, ""):
-        return Response(content, media_type="application/json")
-    for file in parse_manifest(content).files:
+        headers = {"Content-Disposition": attachment(MANIFEST_NAME)} if save else {}
+        return Response(content, media_type="application/json", headers=headers)
+    manifest = parse_manifest(content)
+    filename = _filename(manifest, path) if save else posixpath.basename(path)
+    return send_file(request, service, id, _listed(manifest, path), filename, in_place=not save)
+
+
+@router.get("/links/{path:path}", dependencies=READ + STORE_TURN)
+def get_link(service: Served, caller: Reader, id: str, path: str) -> Link:
+    """An address of one file for a browser, which cannot send a token with a download."""
+    manifest = parse_manifest(_manifest(service, caller, id))
+    if path != MANIFEST_NAME:
+        find_file(service, id, _listed(manifest, path))
+    signed = caller.issue_pass(LINK_SECONDS, artifact_key(id, path))
+    return Link(url=f"v1/jobs/{id}/artifacts/{quote(path)}?pass={signed}", filename=_filename(manifest, path))
+
+
+def _listed(manifest: Manifest, path: str) -> ManifestFile:
+    for file in manifest.files:
         if file.path == path:
-            return send_file(service, id, file, posixpath.basename(path))
-    raise CalibrantError("not_found", f"job {id} has no file {path[:200]!r}; its manifest lists what it has")
+            return file
+    raise CalibrantError(
+        "not_found", f"job {manifest.job} has no file {path[:200]!r}; its manifest lists what it has"
+    )
 
 
-def send_file(service: Service, job: str, file: ManifestFile, filename: str) -> Response:
-    key, suffix = artifact_key(job, file.path), posixpath.splitext(file.path)[1]
-    stored = service.store.stat(key)
-    if stored is None or stored.size != file.size:
-        fault = f"has {stored.size:,} bytes instead of {file.size:,}" if stored else "is missing"
-        raise CalibrantError("corrupt_object", f"{key} in the store {fault}; run the job again")
-    headers = {"X-Calibrant-Sha256": file.sha256}
-    if suffix not in _SHOWN_IN_PLACE:
-        if not service.settings.proxy_downloads and (link := service.store.download_link(key, filename)):
-            return RedirectResponse(link, headers=headers)
-        headers["Content-Disposition"] = attachment(filename)
-    headers |= {"Content-Length": str(file.size), "Content-Security-Policy": _PAGE_POLICY}
-    chunks = service.store.stream(key)
-    first = next(chunks, b"")  # Whatever is wrong with the store shows while there is still a status to set.
-    media_type = _MEDIA_TYPES.get(suffix, "application/octet-stream")
-    return StreamingResponse(chain([first], chunks), headers=headers, media_type=media_type)
+def _filename(manifest: Manifest, path: str) -> str:
+    """Every engine is a model.plan, which says nothing once it has left its folder."""
+    folder, name = posixpath.split(path)
+    for engine in manifest.engines:
+        if engine.path == path:
+            parts = [manifest.name, manifest.job, tidy_name(engine.gpu), posixpath.basename(folder)]
+            return f"{'-'.join(dict.fromkeys(parts))}.plan"
+    return name
 
 
-def _manifest(service: Service, job_id: str) -> bytes:
-    if uris.JOB_ID.fullmatch(job_id) and (content := read_manifest_bytes(service.store, job_id)):
+def _manifest(service: Service, caller: Caller, job_id: str) -> bytes:
+    if JOB_ID.fullmatch(job_id) and (content := read_manifest_bytes(service.store, job_id)):
+        if caller.is_limited:
+            caller.require_name(parse_manifest(content).name)
         return content
     job = service.ledger.get(job_id)
+    caller.require_name(job.name)
     if job.published:
         raise CalibrantError("not_published", f"the files of job {job.id} have been removed")
     reason = f"ended as {job.state} before publishing anything" if job.ended else f"is still {job.state}"

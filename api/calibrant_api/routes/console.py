@@ -8,24 +8,32 @@ from calibrant import __version__
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Runtime
 from calibrant.record import Record
-from calibrant_api.access import PASS_COOKIE, Bearer, Reader
+from calibrant.spec.data import SHARD_SUFFIXES
+from calibrant_api.access import ANY_DOWNLOAD, PASS_COOKIE, Reader
 from calibrant_api.service import Served
-from calibrant_api.tokens import PASS_SECONDS, Scope
+from calibrant_api.token_file import Scope
 
 router = APIRouter(tags=["console"])
 
+_COOKIE_SECONDS = 12 * 3600
+# A download goes through a sandboxed frame, and may be redirected to the store, wherever that is.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "frame-src 'self' http: https:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'"
 )
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 class Session(Record):
+    name: str
     scope: Scope
+    scopes: list[Scope]
+    names: list[str]
     needs_token: bool
     default_runtime: Runtime
+    max_upload_size: int
+    shard_suffixes: list[str]
     version: str
 
 
@@ -44,26 +52,35 @@ def get_asset(name: str) -> Response:
     raise CalibrantError("not_found", f"the console has no file {name[:200]!r}")
 
 
+@router.get("/v1/session")
+async def get_session(service: Served, caller: Reader) -> Session:
+    """Say whose the token is, and what it may do."""
+    return Session(
+        name=caller.name,
+        scope="submit" if "submit" in caller.scopes else "read",
+        scopes=sorted(caller.scopes),
+        names=list(caller.names),
+        needs_token=service.tokens.required,
+        default_runtime=service.settings.default_runtime,
+        max_upload_size=service.settings.max_upload_size,
+        shard_suffixes=sorted(SHARD_SUFFIXES),
+        version=__version__,
+    )
+
+
 @router.post("/v1/session")
-async def sign_in(
-    request: Request, response: Response, service: Served, scope: Reader, bearer: Bearer
-) -> Session:
-    """Say what the token may do, and set a cookie that is good for downloading artifacts and nothing else."""
-    if bearer and service.tokens.required:
+async def sign_in(request: Request, response: Response, service: Served, caller: Reader) -> Session:
+    """The same, and set a cookie that is good for downloading artifacts and nothing else."""
+    if service.tokens.required:
         response.set_cookie(
             PASS_COOKIE,
-            service.tokens.issue_pass(bearer.credentials),
-            max_age=PASS_SECONDS,
+            caller.issue_pass(_COOKIE_SECONDS, ANY_DOWNLOAD),
+            max_age=_COOKIE_SECONDS,
             httponly=True,
             samesite="strict",
             secure="https" in (request.url.scheme, request.headers.get("x-forwarded-proto")),
         )
-    return Session(
-        scope=scope,
-        needs_token=service.tokens.required,
-        default_runtime=service.settings.default_runtime,
-        version=__version__,
-    )
+    return await get_session(service, caller)
 
 
 @router.delete("/v1/session", status_code=204)

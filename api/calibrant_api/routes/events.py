@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Header, Query
+from fastapi import APIRouter, Header, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from calibrant.bodies import EventPage
 from calibrant.errors import CalibrantError
-from calibrant_api.access import READ
+from calibrant_api.access import VisibleJob
 from calibrant_api.service import Served
 
-router = APIRouter(prefix="/v1/jobs/{id}", tags=["jobs"], dependencies=READ)
+router = APIRouter(prefix="/v1/jobs/{id}", tags=["jobs"])
 
 _POLL_SECONDS = 0.25
 
@@ -22,21 +22,15 @@ After = Annotated[int, Query(ge=0, description="The id of the last event seen")]
 
 
 @router.get("/log")
-def read_log(service: Served, id: str, after: After = 0) -> EventPage:
+def read_log(service: Served, job: VisibleJob, after: After = 0) -> EventPage:
     """Up to 1,000 events."""
-    ended = service.ledger.get(id).ended
-    return EventPage(events=service.ledger.events(id, after), ended=ended)
-
-
-def _known_job(service: Served, id: str) -> str:
-    """Checked before the stream begins, while the answer can still be a 404."""
-    return service.ledger.get(id).id
+    return EventPage(events=service.ledger.events(job.id, after), ended=job.ended)
 
 
 @router.get("/events", response_class=EventSourceResponse)
 async def stream_events(
     service: Served,
-    job_id: Annotated[str, Depends(_known_job)],
+    watched: VisibleJob,
     after: After = 0,
     follow: Annotated[bool, Query(description="Whether to go on until the job ends")] = True,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
@@ -46,8 +40,8 @@ async def stream_events(
     shown, after = "", after if last_event_id is None else last_event_id
     with suppress(CalibrantError):  # The client comes back with Last-Event-ID, and is told what is wrong.
         while not service.stopping.is_set():
-            job = await run_in_threadpool(service.ledger.get, job_id)
-            events = await run_in_threadpool(service.ledger.events, job_id, after)
+            job = await run_in_threadpool(service.ledger.get, watched.id)
+            events = await run_in_threadpool(service.ledger.events, watched.id, after)
             if not job.ended and shown != (shown := job.model_dump_json(exclude={"spec"})):
                 yield ServerSentEvent(event="progress", raw_data=shown)
             for event in events:

@@ -1,21 +1,24 @@
 """Submitting, listing and cancelling jobs."""
 
+import json
 import logging
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Query, Response
 
-from calibrant.bodies import JobBatch
+from calibrant.bodies import JobBatch, JobPreview
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.jobs.admission import admit
 from calibrant.jobs.records import Job, JobPage, JobState
 from calibrant.spec import JobSpec
+from calibrant.spec.engines import request_engines
 from calibrant.spec.parsing import parse_spec
-from calibrant_api.access import READ, SUBMIT
+from calibrant_api.access import SUBMIT, Reader, VisibleJob
 from calibrant_api.problems import problem_response
-from calibrant_api.request_body import Document, described_as
+from calibrant_api.request_body import Document, IdempotencyKey, described_as
 from calibrant_api.service import Served, Service
+from calibrant_api.tokens import Caller
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 _log = logging.getLogger(__name__)
@@ -23,17 +26,18 @@ _log = logging.getLogger(__name__)
 _SPEC = {"$ref": "#/components/schemas/JobSpec"}
 _BATCH = {"type": "object", "required": ["jobs"], "properties": {"jobs": {"type": "array", "items": _SPEC}}}
 
-IdempotencyKey = Annotated[
-    str | None, Header(max_length=255, description="The same key and spec, the same job")
-]
 Filter = Annotated[str | None, Query(max_length=256)]
 
 
 @router.post("", status_code=202, dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
 def submit_job(
-    service: Served, document: Document, response: Response, idempotency_key: IdempotencyKey = None
+    service: Served,
+    caller: Reader,
+    document: Document,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
 ) -> Job:
-    job, created = _submit(service, _admit(service, document), idempotency_key or None)
+    job, created = _submit(service, caller, _admit(service, caller, document), idempotency_key or None)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     response.headers["Idempotent-Replayed"] = "false" if created else "true"
     return job
@@ -47,7 +51,7 @@ def submit_job(
     openapi_extra=described_as(_BATCH),
 )
 def submit_batch(
-    service: Served, document: Document, idempotency_key: IdempotencyKey = None
+    service: Served, caller: Reader, document: Document, idempotency_key: IdempotencyKey = None
 ) -> JobBatch | Response:
     """If any spec is wrong, no job is queued. A batch that was cut short can be repeated under its key."""
     if not isinstance(document, dict) or list(document) != ["jobs"] or not isinstance(document["jobs"], list):
@@ -57,24 +61,32 @@ def submit_batch(
     specs = []
     for number, fields in enumerate(document["jobs"]):
         try:
-            specs.append(_admit(service, fields))
-        except SpecError as error:
-            raise SpecError(error.code, f"jobs[{number}]: {error}") from None
+            specs.append(_admit(service, caller, fields))
+        except CalibrantError as error:
+            raise type(error)(error.code, f"jobs[{number}]: {error}") from None
     jobs: list[Job] = []
     for number, spec in enumerate(specs):
         try:
             # No header can hold a line break, so these keys never meet a single job's.
             jobs.append(
-                _submit(service, spec, f"{idempotency_key}\n{number}" if idempotency_key else None)[0]
+                _submit(service, caller, spec, f"{idempotency_key}\n{number}" if idempotency_key else None)[0]
             )
         except CalibrantError as error:
             return problem_response(error, submitted=[job.id for job in jobs])
     return JobBatch(jobs=jobs)
 
 
-@router.get("", dependencies=READ)
+@router.post("/preview", dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
+def preview_job(service: Served, caller: Reader, document: Document) -> JobPreview:
+    """Refuse a spec as submitting would, or say what it would build. Nothing is queued."""
+    spec = _admit(service, caller, document)
+    return JobPreview(name=spec.model_name, engines=request_engines(spec, service.settings.default_runtime))
+
+
+@router.get("")
 def list_jobs(
     service: Served,
+    caller: Reader,
     label: Annotated[list[str], Query(default_factory=list, max_length=64, description="key=value")],
     name: Filter = None,
     state: JobState | None = None,
@@ -88,37 +100,50 @@ def list_jobs(
     labels = dict(pair.split("=", 1) for pair in label)
     if len(labels) < len(set(label)):  # No job has two values for one key.
         return JobPage(jobs=[])
+    among = caller.names if caller.is_limited else None
     return service.ledger.list_jobs(
-        name=name, labels=labels, state=state, search=search, cursor=cursor, limit=limit
+        name=name, labels=labels, state=state, search=search, among=among, cursor=cursor, limit=limit
     )
 
 
-@router.get("/{id}", dependencies=READ)
-def get_job(service: Served, id: str) -> Job:
-    return _public(service.ledger.get(id))
+@router.get("/{id}")
+def get_job(job: VisibleJob) -> Job:
+    return _public(job)
+
+
+@router.get("/{id}/spec")
+def get_spec(service: Served, job: VisibleJob) -> dict[str, Any]:
+    """Only the fields that were set, to be edited and submitted again."""
+    return _masked(json.loads(service.ledger.spec(job.id) or "{}"))
 
 
 @router.post("/{id}/cancel", dependencies=SUBMIT)
-def cancel_job(service: Served, id: str) -> Job:
+def cancel_job(service: Served, job: VisibleJob) -> Job:
     """A job that has already ended is returned as it is."""
-    return _public(service.ledger.cancel(id))
+    return _public(service.ledger.cancel(job.id))
 
 
-def _admit(service: Service, fields: Any) -> JobSpec:
+def _admit(service: Service, caller: Caller, fields: Any) -> JobSpec:
+    spec = parse_spec(fields)
+    if spec.promote:
+        caller.require_scope("promote")
     # Whatever the process's own settings, a request never names the server's files.
-    return admit(parse_spec(fields), service.settings.replace(allow_local_paths=False), service.store)
+    return admit(spec, service.settings.replace(allow_local_paths=False), service.store, caller.require_name)
 
 
-def _submit(service: Service, spec: JobSpec, key: str | None) -> tuple[Job, bool]:
-    job, created = service.ledger.submit(spec, idempotency_key=key)
+def _submit(service: Service, caller: Caller, spec: JobSpec, key: str | None) -> tuple[Job, bool]:
+    job, created = service.ledger.submit(spec, submitted_by=caller.name, idempotency_key=key)
     if created:
-        _log.info("job_submitted", extra={"job": job.id, "model": job.name})
+        _log.info("job_submitted", extra={"job": job.id, "model": job.name, "submitted_by": caller.name})
     return _public(job), created
 
 
 def _public(job: Job) -> Job:
+    return job.replace(spec=job.spec and _masked(job.spec))
+
+
+def _masked(spec: dict[str, Any]) -> dict[str, Any]:
     """Leave out a webhook's path and query, which are often what authorises a post to it."""
-    if not job.spec or not job.spec.get("webhook"):
-        return job
-    origin = urlsplit(job.spec["webhook"])._replace(path="/***", query="", fragment="").geturl()
-    return job.model_copy(update={"spec": job.spec | {"webhook": origin}})
+    if not spec.get("webhook"):
+        return spec
+    return spec | {"webhook": urlsplit(spec["webhook"])._replace(path="/***", query="", fragment="").geturl()}

@@ -1,48 +1,83 @@
 """Published engines by model name. Nothing here needs Redis."""
 
-from itertools import islice
+import hashlib
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from calibrant.bodies import ModelHistory, ModelList
-from calibrant.catalog import EngineQuery, PublishedEngine, choose_engine
-from calibrant.errors import SpecError
+from calibrant.bodies import ModelHistory, ModelList, ReleasePage
+from calibrant.catalog import ChosenEngine, EngineQuery, choose_engine
+from calibrant.errors import CalibrantError, SpecError
 from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.hardware.targets import Precision, Runtime, usual_architecture, version_numbers
-from calibrant_api.access import READ
-from calibrant_api.routes.artifacts import FILE_RESPONSES, send_file
-from calibrant_api.service import STORE_TURN, Served
+from calibrant.spec.names import split_reference
+from calibrant.store.registry import Model
+from calibrant_api.access import READ, Reader
+from calibrant_api.files import FILE_RESPONSES, has_already, send_file
+from calibrant_api.service import STORE_TURN, Served, Service
+from calibrant_api.tokens import Caller
 
 router = APIRouter(prefix="/v1/models", tags=["models"], dependencies=READ + STORE_TURN)
 
 # An empty value is no value, so that a script can write ?gpu=t4&version=$VERSION.
 Word = Annotated[str, Query(max_length=100)]
+# But not for these, where an unset variable would deploy whatever was submitted last.
+Choice = Annotated[str | None, Query(min_length=1, max_length=100)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 @router.get("")
-def list_models(service: Served) -> ModelList:
-    return ModelList(models=service.index.models())
+def list_models(service: Served, caller: Reader) -> ModelList:
+    return ModelList(models=service.registry.summaries(caller.sees))
 
 
 @router.get("/{name}")
-def get_model(service: Served, name: str, limit: Annotated[int, Query(ge=1, le=1000)] = 50) -> ModelHistory:
-    return ModelHistory(name=name, versions=list(islice(service.index.entries(name), limit)))
+def get_model(
+    service: Served, caller: Reader, name: str, limit: Limit = 50, cursor: Word = ""
+) -> ModelHistory:
+    model = _model(service, caller, name)
+    jobs = [job for job, place in model.places.items() if not cursor or place < cursor]
+    return ModelHistory(
+        name=name,
+        versions=model.versions(jobs[:limit]),
+        aliases=model.standing.named,
+        rollbacks={alias: job for alias in model.standing.aliases if (job := model.rollback_target(alias))},
+        next_cursor=model.places[jobs[limit - 1]] if len(jobs) > limit else None,
+    )
 
 
-@router.get("/{name}/engine", response_model=PublishedEngine, responses=FILE_RESPONSES)
+@router.get("/{name}/releases")
+def list_releases(
+    service: Served, caller: Reader, name: str, limit: Limit = 50, cursor: Annotated[int, Query(ge=0)] = 0
+) -> ReleasePage:
+    """Every promotion, rollback and withdrawal."""
+    model = _model(service, caller, name)
+    numbers = range(min(cursor - 1, model.last_number) if cursor else model.last_number, 0, -1)
+    return ReleasePage(
+        releases=model.releases(numbers[:limit]),
+        next_cursor=str(numbers[limit - 1]) if len(numbers) > limit else None,
+    )
+
+
+@router.get("/{name}/engine", response_model=ChosenEngine, responses=FILE_RESPONSES)
 def get_engine(
     request: Request,
     service: Served,
+    caller: Reader,
     name: str,
     gpu: Word,
+    alias: Choice = None,
+    job: Choice = None,
     runtime: Literal[Runtime, ""] = "",
     version: Word = "",
     os: Word = "",
     architecture: Word = "",
     precision: Literal[Precision, ""] = "",
 ) -> Response:
-    """The newest engine that fits: the file, or with `Accept: application/json` its description."""
+    """The engine that fits, of the alias's job, of `job`, or else of the newest job that has one.
+
+    The answer is the file, or with `Accept: application/json` its description.
+    """
     if version and not version_numbers(version):
         raise SpecError("invalid_request", f"{version!r} is not a version such as 10.4 or 11.4.0.106")
     query = EngineQuery(
@@ -53,10 +88,36 @@ def get_engine(
         architecture=usual_architecture(architecture) or None,
         precision=precision or None,
     )
-    engine = choose_engine(name, service.index.entries(name), query)
+    name, alias, job = split_reference(name, alias, job)
+    engine = _choose(_model(service, caller, name), alias, job, query)
     if request.headers.get("accept", "").startswith("application/json"):
-        return Response(engine.model_dump_json(), media_type="application/json")
-    response = send_file(service, engine.job, engine, f"{name}.plan")
-    response.headers["X-Calibrant-Job"] = engine.job
-    response.headers["X-Calibrant-Engine"] = engine.kind
+        response = _described(request, engine)
+    else:
+        response = send_file(request, service, engine.job, engine, f"{name}.plan")
+    response.headers.update(
+        {"X-Calibrant-Job": engine.job, "X-Calibrant-Engine": engine.kind, "Vary": "Accept"}
+    )
     return response
+
+
+def _model(service: Service, caller: Caller, name: str) -> Model:
+    caller.require_name(name)
+    return service.registry.model(name, caller.sees)
+
+
+def _choose(model: Model, alias: str | None, job: str | None, query: EngineQuery) -> ChosenEngine:
+    if job := model.resolve(alias) if alias else job:
+        engine = choose_engine(f"{model.name}@{alias or job}", model.entries([model.require(job)]), query)
+    elif model.offered:
+        engine = choose_engine(model.name, model.entries(model.offered), query)
+    else:
+        raise CalibrantError("no_engine", f'every version of "{model.name}" is withdrawn')
+    return ChosenEngine(**dict(engine), alias=alias, withdrawn=engine.job in model.standing.withdrawn)
+
+
+def _described(request: Request, engine: ChosenEngine) -> Response:
+    content = engine.model_dump_json().encode()
+    etag = hashlib.sha256(content).hexdigest()
+    if has_already(request, etag):
+        return Response(status_code=304, headers={"ETag": f'"{etag}"'})
+    return Response(content, media_type="application/json", headers={"ETag": f'"{etag}"'})

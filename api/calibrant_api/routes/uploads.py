@@ -7,19 +7,17 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
-from pydantic import ValidationError
 
 from calibrant.bodies import Hashes, MissingUploads, Upload
 from calibrant.errors import SpecError, TransientError
 from calibrant.record import Sha256
 from calibrant.sources.uploads import ListedFile, StoreUploader
 from calibrant.spec import uris
-from calibrant.spec.parsing import explain
 from calibrant.store.base import CHUNK_BYTES
 from calibrant.system.held_folder import held_folder
 from calibrant.system.paths import check_inside
 from calibrant_api.access import SUBMIT
-from calibrant_api.request_body import Document, described_as, limited
+from calibrant_api.request_body import Document, described_as, limited, parse_body
 from calibrant_api.service import Served
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"], dependencies=SUBMIT)
@@ -64,10 +62,7 @@ async def upload_file(
 @router.post("/missing", openapi_extra=described_as(Hashes.model_json_schema()))
 def find_missing(service: Served, document: Document) -> MissingUploads:
     """Of these hashes, those whose files have to be uploaded."""
-    try:
-        asked = Hashes.model_validate(document)
-    except ValidationError as error:
-        raise SpecError("invalid_request", explain(error.errors())) from None
+    asked = parse_body(Hashes, document)
     missing = StoreUploader(service.store, service.settings.keep_uploads_days).missing(asked.sha256)
     return MissingUploads(sha256=missing, max_size=service.settings.max_upload_size)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from calibrant.manifest import Engine, Interval, QualityReport
+from calibrant.manifest import Engine, Interval, Manifest, QualityReport
 
 _TITLES = {
     "classification": "top-1",
@@ -65,6 +65,8 @@ def speed_words(speedup: dict[str, Any]) -> str:
 def engine_facts(engine: Engine) -> list[str]:
     """Nothing for an engine of the first release."""
     details, facts = engine.details, []
+    if others := details.get("also_for"):
+        facts.append(f"also for {', '.join(others)}")
     if isinstance(kernels := details.get("kernels"), dict):
         kinds = {"products": kernels["products"], "attention": kernels["attention"]}
         counts = [
@@ -84,3 +86,17 @@ def engine_facts(engine: Engine) -> list[str]:
             ", ".join([f"from {details['graph']}", *(f"{each.shown} {each.title}" for each in figures)])
         )
     return [*facts, details["reason"]] if "reason" in details else facts
+
+
+def baseline_facts(manifest: Manifest) -> list[str]:
+    if not (report := manifest.baseline) or not report.job:
+        return []
+    verdict = "holds up against" if report.passed else "falls short of"
+    lines = [f"{verdict} {manifest.name}@{report.alias} ({report.job}) on {report.samples:,} samples"]
+    for each in report.figures:
+        truth = "on labels" if each.against == "labels" else "against this job's float model"
+        lines.append(
+            f'{metric_title(each.type)} of "{each.output}" {truth}: from {each.baseline_value:.2f}% '
+            f"to {each.value:.2f}% in {each.graph}"
+        )
+    return lines

@@ -85,7 +85,7 @@ def save_artifacts(
     with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=out) as staging:
         staged: dict[str, Path] = {}
         for file in manifest.files:
-            if not _holds(out, file):
+            if not holds(out / file.path, file):
                 staged[file.path] = Path(staging, str(len(staged)))
                 write_verified(fetch(file.path), file, staged[file.path])
         staged[MANIFEST_NAME] = Path(staging, MANIFEST_NAME)
@@ -98,8 +98,7 @@ def save_artifacts(
     return manifest
 
 
-def _holds(folder: Path, file: ManifestFile) -> bool:
-    path = folder / file.path
+def holds(path: Path, file: ManifestFile) -> bool:
     if not path.is_file() or path.stat().st_size != file.size:
         return False
     with path.open("rb") as stream:
@@ -116,7 +115,7 @@ def _remove_previous(out: Path, current: set[str], inputs: Collection[Path]) -> 
         path = out / file.path
         if file.path in current or not path.is_file() or path.resolve() in read:
             continue
-        if not _holds(out, file):
+        if not holds(path, file):
             _set_aside(path)
             continue
         path.unlink()

@@ -2,30 +2,43 @@
 
 import argparse
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import get_args
 
+from calibrant.artifacts.figures import headline
+from calibrant.catalog import PublishedEngine, Version
 from calibrant.cli.remote import add_server_option
-from calibrant.cli.terminal import format_size, format_table, plain, print_json
+from calibrant.cli.terminal import (
+    format_labels,
+    format_size,
+    format_table,
+    format_time,
+    plain,
+    print_json,
+    say,
+)
 from calibrant.client import Client
 from calibrant.errors import SpecError
 from calibrant.hardware import deployer
 from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.hardware.targets import Precision, Runtime
-from calibrant.spec import uris
+from calibrant.spec.job_ids import ISSUED_JOB_ID
+from calibrant.spec.names import split_reference
 
 _WANTED = ("runtime", "version", "os", "architecture", "precision")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME", help="the model's name")
+    parser.add_argument("name", nargs="?", metavar="NAME[@ALIAS]", help="without an alias, the newest job")
     parser.add_argument("--gpu", help="such as t4; without it, this machine's GPU, runtime and system")
     parser.add_argument("--runtime", type=str.lower, choices=get_args(Runtime))
     parser.add_argument("--version", help="the runtime's version, or its first numbers, such as 10.4")
     parser.add_argument("--os", help="such as linux")
     parser.add_argument("--architecture", help="such as x86_64")
     parser.add_argument("--precision", type=str.lower, choices=get_args(Precision))
-    parser.add_argument("--job", metavar="JOB", help="fetch all of this job's files instead")
+    parser.add_argument("--alias", help="in place of @ALIAS")
+    parser.add_argument("--job", metavar="JOB", help="this job's engine or, without a NAME, all of its files")
     parser.add_argument("--list", action="store_true", help="list what is published, and fetch nothing")
     parser.add_argument(
         "-o",
@@ -41,10 +54,10 @@ def run(args: argparse.Namespace) -> int:
     with Client(args.url) as client:
         if args.list:
             _list(client, args)
-        elif args.job and not args.name:
+        elif args.job and not args.name and args.alias is None:
             _fetch_job(client, args.job, args)
-        elif args.name and not args.job:
-            is_job = uris.ISSUED_JOB_ID.fullmatch(args.name) and not args.gpu
+        elif args.name:
+            is_job = ISSUED_JOB_ID.fullmatch(args.name) and not args.gpu
             (_fetch_job if is_job else _fetch_engine)(client, args.name, args)
         else:
             raise SpecError(
@@ -55,18 +68,24 @@ def run(args: argparse.Namespace) -> int:
 
 def _fetch_engine(client: Client, name: str, args: argparse.Namespace) -> None:
     wanted = {field: value for field in _WANTED if (value := getattr(args, field))}
+    name, alias, job = split_reference(name, args.alias, args.job)
     gpu = args.gpu or deployer.local_gpu()
     parse_gpu(gpu)
-    engine = client.find_engine(name, gpu, **(wanted if args.gpu else deployer.complete(wanted)))
+    engine = client.find_engine(
+        name, gpu, alias=alias, job=job, **(wanted if args.gpu else deployer.complete(wanted))
+    )
     path = Path(args.out or ".")
     if path.is_dir() or args.out.endswith(("/", os.sep)):
         path /= f"{name}.plan"
-    client.save_engine(engine, path)
+    changed = client.save_engine(engine, path)
+    if engine.withdrawn:
+        say(f"warning: job {engine.job} is withdrawn; `calibrant history {name}` says why")
     if args.json:
-        print_json(engine.model_dump() | {"out": str(path.absolute())})
+        print_json(engine.model_dump() | {"out": str(path.absolute()), "changed": changed})
     else:
-        executed = "executed" if engine.executed else "not executed"
-        print(plain(f"{engine.kind}, {format_size(engine.size)}, {executed}, from job {engine.job}\n{path}"))
+        facts = [engine.kind, format_size(engine.size), "executed" if engine.executed else "not executed"]
+        facts += [f"from job {engine.job}", *["already up to date"] * (not changed)]
+        print(plain(f"{', '.join(facts)}\n{path}"))
 
 
 def _fetch_job(client: Client, job: str, args: argparse.Namespace) -> None:
@@ -80,14 +99,51 @@ def _fetch_job(client: Client, job: str, args: argparse.Namespace) -> None:
 
 
 def _list(client: Client, args: argparse.Namespace) -> None:
-    entries = client.versions(args.name) if args.name else [model.latest for model in client.models()]
+    if args.name:
+        name, alias, job = split_reference(args.name, args.alias, args.job)
+        versions = [v for v in client.versions(name) if job in (None, v.job) and alias in (None, *v.aliases)]
+    else:
+        versions = [model.latest for model in client.models()]
     rows = [
-        [entry.name, entry.job, entry.created_at[:19].replace("T", " "), engine.gpu, engine.kind]
-        for entry in entries
-        for engine in entry.engines
+        [*(cell * (number == 0) for cell in _version_cells(version)), *_engine_cells(engine)]
+        for version in versions
+        for number, engine in enumerate(version.engines)
     ]
     if args.json:
-        print_json({"published": entries})
+        print_json({"published": versions})
     else:
-        heading = ["NAME", "JOB", "PUBLISHED (UTC)", "GPU", "ENGINE"]
+        heading = [
+            "NAME",
+            "JOB",
+            "ALIASES",
+            "SUBMITTED",
+            "BY",
+            "QUALITY",
+            "LABELS",
+            "GPU",
+            "SPEED-UP",
+            "ENGINE",
+        ]
         print(format_table([heading, *rows]) if rows else "nothing has been published")
+
+
+def _version_cells(version: Version) -> list[str]:
+    figures = headline(version.quality) if version.quality else []
+    return [
+        version.name,
+        version.job,
+        "(withdrawn)" if version.withdrawn else ",".join(version.aliases),
+        format_time(version.submitted_at or datetime.fromisoformat(version.created_at)),
+        version.submitted_by or "",
+        ", ".join(each.shown + f" {each.title}" * (each.unit == "%") for each in figures) or "not measured",
+        format_labels(version.labels),
+    ]
+
+
+def _engine_cells(engine: PublishedEngine) -> list[str]:
+    speedup = engine.speedup or {}
+    return [
+        engine.gpu,
+        f"{speedup['value']:.2f} {speedup['basis']}" if speedup.get("value") else "",
+        engine.kind,
+    ]

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--published-days",
         type=non_negative,
         metavar="DAYS",
-        help="also remove older jobs' published files, but for each model's newest engine of each kind",
+        help="also remove older jobs' published files, but for the newest engines and what aliases need",
     )
     parser.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
 

@@ -9,7 +9,7 @@ from calibrant.cli.arguments import non_negative, parse_pairs
 from calibrant.cli.progress import describe_count
 from calibrant.cli.remote import add_server_option, add_wait_options, wait_and_show
 from calibrant.cli.summary import show_result
-from calibrant.cli.terminal import format_table, plain, print_json
+from calibrant.cli.terminal import format_labels, format_table, format_time, plain, print_json
 from calibrant.client import Client
 from calibrant.errors import SpecError
 from calibrant.jobs.records import Job, JobState
@@ -63,12 +63,17 @@ def _show_list(jobs: list[Job], as_json: bool) -> None:
             job.id,
             job.name or "",
             job.state,
-            f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
-            " ".join(f"{key}={value}" for key, value in job.labels.items()),
+            format_time(job.created_at),
+            job.submitted_by or "",
+            format_labels(job.labels),
         ]
         for job in jobs
     ]
     if as_json:
         print_json({"jobs": jobs})
     else:
-        print(format_table([["JOB", "NAME", "STATE", "SUBMITTED", "LABELS"], *rows]) if rows else "no jobs")
+        print(
+            format_table([["JOB", "NAME", "STATE", "SUBMITTED", "BY", "LABELS"], *rows])
+            if rows
+            else "no jobs"
+        )

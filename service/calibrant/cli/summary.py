@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from calibrant.artifacts.figures import engine_facts, headline
+from calibrant.artifacts.figures import baseline_facts, engine_facts, headline
 from calibrant.artifacts.out_folder import manifest_in
 from calibrant.cli.terminal import format_size, format_table, plain, print_json, say
 from calibrant.jobs.records import Job
 from calibrant.manifest import Manifest, QualityReport
+from calibrant.releases import Release
 
 _MOST_WARNINGS = 12
 _MARGIN = 10
@@ -18,9 +19,9 @@ def show_result(job: Job, manifest: Manifest | None, out: Path | None, *, as_jso
         print_json(result_document(job, manifest, out))
     else:
         print(f"\n{describe_result(job, manifest, out)}", flush=True)
-    if job.error:
-        say(f"error: {job.error.message} [{job.error.code}]")
-    return 0 if job.state == "succeeded" else 1
+    if fault := job.shortfall:
+        say(f"error: {fault.message} [{fault.code}]")
+    return 0 if job.state == "succeeded" and not fault else 1
 
 
 def result_document(job: Job, manifest: Manifest | None, out: Path | None = None) -> dict[str, object]:
@@ -33,18 +34,35 @@ def describe_result(job: Job, manifest: Manifest | None, out: Path | None = None
     outcome = {"partial": "succeeded for some targets only", "cancelled": "was cancelled"}.get(
         job.state, job.state
     )
-    sections = {"Job": [f"{job.name} ({job.id}) {outcome}{took}"]}
+    by = f", submitted by {job.submitted_by}" if job.submitted_by else ""
+    sections = {"Job": [f"{job.name} ({job.id}) {outcome}{took}{by}"]}
     if manifest:
         reports = manifest.quality_by_precision.values() or [manifest.quality]
         sections["Quality"] = [line for report in reports for line in _quality(report)]
+        sections["Baseline"] = baseline_facts(manifest)
         sections["Engines"] = _engines(manifest)
         sections["Warnings"] = _warnings(manifest)
+    if promotion := job.promotion:
+        release = promotion.release
+        sections["Release"] = [f"not promoted to {job.name}@{promotion.alias}"]
+        if release:
+            sections["Release"] = [describe_release(release), *(each.message for each in release.warnings)]
     sections["Files"] = _files(job, manifest, out)
     return "\n".join(
         f"{title * (number == 0):<{_MARGIN}}{plain(line)}"
         for title, lines in sections.items()
         for number, line in enumerate("\n".join(lines).splitlines())
     )
+
+
+def describe_release(release: Release) -> str:
+    alias, already = f"{release.name}@{release.alias}", "already " * (release.number is None)
+    if release.alias is None:
+        return f"job {release.job} is {already}{'withdrawn' if release.action == 'withdraw' else 'on offer'}"
+    if release.job is None:
+        return f"{alias} is removed; it named {release.previous}"
+    before = f", in place of {release.previous}" if release.previous and not already else ""
+    return f"{alias} {already}names {release.job}{before}"
 
 
 def _quality(report: QualityReport) -> list[str]:

@@ -1,32 +1,35 @@
-"""Submitting jobs, and fetching what they published."""
+"""Submitting jobs, releasing what they published, and fetching it."""
 
 import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from calibrant.artifacts.out_folder import check_out_folder, write_verified
-from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList
-from calibrant.catalog import IndexEntry, ModelSummary, PublishedEngine
+from calibrant.artifacts.out_folder import check_out_folder, holds, write_verified
+from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList, ReleasePage
+from calibrant.catalog import ChosenEngine, ModelSummary, PublishedEngine, Version
 from calibrant.client.handle import DEFAULT_WAIT_SECONDS, JobFailedError, JobHandle
-from calibrant.client.transport import Transport, segment
+from calibrant.client.transport import ApiError, Transport, segment
 from calibrant.client.uploader import HttpUploader
 from calibrant.errors import SpecError
 from calibrant.hardware.targets import Precision, Runtime
 from calibrant.jobs.records import Job, JobPage, JobState
 from calibrant.manifest import Manifest
+from calibrant.releases import Release
 from calibrant.sources.uploads import UploadSet
 from calibrant.spec import JobSpec
 from calibrant.spec.files import read_spec_file
-from calibrant.spec.parsing import parse_spec
+from calibrant.spec.names import DEFAULT_ALIAS, check_alias, split_reference
+from calibrant.spec.parsing import check_structure, parse_spec
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _PAGE_SIZE = 200
 
 StrPath = str | os.PathLike[str]
 Spec = JobSpec | Mapping[str, Any] | StrPath
+Page = TypeVar("Page", JobPage, ModelHistory, ReleasePage)
 
 
 class Client:
@@ -66,7 +69,10 @@ class Client:
         idempotency_key: str | None = None,
         **fields: Any,
     ) -> Manifest:
-        """Submit a job, wait for it and save its files in `out`. Raise JobFailedError unless it succeeded."""
+        """Submit a job, wait for it and save its files in `out`.
+
+        Raise JobFailedError unless it succeeded, and was promoted if its spec asks for that.
+        """
         if out is not None:
             check_out_folder(Path(out))
         handle = self.submit(spec, idempotency_key=idempotency_key, **fields)
@@ -74,7 +80,7 @@ class Client:
         manifest = None
         if job.published:
             manifest = handle.manifest() if out is None else handle.download(out)
-        if job.state != "succeeded" or manifest is None:
+        if job.state != "succeeded" or job.shortfall or manifest is None:
             raise JobFailedError(job, manifest)
         return manifest
 
@@ -112,20 +118,42 @@ class Client:
     ) -> Iterator[Job]:
         """Yield the jobs that meet every filter, newest first, without their specs."""
         pairs = [f"{key}={value}" for key, value in (labels or {}).items()]
-        query: dict[str, Any] = {"name": name, "label": pairs, "state": state, "limit": _PAGE_SIZE}
-        while True:
-            page = self._transport.call("GET", "/v1/jobs", JobPage, params=query)
+        for page in self._pages("/v1/jobs", JobPage, name=name, label=pairs, state=state):
             yield from page.jobs
-            if page.next_cursor is None:
-                return
-            query["cursor"] = page.next_cursor
 
     def models(self) -> list[ModelSummary]:
         return self._transport.call("GET", "/v1/models", ModelList).models
 
-    def versions(self, name: str) -> list[IndexEntry]:
-        """Return the latest jobs that published engines under this name, newest first."""
-        return self._transport.call("GET", f"/v1/models/{segment(name)}", ModelHistory).versions
+    def versions(self, name: str) -> list[Version]:
+        """Return the jobs that published engines under this name, the latest submission first."""
+        return [each for page in self._pages(_model_path(name), ModelHistory) for each in page.versions]
+
+    def aliases(self, name: str) -> dict[str, str]:
+        """Return the job that each of a model's aliases names."""
+        return self._transport.call("GET", _model_path(name), ModelHistory, params={"limit": 1}).aliases
+
+    def releases(self, name: str) -> Iterator[Release]:
+        """Yield every promotion, rollback and withdrawal, newest first."""
+        for page in self._pages(_model_path(name, "releases"), ReleasePage):
+            yield from page.releases
+
+    def promote(
+        self, name: str, job: str, alias: str = DEFAULT_ALIAS, *, note: str | None = None, force: bool = False
+    ) -> Release:
+        """Point the alias at a job. Without `force`, it has to be called as the alias's present job is."""
+        return self._release("PUT", _alias_path(name, alias), job=job, note=note, force=force)
+
+    def rollback(self, name: str, alias: str = DEFAULT_ALIAS, *, note: str | None = None) -> Release:
+        """Point the alias at the job that it named before its present one was promoted."""
+        return self._release("POST", f"{_alias_path(name, alias)}/rollback", note=note)
+
+    def unalias(self, name: str, alias: str, *, note: str | None = None) -> Release:
+        return self._release("DELETE", _alias_path(name, alias), note=note)
+
+    def withdraw(self, name: str, job: str, *, note: str | None = None, undo: bool = False) -> Release:
+        """Offer a job only to those who ask for it by its id, or with `undo` to everyone again."""
+        path = _model_path(name, "withdrawn", self.job(job).id)
+        return self._release("DELETE" if undo else "PUT", path, note=note)
 
     def fleet(self) -> Fleet:
         return self._transport.call("GET", "/v1/workers", Fleet)
@@ -135,33 +163,51 @@ class Client:
         name: str,
         gpu: str,
         *,
+        alias: str | None = None,
+        job: str | None = None,
         runtime: Runtime | None = None,
         version: str | None = None,
         os: str | None = None,
         architecture: str | None = None,
         precision: Precision | None = None,
-    ) -> PublishedEngine:
-        """Return the newest engine that fits. If none does, the ApiError lists what there is."""
-        query = {"gpu": gpu, "runtime": runtime, "version": version, "os": os}
-        return self._transport.call(
+    ) -> ChosenEngine:
+        """Return the engine that fits. If none does, the ApiError lists what there is.
+
+        It is of the job that `alias` names, or of `job`, either of which may follow an @ in the name.
+        Otherwise it is the newest.
+        """
+        name, alias, job = split_reference(name, alias, job)
+        query = {"gpu": gpu, "alias": alias, "job": job, "runtime": runtime, "version": version, "os": os}
+        engine = self._transport.call(
             "GET",
-            f"/v1/models/{segment(name)}/engine",
-            PublishedEngine,
+            _model_path(name, "engine"),
+            ChosenEngine,
             params=query | {"architecture": architecture, "precision": precision},
             headers={"Accept": "application/json"},
         )
+        if engine.alias != alias or job not in (None, engine.job):  # The first release ignores both.
+            raise ApiError(
+                "unexpected_answer",
+                f"{self._transport.url} cannot choose by alias or job; upgrade the server",
+            )
+        return engine
 
-    def download_engine(self, name: str, gpu: str, out: StrPath, **wanted: Any) -> PublishedEngine:
+    def download_engine(self, name: str, gpu: str, out: StrPath, **wanted: Any) -> ChosenEngine:
         """Save the engine that `find_engine` finds as the file `out`."""
         engine = self.find_engine(name, gpu, **wanted)
         self.save_engine(engine, out)
         return engine
 
-    def save_engine(self, engine: PublishedEngine, out: StrPath) -> None:
-        """Replace the file `out` in one step, and only once the whole engine has matched its SHA-256."""
+    def save_engine(self, engine: PublishedEngine, out: StrPath) -> bool:
+        """Replace the file `out` in one step, and only once the whole engine has matched its SHA-256.
+
+        A file that is this engine already is left alone. Return whether it was replaced.
+        """
         path = Path(out)
         if path.exists() and not path.is_file():
             raise SpecError("invalid_output", f"{path} is not a plain file, so an engine cannot replace it")
+        if holds(path, engine):
+            return False
         check_out_folder(path.parent)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=path.parent) as staging:
@@ -170,6 +216,19 @@ class Client:
             with staged.open("rb+") as file:
                 os.fsync(file.fileno())
             staged.replace(path)
+        return True
+
+    def _pages(self, path: str, kind: type[Page], **filters: Any) -> Iterator[Page]:
+        query = filters | {"limit": _PAGE_SIZE}
+        while True:
+            yield (page := self._transport.call("GET", path, kind, params=query))
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
+
+    def _release(self, method: str, path: str, **body: Any) -> Release:
+        check_structure(body)
+        return self._transport.call(method, path, Release, json=body, headers=_once(None))
 
     def _upload(self, specs: list[JobSpec], on_upload: Callable[[int, int], None] | None = None) -> list[Any]:
         uploads = UploadSet()
@@ -177,6 +236,14 @@ class Client:
         uploads.send(HttpUploader(self._transport), on_upload)
         # Defaults are left to the server, which may be of another release.
         return [spec.model_dump(mode="json", exclude_unset=True) for spec in specs]
+
+
+def _model_path(name: str, *parts: str) -> str:
+    return "/".join(["/v1/models", *map(segment, (name, *parts))])
+
+
+def _alias_path(name: str, alias: str) -> str:
+    return _model_path(name, "aliases", check_alias(alias))
 
 
 def _as_spec(spec: Spec | None, fields: Mapping[str, Any]) -> JobSpec:
@@ -190,7 +257,7 @@ def _as_spec(spec: Spec | None, fields: Mapping[str, Any]) -> JobSpec:
 
 
 def _once(key: str | None) -> dict[str, bytes]:
-    """Even without the caller's key, a request that is repeated after a lost answer makes one job."""
+    """Even without the caller's key, a request that is repeated after a lost answer takes effect once."""
     if key is not None and (not key.strip() or not key.isprintable()):
         raise SpecError("invalid_arguments", "an idempotency key is one line of text, and not empty")
     return {"Idempotency-Key": (key or uuid.uuid4().hex).strip().encode()}

@@ -17,10 +17,11 @@ _LONGEST_PAUSE = 1.0
 
 
 class JobFailedError(CalibrantError):
-    """A job ended without building all that it was asked for. `manifest` has whatever it did publish."""
+    """A job ended without doing all that it was asked to. `manifest` has whatever it did publish."""
 
     def __init__(self, job: Job, manifest: Manifest | None) -> None:
-        code, cause = (job.error.code, f": {job.error.message}") if job.error else (job.state, "")
+        fault = job.shortfall
+        code, cause = (fault.code, f": {fault.message}") if fault else (job.state, "")
         super().__init__(code, f"job {job.id} ended as {job.state}{cause}")
         self.job = job
         self.manifest = manifest

@@ -108,7 +108,9 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
 
         ledger = cleanup.enter_context(closing(Ledger(stack.settings)))
         queues = {queue for worker in ledger.workers() for queue in worker.queues}
-        job, _ = ledger.submit(spec, only_queues={*settings.queues, *queues})
+        job, _ = ledger.submit(
+            spec, submitted_by=os.environ.get("USER"), only_queues={*settings.queues, *queues}
+        )
         if private:
             last.callback(_quietly, remove_work, store, job.id)
         cleanup.callback(_quietly, ledger.cancel, job.id)

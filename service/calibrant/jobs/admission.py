@@ -1,16 +1,24 @@
 """What a server checks and fills in before it records a job."""
 
+from collections.abc import Callable
+
 from calibrant.errors import SpecError
 from calibrant.jobs.webhooks import check_webhook
 from calibrant.spec import JobSpec, uris
 from calibrant.spec.build import check_targets
 from calibrant.store.base import Store
 from calibrant.store.published import read_manifest
+from calibrant.store.registry import Registry
 from calibrant.system.settings import Settings
 
 
-def admit(spec: JobSpec, settings: Settings, store: Store) -> JobSpec:
-    """Return the spec with its name and runtime settled, or refuse it."""
+def admit(
+    spec: JobSpec, settings: Settings, store: Store, check_name: Callable[[str], None] = lambda name: None
+) -> JobSpec:
+    """Return the spec with its name and runtime settled, or refuse it.
+
+    `check_name` is given each model that the job would read or publish.
+    """
     if max(len(spec.data), len(spec.eval_data)) > settings.max_shards:
         raise SpecError(
             "too_many_shards", f"a job may have {settings.max_shards:,} shards; pack them into larger ones"
@@ -24,6 +32,10 @@ def admit(spec: JobSpec, settings: Settings, store: Store) -> JobSpec:
     _check_sources(spec)
     earlier_name = _earlier_name(spec.model, store)
     name = spec.name or earlier_name or spec.model_name
+    for each in filter(None, (earlier_name, name)):
+        check_name(each)
+    if spec.baseline and spec.baseline != spec.promote:  # A pipeline's first run makes its own alias.
+        _check_baseline(name, spec.baseline, store)
     return spec.model_copy(update={"name": name, "runtime": runtime})
 
 
@@ -34,6 +46,16 @@ def _check_sources(spec: JobSpec) -> None:
     has_ranges = spec.data or spec.calib or spec.model.startswith(uris.JOB)
     if spec.exports_ranges and not has_ranges:
         raise SpecError("no_data", "exporting ranges needs calibration data; give data")
+
+
+def _check_baseline(name: str, alias: str, store: Store) -> None:
+    model = Registry(store).find(name)
+    if alias not in (known := model.standing.named if model else {}):
+        raise SpecError(
+            "invalid_alias",
+            f'baseline: "{name}" has no alias "{alias}" to compare with '
+            f"(it has {', '.join(known) or 'none'}); correct it, or promote a job to it first",
+        )
 
 
 def _earlier_name(model: str, store: Store) -> str | None:

@@ -73,11 +73,10 @@ class Leases:
             calibrators=["cpu"] * cpus + ["cuda"] * gpus,
         )
 
-    def spec(self, job: str) -> str | None:
-        """Return a job's spec as JSON."""
+    def submitter(self, job: str) -> str | None:
         with self._database.connection() as redis:
-            text: str | None = redis.get(key("spec", job))
-        return text
+            name: str | None = redis.hget(key("job", job), "submitted_by")
+        return name
 
     def store_url(self, job: str) -> str | None:
         """Return the store of the server that took the job."""
@@ -93,7 +92,13 @@ class Leases:
         if lease.parallel:
             return self._fenced("finish", lease, result=StepResult(value=outcome.value).model_dump_json())
         if outcome.ending:
-            return self._fenced("finish", lease, ending=outcome.ending.model_dump(exclude_none=True))
+            ending, promotion = outcome.ending, outcome.ending.promotion
+            return self._fenced(
+                "finish",
+                lease,
+                ending=ending.model_dump(exclude={"promotion"}, exclude_none=True),
+                promotion=promotion and promotion.model_dump_json(),
+            )
         if outcome.then is None:
             message = f"the {lease.step.stage} stage did not say what comes next"
             return self.fail(lease, Problem(code="internal_error", message=message))

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import secrets
-import time
 from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from itertools import chain
@@ -16,9 +14,9 @@ from calibrant.jobs.records import JOB_FORMAT, Counters, Event, Job, JobPage, Jo
 from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, first_step, without_format
 from calibrant.jobs.stored import group_tallies, is_readable, parse_job
 from calibrant.spec import JobSpec
+from calibrant.spec.job_ids import new_job_id
 from calibrant.system.settings import Settings
 
-_ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _TEN_YEARS = 10 * 365 * 86_400
 
 
@@ -40,7 +38,12 @@ class Ledger:
             redis.set(key("ping"), 1, px=1000)
 
     def submit(
-        self, spec: JobSpec, *, idempotency_key: str | None = None, only_queues: Collection[str] | None = None
+        self,
+        spec: JobSpec,
+        *,
+        submitted_by: str | None = None,
+        idempotency_key: str | None = None,
+        only_queues: Collection[str] | None = None,
     ) -> tuple[Job, bool]:
         """Record and queue a job. Return it, and whether it is new rather than the key's earlier job.
 
@@ -51,6 +54,8 @@ class Ledger:
             fields["store"] = self.settings.store_url
         if spec.name is not None:
             fields["name"] = spec.name
+        if submitted_by is not None:
+            fields["submitted_by"] = submitted_by
         if spec.webhook is not None:
             fields["webhook_state"] = "pending"
         if only_queues is not None:
@@ -59,7 +64,7 @@ class Ledger:
         chosen = spec.model_dump(mode="json", exclude_defaults=True)
         verdict, job_id = self.database.run(
             "submit",
-            job=_new_job_id(),
+            job=new_job_id(),
             # Only what was set, which a worker of an earlier release can read unless it uses a new field.
             spec=spec.model_dump_json(exclude_unset=True),
             fields=list(chain.from_iterable(fields.items())),
@@ -91,6 +96,12 @@ class Ledger:
             return job
         raise job_not_found(job_id)
 
+    def spec(self, job_id: str) -> str | None:
+        """Return a job's spec as it was stored: the fields that were set, as JSON."""
+        with self.database.connection() as redis:
+            text: str | None = redis.get(key("spec", job_id))
+        return text
+
     def list_jobs(
         self,
         *,
@@ -98,16 +109,21 @@ class Ledger:
         labels: Mapping[str, str] | None = None,
         state: JobState | None = None,
         search: str | None = None,
+        among: Collection[str] | None = None,
         cursor: str | None = None,
         limit: int = 50,
     ) -> JobPage:
-        """Return the jobs that meet every filter. `search` looks for a part of the name or the id."""
+        """Return the jobs that meet every filter.
+
+        `search` looks for a part of the name or the id, and `among` has patterns of whole names, with `*`.
+        """
         if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
             raise SpecError("invalid_cursor", "the cursor is not one that a list of jobs gave")
         found = self.database.run(
             "find",
             indexes=_indexes(name, labels or {}) + ([f"state:{state}"] if state else []),
             search=search.lower() if search else None,
+            among=among,
             before=cursor or None,
             limit=limit + 1,
         )
@@ -197,12 +213,6 @@ class Ledger:
 
 def job_not_found(job_id: str) -> CalibrantError:
     return CalibrantError("job_not_found", f"there is no job {json.dumps(job_id[:80])}")
-
-
-def _new_job_id() -> str:
-    """Ids sort by the time of submission, which is how a queue breaks ties."""
-    number = time.time_ns() // 1_000_000 << 40 | secrets.randbits(40)
-    return "j" + "".join(_ALPHABET[number >> shift & 31] for shift in range(80, -1, -5))
 
 
 def _digest(text: str) -> str:

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from calibrant.record import Problem, Record
+from calibrant.releases import Promotion
 
 JOB_FORMAT = 1
 
@@ -42,6 +43,7 @@ class Job(Record):
     name: str | None = None
     state: JobState
     labels: dict[str, str] = {}
+    submitted_by: str | None = None
     spec: dict[str, Any] | None = None  # Left out of lists, since it can name thousands of shards.
     created_at: datetime
     started_at: datetime | None = None
@@ -53,6 +55,12 @@ class Job(Record):
     error: Problem | None = None
     published: bool = False  # Whether there is a manifest. A job that missed its gate has one too.
     webhook: Delivery | None = None
+    promotion: Promotion | None = None
+
+    @property
+    def shortfall(self) -> Problem | None:
+        """Why an ended job did less than it was asked to, which includes moving an alias."""
+        return self.error or (self.promotion.error if self.promotion else None)
 
     @property
     def ended(self) -> bool:

@@ -1,7 +1,7 @@
 """Removing what is no longer needed.
 
 Whatever an unfinished job reads is spared. Published files go only when asked for, and even then a model
-keeps its newest engine of each kind.
+keeps its newest engine of each kind, and every job that an alias names or could roll back to.
 """
 
 import re
@@ -18,10 +18,12 @@ from calibrant.jobs.records import Job
 from calibrant.record import Record
 from calibrant.sources.uploads import FolderListing
 from calibrant.spec import uris
+from calibrant.spec.job_ids import ISSUED_JOB_ID
 from calibrant.store.base import ObjectInfo, Store
 from calibrant.store.folder import STAGING
-from calibrant.store.index import Index, read_entry
-from calibrant.store.published import artifact_key
+from calibrant.store.index import add_entry
+from calibrant.store.published import artifact_key, read_manifest
+from calibrant.store.registry import Model, Registry
 from calibrant.system.limits import MAX_LISTING_BYTES
 
 _DAY = 86_400
@@ -30,8 +32,8 @@ _THREADS = 8
 _FORMS = {
     uris.UPLOADS: r"[0-9a-f]{64}(\.\d+)?",
     "statistics/": r"[0-9a-f]{40}/[0-9a-f]{40}",
-    "work/": f"{uris.ISSUED_JOB_ID.pattern}/.+",
-    "jobs/": f"{uris.ISSUED_JOB_ID.pattern}/.+",
+    "work/": f"{ISSUED_JOB_ID.pattern}/.+",
+    "jobs/": f"{ISSUED_JOB_ID.pattern}/.+",
     f"{STAGING}/": r"[0-9a-f]{32}",
 }
 
@@ -130,20 +132,19 @@ class GarbageCollector:
         return Removed(count=len(jobs))
 
     def _unpublish(self, expired: dict[str, list[ObjectInfo]]) -> Removed:
-        entries = []
-        for keys in Index(self._store).keys().values() if expired else []:
-            kinds: set[str] = set()
-            for key in keys:
-                job = key.removesuffix(".json").rpartition("Z-")[2]
-                entry = read_entry(self._store, key)
-                own = {engine.kind for engine in entry.engines} if entry else None
-                if own is None or own - kinds:
-                    expired.pop(job, None)
-                elif job in expired:
-                    entries.append(key)
-                kinds |= own or set()
+        registry = Registry(self._store)
         # Whatever points at a file goes before the file, so that an interruption leaves nothing dangling.
-        self._delete(entries)
+        for model in registry.models() if expired else []:
+            for job in _still_wanted(model):
+                expired.pop(job, None)
+            going = model.keys.keys() & expired
+            self._delete(model.keys[job] for job in going)
+            # A promotion is written and then looks for the entry, so one of the two sees the other.
+            again = registry.find(model.name) if going and not self._dry_run else None
+            for job in going & again.standing.held if again else ():
+                if manifest := read_manifest(self._store, job):
+                    add_entry(self._store, manifest)
+                del expired[job]
         self._delete(map(artifact_key, expired))
         return self._remove(info for files in expired.values() for info in files)
 
@@ -156,6 +157,17 @@ class GarbageCollector:
         if not self._dry_run:
             with ThreadPoolExecutor(_THREADS) as pool:
                 list(pool.map(self._store.delete, keys))
+
+
+def _still_wanted(model: Model) -> set[str]:
+    """An entry that cannot be read may be a newer release's, so its job stays too."""
+    superseded, kinds = set(model.standing.withdrawn), set[str]()
+    for entry in model.entries(model.offered):
+        own = {engine.kind for engine in entry.engines}
+        if own <= kinds:
+            superseded.add(entry.job)
+        kinds |= own
+    return (model.keys.keys() - superseded) | model.standing.held
 
 
 def _job_of(key: str) -> str:

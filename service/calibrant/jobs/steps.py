@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from calibrant.record import Problem, Record
+from calibrant.releases import Promotion
 from calibrant.spec import JobSpec
 
 CONTROL_QUEUE = "control"
@@ -58,7 +59,9 @@ FIRST_STEP = Step(stage="plan", queue=CONTROL_QUEUE)
 
 def first_step(spec: JobSpec) -> Step:
     """The first release's workers fail a spec that they cannot read, so they must not be given one."""
-    is_new = spec.quality.metrics or spec.quality.min_speedup or spec.has_auto
+    is_new = (
+        spec.quality.metrics or spec.quality.min_speedup or spec.has_auto or spec.baseline or spec.promote
+    )
     return FIRST_STEP.replace(format=2) if is_new else FIRST_STEP
 
 
@@ -72,6 +75,7 @@ class StepResult(Handover):
 class Ending(Handover):
     state: Literal["succeeded", "partial", "failed"]
     error: Problem | None = None
+    promotion: Promotion | None = None
 
 
 class Outcome(Handover):

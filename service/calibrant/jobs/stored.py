@@ -31,6 +31,7 @@ def parse_job(job_id: str, stored: dict[str, Any], served_queues: Container[str]
             "name": fields.get("name"),
             "state": fields["state"],
             "labels": json.loads(fields["labels"]),
+            "submitted_by": fields.get("submitted_by"),
             "spec": with_defaults(json.loads(stored.get("spec", "null"))),
             "created_at": fields["created"],
             "started_at": fields.get("started"),
@@ -46,6 +47,7 @@ def parse_job(job_id: str, stored: dict[str, Any], served_queues: Container[str]
             "error": json.loads(fields.get("error", "null")),
             "published": "published" in fields,
             "webhook": _delivery(fields),
+            "promotion": json.loads(fields.get("promotion", "null")),
         }
     )
 

@@ -1,5 +1,6 @@
 """The fields of a job."""
 
+import operator
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from calibrant.spec.auto import as_asked
 from calibrant.spec.build import BuilderOptions, Target, check_targets
 from calibrant.spec.data import DataOptions
 from calibrant.spec.fields import AnyCase, AsList, AsText, AsWords, Source, Text
-from calibrant.spec.names import check_name, name_from_location
+from calibrant.spec.names import check_alias, check_name, name_from_location
 from calibrant.spec.quality import Method, Quality, Search
 from calibrant.spec.shapes import Profile
 from calibrant.system import limits
@@ -41,6 +42,7 @@ def _check_webhook(url: str) -> str:
 
 
 Shards = Annotated[list[Source], AsList]
+Alias = Annotated[str, AfterValidator(check_alias)]
 LabelKey = Annotated[Text, AfterValidator(_check_label_key)]
 LabelValue = Annotated[str, Field(max_length=256), AsText]
 
@@ -70,6 +72,12 @@ class JobSpec(DataOptions):
     labels: dict[LabelKey, LabelValue] = Field({}, max_length=limits.MAX_LABELS)
     webhook: Annotated[str, Field(max_length=2048), AfterValidator(_check_webhook)] | None = None
     deadline_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
+    baseline: Alias | None = Field(
+        None, exclude_if=operator.not_, description="An alias whose job this one has to be as good as"
+    )
+    promote: Alias | None = Field(
+        None, exclude_if=operator.not_, description="An alias to move to this job if it succeeds"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -83,6 +91,12 @@ class JobSpec(DataOptions):
         if any(uri.startswith(uris.JOB) for uri in self.sources[1:]):
             raise ValueError("job:// names an earlier job's model, so only `model` can have it")
         check_targets(self.targets, self.precision, self.runtime, self.builder)
+        if self.promote and not self.targets:
+            raise ValueError("promote: only a job with engines can be promoted; give targets")
+        if self.quality.max_baseline_drop is not None and not self.baseline:
+            raise ValueError("quality.max_baseline_drop: there is nothing to compare with; give a baseline")
+        if self.baseline and (self.model.startswith(uris.JOB) or not (self.data or self.eval_data)):
+            raise ValueError("baseline: the comparison needs an ONNX model and samples; give eval_data")
         return self
 
     @property

@@ -49,11 +49,17 @@ class Quality(Options):
     min_speedup: float | None = Field(
         None, gt=0, le=100, exclude_if=operator.not_, description="Of each quantized engine, over FP16"
     )
+    max_baseline_drop: Percent | None = Field(
+        None, exclude_if=lambda value: value is None, description="The most points under the baseline's"
+    )
 
     @property
     def sets_sqnr(self) -> bool:
         """A spec that is written out whole, as a job's record has it, only repeats the default."""
-        is_whole = self.model_fields_set >= type(self).model_fields.keys() - {"metrics", "min_speedup"}
+        is_whole = all(
+            name in self.model_fields_set or field.exclude_if
+            for name, field in type(self).model_fields.items()
+        )
         return self.min_sqnr_db != _DEFAULT_SQNR_DB or (
             "min_sqnr_db" in self.model_fields_set and not is_whole
         )

@@ -12,6 +12,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from calibrant.errors import SpecError
+from calibrant.spec.job_ids import JOB_ID
 from calibrant.system.paths import stays_inside
 
 if TYPE_CHECKING:
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 S3, STORE, JOB = "s3://", "store://", "job://"
 UPLOADS = "uploads/"
-JOB_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-ISSUED_JOB_ID = re.compile(r"j[0-9a-z]{17}")  # What the ledger hands out today.
 
 _UPLOAD = re.compile(rf"{STORE}{UPLOADS}([0-9a-f]{{64}})(?:/(.*))?")
 _MAX_S3_BYTES = 1024

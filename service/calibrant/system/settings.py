@@ -61,6 +61,7 @@ class Settings(BaseSettings):
     # Access
     read_tokens: Secrets = []
     submit_tokens: Secrets = []
+    tokens_file: Folder | None = None  # Named tokens, with their scopes.
     allowed_hosts: Names = []  # Host headers accepted without tokens, besides loopback.
     allowed_sources: Names = []  # Prefixes such as s3://datasets/; if empty, the store's own bucket.
     allow_local_paths: bool = False  # Set by `run` for its own stack.

@@ -115,6 +115,12 @@ class Comparison:
         found = [by_key[key] for key in keys if key in by_key]
         return sum(found) / len(found) if found else None
 
+    def top1(self, figure: str) -> dict[str, TopOne]:
+        """The outputs for which this figure is given."""
+        return {
+            name: each for name, each in self._top1.items() if figure == "accuracy" or self._decides(name)
+        }
+
     def _decides(self, name: str) -> bool:
         """Top-1 agreement says little of an embedding, so it is given for such outputs only on request."""
         classifiers = {output for output, top1 in self._top1.items() if top1.is_classifier} - self._embeddings

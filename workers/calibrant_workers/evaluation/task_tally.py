@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from calibrant.errors import CalibrantError
 from calibrant.manifest import MetricResult
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
-from calibrant_workers.evaluation.intervals import Groups
+from calibrant_workers.evaluation.intervals import Estimate, Groups
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
 from calibrant_workers.evaluation.noise import decibels
 from calibrant_workers.quantization.rewriter import Array
@@ -54,6 +54,16 @@ class TaskTally:
                 self._float.add(sample.float_counts)
             self._distance += math.sqrt(sample.distance)
             self._samples += 1
+
+    @property
+    def against(self) -> Literal["labels", "float"]:
+        return "labels" if self._float else "float"
+
+    def estimate(self) -> tuple[Estimate, float] | None:
+        """With the number of trials that it rests on."""
+        if not self._own or not math.isfinite((own := self._own.estimate(self.scorer.value)).value):
+            return None
+        return own, self.scorer.trials(self._own.total)
 
     def result(self, *, with_interval: bool) -> MetricResult | None:
         """None where there was nothing to count, such as no object."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from calibrant.manifest import OutputQuality
 from calibrant_workers.evaluation.batches import ReferenceBatch
-from calibrant_workers.evaluation.intervals import Groups, percent
+from calibrant_workers.evaluation.intervals import Estimate, Groups, percent
 from calibrant_workers.evaluation.metrics.scores import divergence
 from calibrant_workers.evaluation.noise import decibels, is_categorical
 from calibrant_workers.quantization.rewriter import Array
@@ -56,15 +56,18 @@ class TopOne:
                 self._distance += np.sqrt(divergence(*own) if own else 1 - agreed / wanted[row].size)
                 self._samples += 1
 
+    def estimate(self, figure: str) -> tuple[Estimate, float] | None:
+        """With the number of trials that it rests on."""
+        part, whole = _FIGURES[figure]
+        if not self._groups or not (trials := self._groups.total[whole]):
+            return None
+        return self._groups.estimate(lambda sums: percent(sums[part], sums[whole])), trials
+
     def added_to(self, quality: OutputQuality, *, with_agreement: bool) -> OutputQuality:
         figures, intervals = {}, dict(quality.intervals)
-        for name, (part, whole) in _FIGURES.items():
-            if (
-                self._groups
-                and (trials := self._groups.total[whole])
-                and (with_agreement or name != "agreement")
-            ):
-                estimate = self._groups.estimate(lambda sums: percent(sums[part], sums[whole]))  # noqa: B023
+        for name in _FIGURES:
+            if (with_agreement or name != "agreement") and (found := self.estimate(name)):
+                estimate, trials = found
                 figures[name] = round(estimate.value, 2)
                 if interval := estimate.interval(0, 100, trials):
                     intervals[name] = interval

@@ -41,6 +41,7 @@ class RequestHandler:
         self._sending = threading.Lock()
         self._reported = 0.0
         self._spec = ""
+        self._submitted_by: str | None = None
         self._cache = FileCache(settings.scratch_root / "cache", settings.cache_size)
 
     @cached_property
@@ -82,7 +83,8 @@ class RequestHandler:
         return Report(device=found.get("device"), problem=found.get("error"))
 
     def _run(self, assignment: Assignment) -> Report:
-        self._spec = assignment.spec or self._spec
+        if assignment.spec:
+            self._spec, self._submitted_by = assignment.spec, assignment.submitted_by
         try:
             spec = _parse_spec(self._spec)
         except (ValidationError, SpecError):  # The server that took it knows more than this worker.
@@ -99,6 +101,7 @@ class RequestHandler:
             scratch=scratch,
             cache=self._cache,
             calibrators=lambda: assignment.calibrators,
+            submitted_by=self._submitted_by,
             progress=self._progress,
             log=lambda line: self._send(Report(log=_printable(line[:_LONGEST_LINE]))),
         )

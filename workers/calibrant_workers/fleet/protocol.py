@@ -16,6 +16,7 @@ class Assignment(Handover):
     step: Step
     inputs: list[StepResult]
     spec: str | None  # JSON; None if it is the same job as this child's last.
+    submitted_by: str | None = None  # Sent with the spec.
     scratch: str
     calibrators: list[str]
 

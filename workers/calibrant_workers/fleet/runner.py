@@ -38,7 +38,7 @@ class Runner:
         stopping: Callable[[], bool],
     ) -> None:
         self._settings = ledger.settings
-        self._dispatcher = ledger.dispatcher
+        self._ledger = ledger
         self._leases = Leases(ledger.settings, ledger.database)
         self._children = children
         self._presence = presence
@@ -52,7 +52,7 @@ class Runner:
         while not self._stopping():
             lease = self._claim()
             # After the claim, so that the next step of a chain stays with this worker's warm child.
-            self._dispatcher.top_up()
+            self._ledger.dispatcher.top_up()
             if lease is None:
                 break
             self._require_store(lease)
@@ -111,8 +111,9 @@ class Runner:
 
     def _assign(self, lease: Lease, child: Child) -> Assignment | None:
         spec = None
-        if child.job != lease.job and (spec := self._leases.spec(lease.job)) is None:
+        if child.job != lease.job and (spec := self._ledger.spec(lease.job)) is None:
             return None  # Cancelled and deleted since the claim.
+        submitted_by = spec and self._leases.submitter(lease.job)
         child.job = lease.job
         return Assignment(
             job=lease.job,
@@ -121,6 +122,7 @@ class Runner:
             step=lease.step,
             inputs=lease.inputs,
             spec=spec,
+            submitted_by=submitted_by,
             scratch=str(self._scratch),
             calibrators=lease.calibrators,
         )

@@ -125,7 +125,7 @@ def _unknown(tensor: TensorSpec) -> CalibrantError:
     return CalibrantError(
         "missing_profile",
         f'input "{tensor.name}" {what}, and no data shows its range; '
-        "give --min-shapes, --opt-shapes and --max-shapes (`profiles` in a spec), or some data",
+        "give `profiles` with its min, opt and max shapes, or some data",
     )
 
 

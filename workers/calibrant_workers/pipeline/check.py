@@ -9,9 +9,9 @@ from calibrant.hardware.targets import incompatibility
 from calibrant.record import Problem, Record
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec, uris
+from calibrant.spec.engines import request_engines
 from calibrant.store import open_store
 from calibrant.system.settings import Settings
-from calibrant_workers.engines.requests import request_engines
 from calibrant_workers.evaluation.metrics.choosing import as_flag, suggest_metric
 from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.support import Refusal

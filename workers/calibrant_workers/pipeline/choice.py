@@ -7,8 +7,9 @@ from calibrant.errors import CalibrantError, TransientError
 from calibrant.hardware.targets import Precision, candidates
 from calibrant.manifest import Engine
 from calibrant.record import Problem, Record, StoredFile
+from calibrant.spec.engines import EngineRequest
 from calibrant_workers.engines import kernels
-from calibrant_workers.engines.requests import EngineRequest, advice
+from calibrant_workers.engines.advice import advice
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.pipeline.contenders import Contender, Site
 from calibrant_workers.pipeline.execution import execute, verification_warnings
@@ -41,19 +42,18 @@ def ruled_out(request: EngineRequest, state: FlowState) -> dict[Precision, str |
 def fastest_engine(site: Site) -> BuildResult:
     """Try the candidates, the fastest first, until one gives an engine."""
     reasons, contenders = ruled_out(site.request, site.state), {}
-    failure = None
+    speeds, failure = {}, None
     for precision in [each for each, reason in reasons.items() if not reason]:
         try:
             contender = site.contender(precision)
-            if contender.speedup:
-                contenders[precision] = contender
+            speeds[precision] = contender.speedup["value"] or 0
+            contenders[precision] = contender
         except CalibrantError as error:
             failure = _failed(site, precision, error)
             reasons[precision] = error.message
 
     def rank(precision: Precision) -> tuple[float, bool]:
-        value = contenders[precision].speedup["value"] or 0
-        return (_LEAST_GAIN - 1e-6 if precision == "fp16" else value), precision == "int8"
+        return (_LEAST_GAIN - 1e-6 if precision == "fp16" else speeds[precision]), precision == "int8"
 
     for precision in sorted(contenders, key=rank, reverse=True):
         try:
@@ -90,7 +90,7 @@ def _engine(site: Site, precision: Precision, contender: Contender) -> BuildResu
     task, request, graph = site.task, site.request.replace(precision=precision), contender.graph
     assert graph is not None
     built, options = contender.built, task.spec.builder
-    details: dict[str, Any] = {
+    details: dict[str, Any] = request.engine().details | {
         "size": built.plan.nbytes,
         "graph": graph.model.name,
         "kernels": kernels.summary(contender.kernels),

@@ -10,11 +10,11 @@ from calibrant.errors import CalibrantError, TransientError
 from calibrant.hardware.machine import Machine
 from calibrant.hardware.targets import Precision
 from calibrant.record import Problem
+from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile, ShapeRange
 from calibrant_workers.engines.builder import Built, build_engine
 from calibrant_workers.engines.kernels import Kernel
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.requests import EngineRequest
 from calibrant_workers.engines.roofline import card_for, estimate_seconds
 from calibrant_workers.engines.runner import execution_obstacle, inspect_engine
 from calibrant_workers.evaluation.probing import Findings

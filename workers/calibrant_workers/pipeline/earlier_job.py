@@ -43,7 +43,7 @@ def inherit(task: Task) -> FlowState:
     if spec.exports_ranges and known.get("observed") != "all":
         raise _unusable(earlier, "did not observe every tensor, as a cache export needs; calibrate again")
     qualities, not_tried = _passing(task, earlier)
-    names = {precision: _graph_name(earlier, precision) for precision in qualities}
+    names = {precision: graph_name(earlier, precision) for precision in qualities}
     forms = {precision: _forms(task, earlier, precision) for precision in qualities}
     wanted = {f"model.{precision}.onnx" for precision in names} | {*names.values(), "ranges.json"}
     wanted |= {form["graph"] for each in forms.values() for form in each.values()}
@@ -133,12 +133,21 @@ def _read(task: Task, job: str) -> Manifest:
     return manifest
 
 
-def _graph_name(earlier: Manifest, precision: Precision) -> str:
+def graph_name(earlier: Manifest, precision: Precision) -> str:
     paths = {file.path for file in earlier.files}
     for name in (f"model.{precision}-fp16.onnx", f"model.{precision}.onnx"):
         if name in paths:
             return name
     raise _unusable(earlier, f"published no {precision} model")
+
+
+def published_model(earlier: Manifest, name: str) -> StoredModel:
+    files = {
+        file.path: StoredFile(key=artifact_key(earlier.job, file.path), sha256=file.sha256, size=file.size)
+        for file in earlier.files
+        if file.path in (name, f"{name}.data")
+    }
+    return StoredModel(name=name, files=files)
 
 
 def _quality(

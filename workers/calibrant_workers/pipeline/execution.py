@@ -7,11 +7,11 @@ from typing import Any
 
 from calibrant.hardware.targets import Precision
 from calibrant.record import Problem
+from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile
 from calibrant_workers.engines.device_memory import device_memory
 from calibrant_workers.engines.feeds import Feeds, at_optimum
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.requests import EngineRequest
 from calibrant_workers.engines.runner import EngineRunner
 from calibrant_workers.engines.verification import Reference, Verification, verify_engine
 from calibrant_workers.evaluation.rounding import round_if_quantized

@@ -37,6 +37,10 @@ class Parallel:
     fails_alone: bool = False  # A task's failure goes to `join`, instead of ending the job.
 
 
+_BUILD = [
+    Route("baseline", lambda state: state.to_challenge, each="build", then="challenge"),
+    Route(each="build", then="assemble"),
+]
 FLOW: dict[str, Stage | Parallel] = {
     # Pin the model and the shards to their present versions, and check them against each other.
     "plan": Stage(
@@ -87,7 +91,7 @@ FLOW: dict[str, Stage | Parallel] = {
             Route("gate missed", lambda state: state.to_rank, each="sensitivity", then="recover"),
             Route("quantized", lambda state: state.to_adapt, then="adapt"),
             Route("another precision", lambda state: state.waiting_precisions, then="search"),
-            Route(each="build", then="assemble"),
+            *_BUILD,
         ],
     ),
     # Write the graph again for each kind of builder that fuses another form better, and gate each.
@@ -95,7 +99,7 @@ FLOW: dict[str, Stage | Parallel] = {
         CALIBRATE_QUEUE,
         [
             Route("another precision", lambda state: state.waiting_precisions, then="search"),
-            Route(each="build", then="assemble"),
+            *_BUILD,
         ],
     ),
     # Find the fewest layers to keep in FP16 that meet the gate.
@@ -108,8 +112,12 @@ FLOW: dict[str, Stage | Parallel] = {
     ),
     # Build one target's engine beside an FP16 one, on the queue for its runtime and GPU.
     "build": Parallel(BUILD_QUEUE, fails_alone=True),
+    # Compare with the job that the baseline's alias names, on this job's evaluation samples.
+    "challenge": Stage(CALIBRATE_QUEUE, [Route(then="assemble")]),
     # Write the exports, the report and the manifest.
     "assemble": Stage(CONTROL_QUEUE, [Route(then="publish")]),
-    # Put the files in place, and end the job.
-    "publish": Stage(CONTROL_QUEUE, []),
+    # Put the files in place, and end the job unless it is to be promoted.
+    "publish": Stage(CONTROL_QUEUE, [Route(then="promote")]),
+    # Move the alias, and end the job.
+    "promote": Stage(CONTROL_QUEUE, []),
 }

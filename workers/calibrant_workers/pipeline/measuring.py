@@ -78,6 +78,6 @@ def _doubts(task: Task, state: FlowState, verdict: Verdict) -> Iterator[Problem]
         if metric := next(iter(limits.metrics), None) or suggest_metric(signature):
             message = (
                 f"{lead} passes at {quality.sqnr_db:.1f} dB, at which answers often change; to gate on "
-                f"the task's own metric, add {as_flag(metric)}"
+                f"the task's own metric, add it to quality.metrics ({as_flag(metric)})"
             )
             yield Problem(code="no_task_metric", message=message)

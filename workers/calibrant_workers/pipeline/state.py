@@ -3,7 +3,7 @@
 from typing import Any, Literal, Self
 
 from calibrant.hardware.targets import Precision
-from calibrant.manifest import Engine, QualityReport
+from calibrant.manifest import BaselineReport, Engine, QualityReport
 from calibrant.record import Problem, Record, StoredFile
 from calibrant.spec.shapes import Profile
 from calibrant_workers.collection.collected import Collected, Selection
@@ -28,6 +28,7 @@ class Plan(Record):
     random_nodes: list[str] = []
     metrics: list[PlannedMetric] = []
     labels: StoredFile | None = None  # A LabelPlan.
+    has_baseline: bool = False
     provenance: dict[str, Any] = {}
 
 
@@ -96,6 +97,7 @@ class FlowState(Record):
     search: Progress = Progress()  # For the first of the waiting precisions.
     graphs: dict[Precision, BuildableGraph] = {}
     engines: list[Engine] = []
+    baseline: BaselineReport | None = None
     artifacts: dict[str, StoredFile] = {}  # By the path they are published under.
     account: StoredFile | None = None  # How the quantization was chosen, for the report.
     warnings: list[Problem] = []
@@ -112,6 +114,10 @@ class FlowState(Record):
     @property
     def waiting_precisions(self) -> list[Precision]:
         return [precision for precision in self.plan.precisions if precision not in self.graphs]
+
+    @property
+    def to_challenge(self) -> bool:
+        return self.plan.has_baseline and self.error is None
 
     def with_search(self, **changes: Any) -> Self:
         return self.replace(search=self.search.replace(**changes))

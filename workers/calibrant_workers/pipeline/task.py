@@ -49,6 +49,7 @@ class Task:
     progress: Callable[[float], None]  # The share of this task that is done; also its sign of life.
     log: Callable[[str], None]  # A line in the job's events, for users.
     calibrators: Callable[[], list[str]] = list  # The device of each live worker that calibrates.
+    submitted_by: str | None = None
 
     def key(self, name: str) -> str:
         """Each attempt has its own keys, so that one that lost its lease overwrites nothing."""

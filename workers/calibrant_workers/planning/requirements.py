@@ -33,11 +33,11 @@ def require_data(survey: Survey, spec: JobSpec) -> None:
     if _must_quantize(survey, spec):
         raise CalibrantError(
             "no_data",
-            "there is no calibration data: give --data with samples of the model's inputs, --calib with a "
-            "TensorRT calibration cache, or a precision that needs neither, such as --precision fp16",
+            "there is no calibration data: give `data` with samples of the model's inputs, `calib` with a "
+            "TensorRT calibration cache, or a precision that needs neither, such as fp16",
         )
     if spec.exports_ranges:
-        raise CalibrantError("no_data", "exporting ranges needs calibration data; give --data")
+        raise CalibrantError("no_data", "exporting ranges needs calibration data; give `data`")
 
 
 def require_samples(spec: JobSpec) -> None:
@@ -50,7 +50,7 @@ def require_layers(survey: Survey, spec: JobSpec) -> None:
         return
     kept = [f'"{name}": {reason}' for name, reason in survey.placement.float_layers.items()]
     cause = "; ".join(kept[:3]) or "the model has no convolution or matrix product with weights"
-    raise CalibrantError("nothing_to_quantize", f"no layer can be quantized ({cause}); use --precision fp16")
+    raise CalibrantError("nothing_to_quantize", f"no layer can be quantized ({cause}); use precision fp16")
 
 
 def warn_of_idle_options(survey: Survey, spec: JobSpec) -> None:

@@ -182,10 +182,7 @@ def _check_shapes(survey: Survey, spec: JobSpec) -> None:
     if spec.profiles:
         try_profiles(survey.model, profiles, {tensor.name for tensor in survey.inputs if tensor.is_shape})
     elif profiles and not spans:
-        message = (
-            "with no data and no profile, the engine takes a batch of 1 only; for more, give "
-            "--min-shapes, --opt-shapes and --max-shapes"
-        )
+        message = "with no data and no profile, the engine takes a batch of 1 only; for more, give `profiles`"
         survey.warnings.append(Problem(code="default_profile", message=message))
 
 

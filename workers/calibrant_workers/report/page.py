@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from calibrant.artifacts.figures import engine_facts, headline
+from calibrant.artifacts.figures import baseline_facts, engine_facts, headline
 from calibrant.artifacts.ranges import Ranges, TensorRange
 from calibrant.manifest import Manifest
 from calibrant.spec.quality import Quality
@@ -60,6 +60,7 @@ def render(
         gate=gate,
         headline=headline,
         engine_facts=engine_facts,
+        baseline_facts=baseline_facts,
         checks_of=checks_of,
         account=account,
         calibration=calibration,

@@ -5,6 +5,13 @@ for i, index in ipairs(args.indexes) do
 end
 table.sort(indexes, function(a, b) return a.size < b.size end)
 
+local function is_visible(job)
+  local name = redis.call('HGET', key('job', job), 'name') or ''
+  for _, pattern in ipairs(args.among) do
+    if name:find('^' .. pattern:gsub('%p', '%%%0'):gsub('%%%*', '.*') .. '$') then return true end
+  end
+end
+
 local function matches(job, name)
   if args.search and not (job:find(args.search, 1, true) or name and name:find(args.search, 1, true)) then
     return false
@@ -12,7 +19,7 @@ local function matches(job, name)
   for i = 2, #indexes do
     if not redis.call('ZSCORE', indexes[i].key, job) then return false end
   end
-  return true
+  return not args.among or is_visible(job)
 end
 
 local found, walked, PAGE = {}, indexes[1], 500

@@ -10,8 +10,9 @@ if task.position then
   return 1
 end
 redis.call('DEL', key('results', job))
+if task.stage == 'publish' then redis.call('HSET', key('job', job), 'published', 1) end
 if args.ending then
-  if task.stage == 'publish' then redis.call('HSET', key('job', job), 'published', 1) end
+  if args.promotion then redis.call('HSET', key('job', job), 'promotion', args.promotion) end
   end_job(job, args.ending.state, args.ending.error)
 elseif #args.parallel > 0 then
   redis.call('HSET', key('job', job), 'pending', #args.parallel, 'follower', cjson.encode(args.follower))

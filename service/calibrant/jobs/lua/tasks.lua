@@ -150,7 +150,7 @@ end
 local function retry_task(task, problem, cause, limit, pause)
   local failures = redis.call('HINCRBY', key('task', task.name), cause, 1)
   -- Giving up halfway through publishing could leave a manifest behind a failed job, so try longer.
-  if task.stage == 'publish' then limit = limit * 4 end
+  if redis.call('HEXISTS', key('job', task.job), 'publishing') == 1 then limit = limit * 4 end
   if failures >= limit then
     local attempts = task.attempt == '1' and '1 attempt' or task.attempt .. ' attempts'
     problem.message = task.label .. ' gave up after ' .. attempts .. ': ' .. problem.message

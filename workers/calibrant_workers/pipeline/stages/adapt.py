@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from calibrant.hardware.targets import Runtime, candidates, incompatibility
-from calibrant_workers.engines.requests import request_engines
+from calibrant.spec.engines import request_engines
 from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.graph.profiles import growth

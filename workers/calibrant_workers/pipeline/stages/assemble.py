@@ -27,11 +27,13 @@ def run(task: Task, state: FlowState) -> Publication:
         name=state.plan.name,
         state=ending.state,
         created_at=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        submitted_by=task.submitted_by,
         error=ending.error,
         files=_listing(files),
         engines=state.engines,
         quality=state.graphs[_main_precision(task, state)].quality,
         quality_by_precision={precision: graph.quality for precision, graph in state.graphs.items()},
+        baseline=state.baseline,
         warnings=state.warnings,
         provenance=_provenance(task, state),
     )

@@ -7,10 +7,10 @@ from calibrant.errors import CalibrantError
 from calibrant.hardware.machine import Machine
 from calibrant.hardware.targets import RUNTIME_NAMES, build_queue, incompatibility
 from calibrant.record import Problem
+from calibrant.spec.engines import EngineRequest, request_engines
 from calibrant.spec.shapes import Profile
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.probe import this_host
-from calibrant_workers.engines.requests import EngineRequest, request_engines
 from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.pipeline.choice import BuildResult, fastest_engine, ruled_out
 from calibrant_workers.pipeline.contenders import Site

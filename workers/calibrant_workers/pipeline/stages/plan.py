@@ -8,6 +8,7 @@ from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.graph.tensors import float_activations, random_nodes
 from calibrant_workers.pipeline import earlier_job
+from calibrant_workers.pipeline.champion import find_champion, require_same_interface
 from calibrant_workers.pipeline.state import CollectRequest, FlowState, Plan
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.planning import requirements
@@ -49,11 +50,14 @@ def run(task: Task) -> FlowState:
         imported_ranges=survey.cache.ranges if survey.cache else None,
         random_nodes=random_nodes(survey.model),
         metrics=metrics,
+        has_baseline=spec.baseline is not None,
         labels=task.save("labels.json", labels) if labels.places else None,
         provenance=survey.provenance
         | {"observed": "all" if observes_all(spec) or spec.calib else "quantized"}
         | ({"metrics": [metric.described for metric in metrics]} if metrics else {}),
     )
+    if champion := find_champion(task, plan):  # Before any GPU time is spent.
+        require_same_interface(task, plan, champion)
     seeded = plan.model
     if plan.random_nodes and plan.observed:
         seed_random_nodes(model := load_model(path))

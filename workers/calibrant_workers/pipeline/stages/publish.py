@@ -11,16 +11,16 @@ from calibrant.manifest import Manifest
 from calibrant.store.index import add_entry
 from calibrant.store.published import artifact_key
 from calibrant_workers.pipeline.state import Publication
-from calibrant_workers.pipeline.task import Task
+from calibrant_workers.pipeline.task import Order, Task
 
 
-def run(task: Task, order: Publication) -> Ending:
+def run(task: Task, order: Publication) -> Ending | Order:
     # A manifest that is there already stands, even if Redis lost its last writes and chose other winners.
     if task.store.stat(artifact_key(task.job)) is None:
         _put_in_place(task, order)
     manifest = Manifest.model_validate_json(task.store.read(artifact_key(task.job)))
     add_entry(task.store, manifest)
-    return Ending(state=manifest.state, error=manifest.error)
+    return Order() if task.spec.promote else Ending(state=manifest.state, error=manifest.error)
 
 
 def _put_in_place(task: Task, order: Publication) -> None:

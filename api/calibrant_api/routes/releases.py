@@ -1,0 +1,75 @@
+"""Moving aliases and withdrawing jobs. Nothing here needs Redis."""
+
+import logging
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request
+
+from calibrant.bodies import AliasChange, AliasTarget, Change
+from calibrant.releases import Release
+from calibrant.spec.names import check_alias
+from calibrant.store.releasing import Releaser, expecting
+from calibrant_api.access import PROMOTE, Reader
+from calibrant_api.request_body import IdempotencyKey, OptionalDocument, described_as, parse_body
+from calibrant_api.service import STORE_TURN, Served
+
+router = APIRouter(prefix="/v1/models/{name}", tags=["releases"], dependencies=PROMOTE + STORE_TURN)
+_log = logging.getLogger(__name__)
+
+
+async def _releaser(
+    request: Request,
+    service: Served,
+    caller: Reader,
+    name: str,
+    document: OptionalDocument,
+    idempotency_key: IdempotencyKey = None,
+) -> Releaser:
+    whole = idempotency_key and ascii(
+        [idempotency_key, caller.name, request.method, request.url.path, document]
+    )
+    return Releaser(service.registry, name, caller.name, request=whole or None, visible=caller.sees)
+
+
+Releasing = Annotated[Releaser, Depends(_releaser)]
+
+
+def _taking(kind: type[Change]) -> dict[str, Any]:
+    return described_as(kind.model_json_schema(), required=kind is AliasTarget)
+
+
+@router.put("/aliases/{alias}", openapi_extra=_taking(AliasTarget))
+def promote(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
+    body = parse_body(AliasTarget, document)
+    job, guard = body.job.strip().removeprefix("job://"), expecting(body.previous)
+    return _logged(releaser.noting(body.note).promote(check_alias(alias), job, guard, force=body.force))
+
+
+@router.post("/aliases/{alias}/rollback", openapi_extra=_taking(AliasChange))
+def roll_back(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
+    """Each rollback goes one promotion further back, past jobs that are withdrawn."""
+    body = parse_body(AliasChange, document)
+    return _logged(releaser.noting(body.note).rollback(check_alias(alias), expecting(body.previous)))
+
+
+@router.delete("/aliases/{alias}", openapi_extra=_taking(AliasChange))
+def remove_alias(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
+    body = parse_body(AliasChange, document)
+    return _logged(releaser.noting(body.note).unalias(check_alias(alias), expecting(body.previous)))
+
+
+@router.put("/withdrawn/{job}", openapi_extra=_taking(Change))
+def withdraw(releaser: Releasing, job: str, document: OptionalDocument) -> Release:
+    """From then on, only a request that names the job gets it."""
+    return _logged(releaser.noting(parse_body(Change, document).note).withdraw(job))
+
+
+@router.delete("/withdrawn/{job}", openapi_extra=_taking(Change))
+def restore(releaser: Releasing, job: str, document: OptionalDocument) -> Release:
+    return _logged(releaser.noting(parse_body(Change, document).note).withdraw(job, undo=True))
+
+
+def _logged(release: Release) -> Release:
+    fields = release.model_dump(include={"number", "action", "alias", "job", "previous", "submitted_by"})
+    _log.info("release", extra=fields | {"model": release.name})
+    return release

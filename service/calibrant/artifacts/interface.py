@@ -1,0 +1,62 @@
+"""What a deployer's code relies on in an engine, and how that differs from one job to another."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from calibrant.manifest import Manifest
+
+Profiles = Sequence[Mapping[str, Mapping[str, list[int]]]]  # By input, its min, opt and max.
+
+
+def changed_tensors(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    """Each has the `inputs` and `outputs` of a manifest's provenance."""
+    for kind in ("input", "output"):
+        old, new = ({each["name"]: each for each in job.get(f"{kind}s", [])} for job in (before, after))
+        for name in old | new:
+            if name not in old or name not in new:
+                yield f'{kind} "{name}" is {"gone" if name in old else "new"}'
+            elif not _is_alike(old[name], new[name]):
+                yield f'{kind} "{name}" was {_shown(old[name])} and is {_shown(new[name])}'
+
+
+def profiles_of(manifest: Manifest) -> Profiles:
+    return next((each.details["profiles"] for each in manifest.engines if "profiles" in each.details), [])
+
+
+def narrowed_profiles(before: Profiles, after: Profiles) -> Iterator[str]:
+    """Deployers choose a profile by its number, so each has to take all that it took."""
+    for number, old in enumerate(before):
+        if number >= len(after):
+            yield f"profile {number + 1} is gone"
+            continue
+        for name, was in old.items():
+            now = after[number].get(name, was)
+            ends = zip(now["min"], was["min"], was["max"], now["max"], strict=False)
+            if not all(low <= least and most <= high for low, least, most, high in ends):
+                yield (
+                    f'profile {number + 1} took "{name}" from {was["min"]} to {was["max"]}, '
+                    f"and takes it from {now['min']} to {now['max']}"
+                )
+
+
+def dropped_engines(before: Manifest, after: Manifest) -> list[str]:
+    old, new = (
+        {(each.target, each.runtime): each.gpu for each in job.engines if each.path}
+        for job in (before, after)
+    )
+    return [
+        f"{gpu} ({target}, {runtime})"
+        for (target, runtime), gpu in old.items()
+        if (target, runtime) not in new
+    ]
+
+
+def _is_alike(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """The names of dynamic axes mean nothing to a caller, and an unknown rank is no evidence."""
+    is_known = old["shape"] is not None and new["shape"] is not None
+    return _shown(old) == _shown(new) if is_known else bool(old["dtype"] == new["dtype"])
+
+
+def _shown(tensor: Mapping[str, Any]) -> str:
+    sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in tensor["shape"] or ())
+    return f"{tensor['dtype']} [{sizes}]"

@@ -1,0 +1,16 @@
+"""`calibrant unalias`"""
+
+import argparse
+
+from calibrant.cli.releasing import add_alias_argument, add_change_options, name_and_alias, show_release
+from calibrant.client import Client
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_alias_argument(parser, default=None)
+    add_change_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with Client(args.url) as client:
+        return show_release(client.unalias(*name_and_alias(args), note=args.note), args.json)

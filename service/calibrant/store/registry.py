@@ -1,0 +1,168 @@
+"""Models as the store has them: their versions, aliases and history."""
+
+import difflib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import datetime
+from typing import TypeVar
+
+from calibrant.catalog import IndexEntry, ModelSummary, Version
+from calibrant.errors import CalibrantError
+from calibrant.releases import Release
+from calibrant.spec.job_ids import submitted_at
+from calibrant.spec.names import tidy_name
+from calibrant.store.base import ObjectInfo, Store
+from calibrant.store.index import ENTRY_FILE, INDEX, read_entry
+from calibrant.store.published import read_manifest
+from calibrant.store.release_log import LOG_FILE, Standing, read_standing
+
+_CACHED_ENTRIES = 20_000
+_CACHED_STANDINGS = 2000
+_THREADS = 8
+
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+Visible = Callable[[str], bool]
+
+
+class Registry:
+    """No file under models/ ever changes, so each is fetched once; only listings go to the store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.entry = functools.lru_cache(_CACHED_ENTRIES)(functools.partial(read_entry, store))
+        self.version = functools.lru_cache(_CACHED_ENTRIES)(self._version)
+        # By its ETag too, since a store that is restored from a backup gives out the later numbers again.
+        self.standing = functools.lru_cache(_CACHED_STANDINGS)(self._standing)
+
+    def models(self, visible: Visible = bool) -> list["Model"]:
+        return [model for model in self._listed(INDEX) if visible(model.name)]
+
+    def find(self, name: str) -> "Model | None":
+        return next(self._listed(f"{INDEX}{name}/"), None) if name and name == tidy_name(name) else None
+
+    def model(self, name: str, visible: Visible = bool) -> "Model":
+        if model := self.find(name):
+            return model
+        names = [model.name for model in self.models(visible)]
+        known = ", ".join(difflib.get_close_matches(name[:200], names, n=10, cutoff=0))
+        others = f"there are engines for: {known}" if known else "nothing has been published yet"
+        raise CalibrantError("model_not_found", f"no engine is published under {name[:200]!r}; {others}")
+
+    def summaries(self, visible: Visible) -> list[ModelSummary]:
+        return _gathered(Model.summary, self.models(visible))
+
+    def _listed(self, prefix: str) -> Iterator["Model"]:
+        files: dict[str, dict[str, ObjectInfo]] = defaultdict(dict)
+        for info in self.store.list(prefix):
+            name, _, file = info.key.removeprefix(INDEX).partition("/")
+            files[name][file] = info
+        return (model for name in files if (model := Model(self, name, files[name])).keys)
+
+    def _standing(self, info: ObjectInfo) -> Standing:
+        return read_standing(self.store, info.key)
+
+    def _version(self, key: str) -> Version | None:
+        if (entry := self.entry(key)) is None:
+            return None
+        published = datetime.fromisoformat(entry.created_at)
+        version = Version(**dict(entry), submitted_at=submitted_at(entry.job, published))
+        try:
+            manifest = read_manifest(self.store, entry.job)
+        except CalibrantError as error:
+            if error.code != "unreadable_manifest":
+                raise
+            manifest = None
+        if manifest is None:
+            return version
+        return version.replace(
+            submitted_by=manifest.submitted_by,
+            state=manifest.state,
+            labels=manifest.provenance.get("spec", {}).get("labels", {}),
+            quality=manifest.quality.replace(outputs={}),
+        )
+
+
+class Model:
+    """One name, as one listing of the store showed it."""
+
+    def __init__(self, registry: Registry, name: str, files: dict[str, ObjectInfo]) -> None:
+        self.name = name
+        self._registry = registry
+        self._log: dict[int, ObjectInfo] = {}
+        entries = []
+        for file, info in files.items():
+            if found := LOG_FILE.fullmatch(file):
+                self._log[int(found[1])] = info
+            elif found := ENTRY_FILE.fullmatch(file):
+                with suppress(ValueError):
+                    entries.append(
+                        (submitted_at(found[2], datetime.fromisoformat(found[1])), found[2], info.key)
+                    )
+        entries.sort(reverse=True)
+        self.keys = {job: key for _, job, key in entries}  # Of index entries, the latest submission first.
+        self.places = {job: f"{time:%Y%m%dT%H%M%S%f}{job}" for time, job, _ in entries}  # They sort alike.
+        self.last_number = max(self._log, default=0)
+
+    @functools.cached_property
+    def standing(self) -> Standing:
+        return self._registry.standing(self._log[self.last_number]) if self._log else Standing()
+
+    @property
+    def offered(self) -> list[str]:
+        """The jobs that are not withdrawn, newest first."""
+        withdrawn = set(self.standing.withdrawn)
+        return [job for job in self.keys if job not in withdrawn]
+
+    def resolve(self, alias: str) -> str:
+        if job := self.standing.named.get(alias):
+            return job
+        known = ", ".join(self.standing.named)
+        others = f"it has {known}" if known else f"set one with `calibrant promote {self.name} JOB`"
+        raise CalibrantError("alias_not_found", f'"{self.name}" has no alias "{alias}"; {others}')
+
+    def require(self, job: str) -> str:
+        if job not in self.keys:
+            raise CalibrantError(
+                "job_not_found",
+                f'no job {job[:80]!r} has engines under "{self.name}"; '
+                f"`calibrant download {self.name} --list` shows those that have",
+            )
+        return job
+
+    def rollback_target(self, alias: str) -> str | None:
+        present, *earlier = self.standing.aliases[alias]
+        offered = set(self.offered) - {present}
+        return next((job for job in earlier if job in offered), None)
+
+    def entries(self, jobs: Iterable[str]) -> Iterator[IndexEntry]:
+        """Each is read only when it is asked for."""
+        return filter(None, (self._registry.entry(self.keys[job]) for job in jobs))
+
+    def version(self, job: str) -> Version | None:
+        version, standing = self._registry.version(self.keys[job]), self.standing
+        return version and version.replace(
+            aliases=standing.aliases_of(job), withdrawn=job in standing.withdrawn
+        )
+
+    def versions(self, jobs: list[str]) -> list[Version]:
+        return _gathered(self.version, jobs)
+
+    def summary(self) -> ModelSummary | None:
+        if (latest := next(filter(None, map(self.version, [*self.offered, *self.keys])), None)) is None:
+            return None
+        return ModelSummary(
+            name=self.name, versions=len(self.keys), latest=latest, aliases=self.standing.named
+        )
+
+    def releases(self, numbers: Iterable[int]) -> list[Release]:
+        files = [self._log[number] for number in numbers if number in self._log]
+        return _gathered(lambda info: self._registry.standing(info).release, files)
+
+
+def _gathered(read: Callable[[Item], Found | None], items: list[Item]) -> list[Found]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return [found for found in pool.map(read, items) if found is not None]

@@ -1,0 +1,178 @@
+"""Promoting, rolling back and withdrawing."""
+
+import hashlib
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from calibrant.artifacts.interface import changed_tensors, dropped_engines, narrowed_profiles, profiles_of
+from calibrant.errors import CalibrantError, TransientError
+from calibrant.manifest import Manifest
+from calibrant.record import Problem
+from calibrant.releases import Release
+from calibrant.spec.job_ids import JOB_ID
+from calibrant.store.index import INDEX, entry_key
+from calibrant.store.published import read_manifest
+from calibrant.store.registry import Model, Registry, Visible
+from calibrant.store.release_log import log_file
+
+MAX_ALIASES = 100
+_ATTEMPTS = 100
+
+Guard = Callable[[Model, str], None]  # Raises unless the alias may be moved from where it is.
+
+
+def expecting(job: str | None) -> Guard:
+    """None stands for any job, and "" for an alias that does not exist."""
+
+    def guard(model: Model, alias: str) -> None:
+        present = model.standing.named.get(alias, "")
+        if job not in (None, present):
+            raise CalibrantError(
+                "alias_moved",
+                f"{model.name}@{alias} names {present or 'no job'} now, and not {job or 'none'}; "
+                "look at that change before making this one",
+            )
+
+    return guard
+
+
+@dataclass(frozen=True)
+class Releaser:
+    """Makes one change to one model. Made again under the same `request`, it gives the first result."""
+
+    registry: Registry
+    name: str
+    submitted_by: str | None
+    note: str | None = None
+    request: str | None = None
+    visible: Visible = bool
+
+    def noting(self, note: str | None) -> Self:
+        return replace(self, note=note)
+
+    def promote(self, alias: str, job: str, guard: Guard, *, force: bool = False) -> Release:
+        manifest = self._promotable(job)
+
+        def decide(model: Model) -> Release | None:
+            previous = model.standing.named.get(alias)
+            if model.require(job) == previous:
+                return None
+            guard(model, alias)
+            if job in model.standing.withdrawn:
+                raise CalibrantError(
+                    "not_promotable",
+                    f"job {job} is withdrawn; restore it with `calibrant withdraw {self.name} {job} --undo`",
+                )
+            if previous is None and len(model.standing.aliases) >= MAX_ALIASES:
+                raise CalibrantError("not_promotable", f"a model may have {MAX_ALIASES} aliases; remove one")
+            before = read_manifest(self.registry.store, previous) if previous else None
+            warnings = _differences(before, manifest, alias, force) if before else []
+            return self._release("promote", alias=alias, job=job, previous=previous, warnings=warnings)
+
+        release = self._append(decide) or self._release("promote", alias=alias, job=job, previous=job)
+        # gc removes the entry and then looks at the aliases, so one of the two sees the other.
+        if self.registry.store.stat(entry_key(manifest)) is None:
+            undoing = Releaser(self.registry, self.name, self.submitted_by, "gc was removing the job")
+            with suppress(CalibrantError):
+                (undoing.rollback if release.previous else undoing.unalias)(alias, expecting(job))
+            raise CalibrantError("not_promotable", f"gc is removing the files of job {job}; run it again")
+        return release
+
+    def rollback(self, alias: str, guard: Guard) -> Release:
+        def decide(model: Model) -> Release:
+            present = model.resolve(alias)
+            guard(model, alias)
+            if (job := model.rollback_target(alias)) is None:
+                raise CalibrantError(
+                    "nothing_to_roll_back",
+                    f"{self.name}@{alias} named no job before {present} that is still on offer; "
+                    "promote the job that you want",
+                )
+            return self._release("rollback", alias=alias, job=job, previous=present)
+
+        release = self._append(decide)
+        assert release is not None
+        return release
+
+    def unalias(self, alias: str, guard: Guard) -> Release:
+        def decide(model: Model) -> Release:
+            present = model.resolve(alias)
+            guard(model, alias)
+            return self._release("unalias", alias=alias, previous=present)
+
+        release = self._append(decide)
+        assert release is not None
+        return release
+
+    def withdraw(self, job: str, *, undo: bool = False) -> Release:
+        release = self._release("restore" if undo else "withdraw", job=job)
+
+        def decide(model: Model) -> Release | None:
+            if (model.require(job) in model.standing.withdrawn) != undo:
+                return None
+            if aliases := model.standing.aliases_of(job):
+                raise CalibrantError(
+                    "job_in_use",
+                    f"deployers get job {job} as {self.name}@{aliases[0]}; "
+                    "first roll that alias back, promote another job to it, or remove it",
+                )
+            return release
+
+        return self._append(decide) or release
+
+    def _append(self, decide: Callable[[Model], Release | None]) -> Release | None:
+        """A change that loses a race is decided again, on what the winner left."""
+        request = self.request and hashlib.sha256(self.request.encode()).hexdigest()[:24]
+        for attempt in range(_ATTEMPTS):
+            model = self.registry.model(self.name, self.visible)
+            if request in model.standing.requests:
+                return model.releases([model.standing.requests[request]])[0]
+            if (release := decide(model)) is None:
+                return None
+            number = model.last_number + 1
+            release = release.replace(number=number, time=datetime.now(UTC))
+            content = model.standing.after(release, request).model_dump_json(indent=2).encode()
+            if self.registry.store.create(f"{INDEX}{self.name}/{log_file(number)}", content):
+                return release
+            time.sleep(random.uniform(0, 0.01 * min(attempt, 20)))
+        raise TransientError("store_unavailable", f'too many changes to "{self.name}" at once; try again')
+
+    def _release(self, action: str, **fields: Any) -> Release:
+        who = {"name": self.name, "submitted_by": self.submitted_by, "note": self.note or None}
+        return Release(action=action, time=datetime.now(UTC), **who | fields)
+
+    def _promotable(self, job: str) -> Manifest:
+        manifest = read_manifest(self.registry.store, job) if JOB_ID.fullmatch(job) else None
+        if manifest is None or manifest.name != self.name:
+            raise CalibrantError(
+                "job_not_found",
+                f"no job {job[:80]!r} has published under {self.name[:200]!r}; "
+                "check the id and the name, or wait until the job has ended",
+            )
+        if not any(engine.path for engine in manifest.engines):
+            cause = "it failed" if manifest.error else f"build some from the model job://{job}"
+            raise CalibrantError("not_promotable", f"job {job} published no engine: {cause}")
+        return manifest
+
+
+def _differences(before: Manifest, after: Manifest, alias: str, force: bool) -> list[Problem]:
+    warnings = []
+    if changed := "; ".join(changed_tensors(before.provenance, after.provenance)):
+        message = f"job {after.job} is not called as {before.job} is: {changed}"
+        if not force:
+            raise CalibrantError(
+                "interface_changed",
+                f"{message}. Once the callers of {after.name}@{alias} are ready, force the promotion",
+            )
+        warnings.append(Problem(code="interface_changed", message=message))
+    if narrowed := "; ".join(narrowed_profiles(profiles_of(before), profiles_of(after))):
+        warnings.append(Problem(code="profiles_changed", message=narrowed))
+    if dropped := ", ".join(dropped_engines(before, after)):
+        message = f"{after.name}@{alias} has no engine for {dropped} any more"
+        warnings.append(Problem(code="targets_dropped", message=message))
+    return warnings

@@ -1,0 +1,28 @@
+"""Versions of a model to release, and a server with named tokens."""
+
+import json
+
+import pytest
+
+from tests.support.api import engine, publish
+
+TOKENS = [
+    {"name": "ada", "token": "ada-secret", "scopes": ["submit", "promote"]},
+    {"name": "search-ci", "token": "search-secret", "scopes": ["submit", "promote"], "names": ["search-*"]},
+    {"name": "fleet", "token": "fleet-secret", "scopes": ["read"]},
+]
+
+
+def version(store, *gpus, takes="x", **fields):
+    """Publish a job with engines, and return its id."""
+    tensors = {"inputs": [{"name": takes, "dtype": "float32", "shape": ["N", 3]}], "outputs": []}
+    provenance = tensors | {"spec": {"labels": fields.pop("labels", {})}}
+    return publish(
+        store, engines=[engine(gpu) for gpu in gpus or ["t4"]], provenance=provenance, **fields
+    ).job
+
+
+@pytest.fixture
+def team_api(start_api, tmp_path):
+    (tmp_path / "tokens.json").write_text(json.dumps({"tokens": TOKENS}))
+    return start_api(tokens_file=tmp_path / "tokens.json")
