@@ -43,8 +43,10 @@ services:
     image: calibrant-api:0.1.0
     build: {context: ., target: api}
     ports: ["127.0.0.1:8000:8000"]
+    volumes: ["store:/store", "${CALIBRANT_TOKENS_FILE:-/dev/null}:/tokens.yaml:ro"]
     environment:
       <<: *settings
+      CALIBRANT_TOKENS_FILE: /tokens.yaml
       CALIBRANT_TOKEN: ${CALIBRANT_TOKEN:?set CALIBRANT_TOKEN to a long random text, for the server and its clients}
     healthcheck:
       test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz')"]

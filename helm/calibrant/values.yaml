@@ -19,6 +19,9 @@ auth:
   submitTokens: []
   readTokens: []
   webhookSecret: ""
+  # Named tokens, which alone can promote. Each is {name, token, scopes, names}, as in docs/releases.md.
+  tokens: []
+  existingTokensSecret: ""  # In their place, a Secret with that file under the key `tokens.yaml`.
 
 store:
   url: ""  # s3://bucket/prefix. If empty, the store is a folder on `volume`.

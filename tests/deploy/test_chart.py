@@ -150,3 +150,14 @@ def test_an_external_redis_and_bucket_leave_nothing_stateful():
 def test_wrong_values_are_refused(values, reason):
     with pytest.raises(HelmError, match=reason):
         render(**values)
+
+
+def test_named_tokens_reach_the_api_alone_and_restart_nothing(default):
+    named = render(auth={"tokens": [{"name": "ci", "token": "t", "scopes": ["submit"], "names": ["a-*"]}]})
+    assert pods(named) == pods(default)
+    assert [name for name, pod in pods(named).items() if "tokens.yaml" in str(pod)] == ["api"]
+    own = render(auth={"existingTokensSecret": "mine"})
+    assert pods(own)["api"]["spec"]["volumes"][-1]["secret"] == {"secretName": "mine"}
+    assert not [name for _, name in own if name.endswith("-tokens")]
+    with pytest.raises(HelmError, match="scopes"):
+        render(auth={"tokens": [{"name": "ci", "token": "t", "scopes": ["admin"]}]})

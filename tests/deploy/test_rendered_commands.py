@@ -25,8 +25,8 @@ class LocalPod:
     def __init__(self, pod, objects, folder):
         (self.container,) = pod["spec"]["containers"]
         self.objects, self.folder = objects, folder
-        for mount in self.container["volumeMounts"]:
-            Path(self.localize(mount["mountPath"])).mkdir(parents=True)
+        self.volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
+        self.mount()
         variables = {}
         for source in self.container.get("envFrom", []):
             if "configMapRef" in source:
@@ -49,6 +49,13 @@ class LocalPod:
         self.command = [
             re.sub(r"\$\((\w+)\)", lambda name: self.environment[name[1]], word) for word in words
         ]
+
+    def mount(self):
+        for mount in self.container["volumeMounts"]:
+            (folder := Path(self.localize(mount["mountPath"]))).mkdir(parents=True, exist_ok=True)
+            secret = self.volumes.get(mount["name"], {}).get("secret")
+            for key, text in self.secret(secret["secretName"]).items() if secret else ():
+                (folder / key).write_text(text)
 
     def secret(self, name):
         return {key: base64.b64decode(v).decode() for key, v in self.objects["Secret", name]["data"].items()}
@@ -134,7 +141,12 @@ def test_a_job_passes_through_the_rendered_commands(release, tmp_path):
         for component in ("test", "retention"):
             result = release[component].run()
             assert result.returncode == 0, result.stdout + result.stderr
-        client.download_engine("first", "rtx3080", tmp_path / "first.plan", runtime="tensorrt-rtx")
+
+        named = render(auth={"tokens": [{"name": "lead", "token": "a:#b", "scopes": ["promote"]}]})
+        release["api"].objects.update({key: named[key] for key in named if key[1].endswith("-tokens")})
+        release["api"].mount()
+        assert stack.enter_context(Client(url, "a:#b")).promote("first", job.id).submitted_by == "lead"
+        client.download_engine("first@production", "rtx3080", tmp_path / "first.plan", runtime="tensorrt-rtx")
         assert (tmp_path / "first.plan").read_bytes().startswith(b"vtrt")
 
         without_gpu = release["gpu-t4"].run()

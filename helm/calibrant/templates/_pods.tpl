@@ -30,7 +30,8 @@ securityContext:
     drop: [ALL]
 {{- end }}
 
-{{/* What every container of Calibrant's own has. Takes (list $ values), and ends inside `env`. */}}
+{{/* What every container of Calibrant's own has. Takes (list $ values), and ends inside `env`.
+     `mounts` among the values are added to its own. */}}
 {{- define "calibrant.container" -}}
 {{- $ := first . -}}
 image: {{ include "calibrant.image" (list $ (last .).image) | quote }}
@@ -42,6 +43,9 @@ volumeMounts:
   - {name: scratch, mountPath: /scratch}
   {{- if not $.Values.store.url }}
   - {name: store, mountPath: /store}
+  {{- end }}
+  {{- range (last .).mounts }}
+  - {{ toJson . }}
   {{- end }}
 envFrom:
   - configMapRef:
@@ -84,8 +88,8 @@ volumes:
       optional: {{ ne (last .) "token" }}
 {{- end }}
 
-{{/* Restarts pods when what they read changes. Generated secrets never do. */}}
+{{/* Restarts pods when what they read changes. Generated secrets never do, and named tokens are reloaded. */}}
 {{- define "calibrant.checksums" -}}
 checksum/settings: {{ include (print .Template.BasePath "/settings.yaml") . | sha256sum }}
-checksum/secrets: {{ list .Values.auth .Values.redis.password | toJson | sha256sum }}
+checksum/secrets: {{ list (omit .Values.auth "tokens") .Values.redis.password | toJson | sha256sum }}
 {{- end }}

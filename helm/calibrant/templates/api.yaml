@@ -1,3 +1,4 @@
+{{- $mounts := list (dict "name" "tokens" "mountPath" "/tokens" "readOnly" true) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,6 +17,9 @@ spec:
     spec:
       {{- include "calibrant.pod" (list . .Values.api) | nindent 6 }}
       {{- include "calibrant.volumes" (list . .Values.api) | nindent 6 }}
+        - name: tokens
+          secret:
+            secretName: {{ .Values.auth.existingTokensSecret | default (printf "%s-tokens" (include "calibrant.fullname" .)) }}
       terminationGracePeriodSeconds: 30
       containers:
         - name: api
@@ -34,7 +38,8 @@ spec:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 10
             timeoutSeconds: 8
-          {{- include "calibrant.container" (list . .Values.api) | nindent 10 }}
+          {{- include "calibrant.container" (list . (merge (dict "mounts" $mounts) .Values.api)) | nindent 10 }}
+            - {name: CALIBRANT_TOKENS_FILE, value: /tokens/tokens.yaml}
             {{- range list "token" "submit-tokens" "read-tokens" "webhook-secret" }}
             {{- include "calibrant.authVariable" (list $ .) | nindent 12 }}
             {{- end }}
