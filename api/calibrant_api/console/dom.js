@@ -1,9 +1,12 @@
 // Elements are built, never parsed, so a user's text can only ever be text.
 
-export function el(tag, attributes, ...children) {
+export const el = (...parts) => create("http://www.w3.org/1999/xhtml", ...parts);
+export const svg = (...parts) => create("http://www.w3.org/2000/svg", ...parts);
+
+function create(namespace, tag, attributes, ...children) {
   const [name, ...classes] = tag.split(".");
-  const element = document.createElement(name);
-  element.className = classes.join(" ").trim();
+  const element = document.createElementNS(namespace, name);
+  element.classList.add(...classes.filter(Boolean));
   for (const [key, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(key.slice(2), value);
     else if (present(value)) element.setAttribute(key, value === true ? "" : value);
@@ -36,7 +39,10 @@ export const chip = (text) => el("span.chip", {}, text);
 export const soft = (...text) => el("span.soft", {}, text);
 export const code = (text) => el("code", {}, text);
 export const row = (...items) => el("div.row", {}, items);
-export const labels = (pairs) => Object.entries(pairs).map(([key, value]) => chip(`${key}=${value}`));
+export const lines = (...items) => el("div.lines", {}, items);
+export const button = (text, onclick, classes = "") => el(`button${classes}`, { type: "button", onclick }, text);
+export const address = (page, query) => `#/${page}?${new URLSearchParams(query)}`;
+export const modelAddress = (name) => `#/models/${encodeURIComponent(name)}`;
 export const jobLink = (id) => el("a", { href: `#/jobs/${encodeURIComponent(id)}` }, code(id));
 export const empty = (title, ...text) => el("div.empty", {}, el("h2", {}, title), el("p", {}, text));
 
@@ -52,8 +58,26 @@ export function notice(color, problem) {
   return el(`div.notice.${color}`, {}, el("p", {}, problem.message), problem.code && code(problem.code));
 }
 
+export function labels(pairs) {
+  return Object.entries(pairs).map(([key, value]) =>
+    el("a.chip", { href: address("jobs", { q: `${key}=${JSON.stringify(value)}` }) }, `${key}=${value}`),
+  );
+}
+
+// The outcome of an action stays at the foot of the window until it is dismissed, or another follows.
+export function announce(color, problem, warnings = []) {
+  const [outcomes, shown] = [document.querySelector("#outcomes"), notice(color, problem)];
+  shown.append(button("Dismiss", () => fill(outcomes), ".small"));
+  fill(outcomes, warnings.map((warning) => notice("warn", warning)), shown);
+}
+
+export function field(label, control, ...below) {
+  return el("div.field", {}, el("label", { for: control.id }, label), control, below);
+}
+
+// On a phone the head is hidden, and each cell shows its column's name.
 export function table(columns, rows) {
   const head = el("tr", {}, columns.map((column) => el("th", {}, column)));
-  const body = rows.map((cells) => el("tr", {}, cells.map((cell) => el("td", {}, cell))));
+  const body = rows.map((cells) => el("tr", {}, cells.map((cell, n) => el("td", { "data-column": columns[n] }, cell))));
   return el("div.scrolls", {}, el("table", {}, el("thead", {}, head), el("tbody", {}, body)));
 }

@@ -1,5 +1,5 @@
 import { request } from "./api.js";
-import { card, chip, code, el, empty, heading, jobLink, pill, region, row, soft, table } from "./dom.js";
+import { card, chip, code, el, empty, heading, jobLink, lines, pill, region, row, soft, table } from "./dom.js";
 import { count, date, plural } from "./format.js";
 
 export function fleetPage({ signal }) {
@@ -30,8 +30,8 @@ function drawQueues(queues) {
 
 function drawWorkers(workers) {
   const rows = workers.map((worker) => [
-    [el("span.name", {}, worker.host), el("div.soft", {}, `pid ${worker.pid} · since ${date(worker.started_at)}`)],
-    [worker.details.gpu?.name ?? "No GPU", el("div.soft", {}, runtimes(worker.details))],
+    lines(el("span.name", {}, worker.host), soft(`pid ${worker.pid} · since ${date(worker.started_at)}`)),
+    lines(worker.details.gpu?.name ?? "No GPU", soft(runtimes(worker.details))),
     row(worker.queues.filter((queue) => !isPinned(queue)).map(chip)),
     worker.job ? row(pill(worker.stage ?? "busy", "busy"), jobLink(worker.job)) : pill("idle"),
   ]);

@@ -3,6 +3,7 @@ const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle
 export const date = (time) => DATE.format(new Date(time));
 export const count = (number) => Math.floor(number).toLocaleString();
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const speed = (speedup) => (speedup?.value ? `${speedup.value.toFixed(2)}× ${speedup.basis}` : null);
 export const secondsBetween = (start, end) => Math.max(0, (new Date(end ?? Date.now()) - new Date(start)) / 1000);
 
 export function duration(seconds) {

@@ -1,25 +1,32 @@
-import { filePath, jobPath, request } from "./api.js";
-import { card, code, el, empty, fill, labels, notice, pill, region, row, soft, tone } from "./dom.js";
+import { jobPath, request } from "./api.js";
+import { address, announce, button, card, code, el, empty, heading, jobLink } from "./dom.js";
+import { labels, modelAddress, notice, pill, region, row, soft, tone } from "./dom.js";
+import { REPORT, reportFrame } from "./files.js";
 import { count, date, duration, secondsBetween } from "./format.js";
-import { drawEngines, drawFiles, drawQuality } from "./results.js";
+import { drawBaseline, drawQuality } from "./quality.js";
+import { describeRelease } from "./releases.js";
+import { drawEngines, drawFiles } from "./results.js";
 
-const REPORT = "report.html";
 const EVENT_TONES = { error: "bad", retry: "warn", waiting: "warn" };
 
+export function reportPage(_, id) {
+  return { title: "Report", content: [heading("Report", jobLink(id)), card(null, reportFrame(id))] };
+}
+
 export function jobPage({ session, signal }, id) {
-  const top = region((job, manifest) => drawTop(job, manifest, session.scope === "submit" && cancel));
+  const top = region((job, manifest) => drawTop(job, manifest, session.scopes.includes("submit")));
   const notices = region(drawNotices);
   const stages = region(drawStages);
-  const results = region((manifest) => manifest && [drawQuality(manifest), drawEngines(manifest)]);
+  const results = region((manifest) => manifest && [drawQuality(manifest), drawBaseline(manifest), drawEngines(manifest)]);
+  const later = () => empty("Nothing published", "Files appear here when the job publishes them.");
   const log = el("div.log", { role: "log", tabindex: 0 });
-  const details = region((spec, manifest) => tabs(panels(spec, manifest, log)));
+  const report = region((isWanted, isThere) => isWanted && (isThere ? reportFrame(id) : later()));
+  const files = region((manifest) => (manifest ? drawFiles(manifest) : later()));
+  const spec = region((fields) => el("pre", {}, JSON.stringify(fields ?? {}, null, 2)));
+  const showReport = () => report.show(!report.hidden, hasReport(manifest));
+  const details = tabs({ Log: log, Report: report, Files: files, Spec: spec }, showReport);
   let lastEvent = 0;
-  let refusal = null;
-
-  async function cancel() {
-    if (!confirm("Cancel this job? Its work so far is stopped.")) return;
-    refusal = await request(`${jobPath(id)}/cancel`, { method: "POST" }).then(() => null, (error) => error);
-  }
+  let job, manifest;
 
   async function readLog(job) {
     for (;;) {
@@ -33,14 +40,16 @@ export function jobPage({ session, signal }, id) {
   }
 
   async function refresh() {
-    const [job, manifest] = await load(id, signal);
-    const { spec, progress, ...summary } = job;
+    [job, manifest] = await load(id, signal);
+    const { spec: fields, progress, ...summary } = job;
     document.title = `${job.name} · Calibrant`;
     top.show(summary, manifest);
-    notices.show(summary, manifest, refusal && { code: refusal.code, message: refusal.message });
+    notices.show(summary, manifest);
     stages.show(progress);
     results.show(manifest);
-    details.show(spec, manifest);
+    files.show(manifest);
+    spec.show(fields);
+    showReport();
     if (!job.forgotten) await readLog(job);
     return !job.finished_at || job.webhook?.state === "pending" ? 1 : 0;
   }
@@ -55,16 +64,18 @@ async function load(id, signal) {
   const job = await find(jobPath(id));
   if (job) return [job, job.published ? await find(`${jobPath(id)}/artifacts`) : null];
   const manifest = await request(`${jobPath(id)}/artifacts`, { signal });
-  const { name, state, error, created_at, provenance } = manifest;
-  const rest = { labels: {}, progress: [], waiting_for: [], spec: provenance.spec, forgotten: true };
+  const { name, state, error, created_at, submitted_by, provenance } = manifest;
+  const rest = { labels: provenance.spec?.labels ?? {}, submitted_by, progress: [], waiting_for: [], spec: provenance.spec, forgotten: true };
   return [{ id, name, state, error, created_at, finished_at: created_at, ...rest }, manifest];
 }
 
 const hasReport = (manifest) => manifest?.files.some((file) => file.path === REPORT) ?? false;
 
-function drawTop(job, manifest, cancel) {
+function drawTop(job, manifest, maySubmit) {
   const took = job.finished_at && !job.forgotten && `took ${duration(secondsBetween(job.created_at, job.finished_at))}`;
-  const facts = [date(job.created_at), took, job.webhook && `webhook ${job.webhook.state}`].filter(Boolean);
+  const by = job.submitted_by && `by ${job.submitted_by}`;
+  const facts = [date(job.created_at), by, took, job.webhook && `webhook ${job.webhook.state}`].filter(Boolean);
+  const again = el("a.button", { href: address("submit", { from: job.id }) }, "Edit and resubmit");
   return el(
     "div.heading",
     {},
@@ -75,20 +86,30 @@ function drawTop(job, manifest, cancel) {
       row(soft(code(job.id), ` · ${facts.join(" · ")}`), labels(job.labels)),
     ),
     row(
-      !job.finished_at && cancel && el("button.danger", { onclick: cancel }, "Cancel job"),
-      hasReport(manifest) && el("a.button.primary", { href: filePath(job.id, REPORT), target: "_blank" }, "Open report"),
+      maySubmit && !job.forgotten && (job.finished_at ? again : button("Cancel job", () => cancel(job.id), ".danger")),
+      manifest?.engines.some((engine) => engine.path) && el("a.button", { href: modelAddress(job.name) }, "Releases"),
+      hasReport(manifest) && el("a.button.primary", { href: `#/reports/${encodeURIComponent(job.id)}` }, "Open report"),
     ),
   );
 }
 
-function drawNotices(job, manifest, refusal) {
+function cancel(id) {
+  if (!confirm("Cancel this job? Its work so far is stopped.")) return;
+  request(jobPath(id, "cancel"), { method: "POST" }).catch((error) => announce("bad", error));
+}
+
+function drawNotices(job, manifest) {
   const waiting = (wait) => ({ code: wait.queue, message: `Waiting for ${wait.needs}, until ${date(job.deadline_at)}.` });
+  const { release, error: refusal } = job.promotion ?? {};
+  const noTarget = `This job has no target, so it built no engine. To build some, start a job with the model job://${job.id}.`;
   return [
-    refusal && notice("bad", refusal),
     job.error && notice("bad", job.error),
+    refusal && notice(job.error ? "warn" : "bad", refusal),
+    release && notice("good", { message: describeRelease(release) }),
     job.waiting_for.map((wait) => notice("busy", waiting(wait))),
     job.published && !manifest && notice("warn", { message: "This job's files have been removed from the store." }),
-    manifest?.warnings.map((warning) => notice("warn", warning)),
+    manifest?.state === "succeeded" && !manifest.engines.length && notice("busy", { message: noTarget }),
+    [...(release?.warnings ?? []), ...(manifest?.warnings ?? [])].map((warning) => notice("warn", warning)),
   ];
 }
 
@@ -120,24 +141,14 @@ function drawEvent(event, job) {
   );
 }
 
-function panels(spec, manifest, log) {
-  const later = () => empty("Nothing published", "Files appear here when the job publishes them.");
-  const report = () => el("iframe", { title: "Report", sandbox: "allow-scripts", src: filePath(manifest.job, REPORT) });
-  return {
-    Log: () => log,
-    Report: hasReport(manifest) ? report : later,
-    Files: manifest ? () => drawFiles(manifest) : later,
-    Spec: () => el("pre", {}, JSON.stringify(spec ?? {}, null, 2)),
-  };
-}
-
-function tabs(panels) {
-  const panel = el("div", { role: "tabpanel" });
-  const buttons = Object.keys(panels).map((name) => el("button", { role: "tab", onclick: () => choose(name) }, name));
-  function choose(name) {
-    for (const button of buttons) button.ariaSelected = button.textContent === name;
-    fill(panel, panels[name]());
+// Every panel stays in the page, so that it keeps its scroll position and its selection.
+function tabs(panels, onchoose) {
+  const names = Object.keys(panels);
+  const buttons = names.map((name) => el("button", { role: "tab", onclick: () => (choose(name), onchoose()) }, name));
+  function choose(chosen) {
+    for (const tab of buttons) tab.ariaSelected = tab.textContent === chosen;
+    for (const name of names) panels[name].hidden = name !== chosen;
   }
-  choose("Log");
-  return card(null, [el("div.tabs", { role: "tablist" }, buttons), panel]);
+  choose(names[0]);
+  return card(null, [el("div.tabs", { role: "tablist" }, buttons), el("div", { role: "tabpanel" }, Object.values(panels))]);
 }

@@ -1,5 +1,5 @@
 import { request } from "./api.js";
-import { card, code, el, empty, heading, labels, pill, region, row, soft, table } from "./dom.js";
+import { address, card, code, el, empty, heading, labels, lines, pill, region, row, soft, table } from "./dom.js";
 import { date, duration, secondsBetween } from "./format.js";
 
 const STATES = ["queued", "running", "succeeded", "partial", "failed", "cancelled"];
@@ -11,10 +11,8 @@ export function jobsPage({ signal, query }) {
   let latest;
 
   async function refresh() {
-    // A word with an equals sign is a label, and the rest is part of a name or an id.
-    const words = (query.get("q") ?? "").split(/\s+/).filter(Boolean);
-    const asked = (latest = new URLSearchParams(words.filter((w) => w.includes("=")).map((w) => ["label", w])));
-    const search = words.filter((word) => !word.includes("=")).join(" ");
+    const { search, pairs } = parseSearch(query.get("q") ?? "");
+    const asked = (latest = new URLSearchParams(pairs.map((pair) => ["label", pair])));
     for (const [key, value] of [["search", search], ["state", query.get("state")], ["cursor", query.get("cursor")]]) {
       if (value) asked.set(key, value);
     }
@@ -36,7 +34,7 @@ export function jobsPage({ signal, query }) {
     type: "search",
     "aria-label": "Search",
     placeholder: "Search by name, id or label=value",
-    maxlength: 200,
+    maxlength: 1000,
     value: query.get("q"),
     oninput: (event) => filter("q", event.target.value),
   });
@@ -50,19 +48,29 @@ export function jobsPage({ signal, query }) {
   return { title: "Jobs", content: [heading("Jobs", "Newest first", add), row(search, states), list], refresh };
 }
 
+// A label's value is in quotes, or runs up to the next label. The rest is part of a name or an id.
+function parseSearch(text) {
+  const pairs = [];
+  const rest = text.replace(/([^\s=]+)=("(?:[^"\\]|\\.)*"|.*?(?=\s+[^\s=]+=|\s*$))/g, (_, key, value) => {
+    pairs.push(`${key}=${value.replace(/^"(.*)"$/, (_, inner) => inner.replace(/\\(["\\])/g, "$1"))}`);
+    return "";
+  });
+  return { search: rest.trim().slice(0, 256), pairs };
+}
+
 function drawJobs({ jobs, next_cursor }, filters) {
   if (!jobs.length) {
     const first = empty("No jobs yet", "Start one with New job, or with ", code("calibrant submit"), ".");
     return card(null, Object.keys(filters).length ? empty("No job matches", "Try fewer filters.") : first);
   }
   const rows = jobs.map((job) => [
-    [el("a.name", { href: `#/jobs/${job.id}` }, job.name), el("div.soft", {}, code(job.id))],
+    lines(el("a.name", { href: `#/jobs/${job.id}` }, job.name), soft(code(job.id))),
     row(pill(job.state), activity(job)),
     row(labels(job.labels)),
-    date(job.created_at),
+    lines(date(job.created_at), job.submitted_by && soft(`by ${job.submitted_by}`)),
     job.finished_at && duration(secondsBetween(job.created_at, job.finished_at)),
   ]);
-  const older = next_cursor && `#/jobs?${new URLSearchParams({ ...filters, cursor: next_cursor })}`;
+  const older = next_cursor && address("jobs", { ...filters, cursor: next_cursor });
   return [
     card(null, table(["Job", "State", "Labels", "Submitted", "Took"], rows)),
     older && row(el("a.button", { href: older }, "Older jobs")),
@@ -70,6 +78,7 @@ function drawJobs({ jobs, next_cursor }, filters) {
 }
 
 function activity(job) {
+  if (job.promotion?.error && !job.error) return soft("not promoted");
   if (job.finished_at) return job.error && soft(job.error.code.replaceAll("_", " "));
   if (job.waiting_for.length) return soft("waiting for a worker");
   const stage = job.progress.find((each) => each.stage === job.stage);

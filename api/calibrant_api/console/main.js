@@ -1,43 +1,50 @@
 import { signIn, signOut } from "./api.js";
-import { card, el, empty, fill, notice } from "./dom.js";
+import { card, el, empty, field, fill, notice } from "./dom.js";
 import { fleetPage } from "./fleet.js";
-import { jobPage } from "./job.js";
+import { jobPage, reportPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
-import { modelPage, modelsPage } from "./models.js";
+import { modelPage } from "./model.js";
+import { modelsPage } from "./models.js";
 import { submitPage } from "./submit.js";
 
-const PAGES = { jobs: [jobsPage, jobPage], models: [modelsPage, modelPage], fleet: [fleetPage], submit: [submitPage] };
+const PAGES = {
+  jobs: [jobsPage, jobPage],
+  reports: [null, reportPage],
+  models: [modelsPage, modelPage],
+  fleet: [fleetPage],
+  submit: [submitPage],
+};
 const RETRY_SECONDS = 3;
 
-const [main, nav, trouble, signOutButton] = ["main", "nav", "#trouble", "#sign-out"].map((selector) =>
+const [main, nav, trouble, account, outcomes] = ["main", "nav", "#trouble", "#account", "#outcomes"].map((selector) =>
   document.querySelector(selector),
 );
-let session = null;
 let visit = new AbortController();
 
 async function route() {
-  visit.abort();
+  leave();
   const { signal } = (visit = new AbortController());
   const address = new URL(location.hash.slice(1).replace(/^\/*/, "/"), "http://console");
   const [section, argument] = address.pathname.slice(1).split("/");
   const name = section || "jobs";
   for (const link of nav.children) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
 
-  let page;
+  let page, session;
   while (!signal.aborted) {
     let pause = RETRY_SECONDS;
     try {
-      session ??= await signIn();
+      if (!page) session = await signIn(); // For each page, since a token's rights may change.
       if (signal.aborted) return;
       nav.hidden = false;
-      signOutButton.hidden = !session.needs_token;
+      account.hidden = !session.needs_token;
+      account.firstChild.textContent = session.name;
       page ??= open(name, argument, { session, signal, query: address.searchParams });
       pause = await page.refresh?.();
       trouble.hidden = true;
     } catch (error) {
       if (signal.aborted) return;
       if (error.status === 401) return askForToken();
-      if (!(error.status === 0 || error.status >= 500)) return showFailure(error);
+      if (!(error.status === 0 || error.status === 429 || error.status >= 500)) return showFailure(error);
       trouble.textContent = `${error.message.replace(/\.?$/, ".")} Trying again…`;
       trouble.hidden = false;
     }
@@ -45,6 +52,11 @@ async function route() {
     do await new Promise((resolve) => setTimeout(resolve, pause * 1000));
     while (document.hidden && !signal.aborted);
   }
+}
+
+function leave() {
+  visit.abort();
+  fill(outcomes);
 }
 
 // A page has a title, its content, and perhaps `refresh`, which returns the seconds until it is called again.
@@ -63,14 +75,14 @@ function showFailure(error) {
 }
 
 function askForToken() {
-  session = null;
-  nav.hidden = signOutButton.hidden = trouble.hidden = true;
+  leave();
+  nav.hidden = account.hidden = trouble.hidden = true;
   const input = el("input", { id: "token", type: "password", autocomplete: "current-password", required: true });
   const refusal = el("div.stack", { role: "alert" });
   async function onsubmit(event) {
     event.preventDefault();
     try {
-      session = await signIn(input.value.trim());
+      await signIn(input.value.trim());
       route();
     } catch (error) {
       fill(refusal, notice("bad", { message: error.status === 401 ? "This token is not known." : error.message }));
@@ -82,8 +94,8 @@ function askForToken() {
       "form.card.stack.sign-in",
       { onsubmit },
       el("h1", {}, "Sign in"),
-      el("p.soft", {}, "Use a read or submit token from whoever runs this server. It is kept in this tab only."),
-      el("div.field", {}, el("label", { for: "token" }, "Token"), input),
+      el("p.soft", {}, "Use a token from whoever runs this server. It is kept in this tab only."),
+      field("Token", input),
       refusal,
       el("button.primary", {}, "Sign in"),
     ),
@@ -91,9 +103,9 @@ function askForToken() {
   input.focus();
 }
 
-signOutButton.addEventListener("click", () => {
-  visit.abort();
-  signOut().then(askForToken, askForToken);
+account.lastChild.addEventListener("click", () => {
+  signOut();
+  askForToken();
 });
 addEventListener("hashchange", route);
 route();

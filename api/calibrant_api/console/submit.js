@@ -1,105 +1,154 @@
-import { request } from "./api.js";
-import { card, el, empty, fill, heading, notice, row } from "./dom.js";
-import { plural } from "./format.js";
+import { jobPath, newKey, request } from "./api.js";
+import { card, el, empty, field, fill, heading, lines, notice, row } from "./dom.js";
+import { sourceField } from "./source.js";
 
-export function submitPage({ session }) {
-  if (session.scope !== "submit") {
-    const refusal = empty("This token may only read", "Sign in with a submit token to start a job.");
+const MORE = "quality: {min_sqnr_db: 20}\nlabels: {team: vision}";
+const OPTIONS = ["name", "targets", "runtime", "precision", "method", "baseline", "promote"];
+const TYPING_PAUSE_MS = 300;
+
+export function submitPage(context) {
+  const { session, signal, query } = context;
+  if (!session.scopes.includes("submit")) {
+    const refusal = empty(`This token may only ${session.scopes.join(" and ")}`, "Sign in with one that may submit to start a job.");
     return { title: "New job", content: card(null, refusal) };
   }
+  const sources = [
+    sourceField("model", "Model", "s3://models/sst2/model.onnx", "An ONNX file, with any weight files, or job://ID", context),
+    sourceField("data", "Calibration data", "s3://datasets/sst2/calib/", "A prefix, a glob, shards or a folder", context),
+    sourceField("eval_data", "Evaluation data", "", "Optional. Without it, quality is measured on calibration samples", context),
+  ];
+  const plan = el("div.wide.stack", { role: "status", "aria-label": "What will be built" });
   const outcome = el("div.stack", { role: "alert" });
-  const button = el("button.primary", {}, "Submit job");
+  const go = el("button.primary", {}, "Submit job");
+  const form = el(
+    "form.stack.narrow",
+    { onsubmit, oninput },
+    heading("New job", "Name files in the store, or upload them from here"),
+    card(null, el("div.form", {}, sources.map((source) => source.element))),
+    card(null, el("div.form", {}, optionFields(session, plan))),
+    outcome,
+    row(go),
+  );
+  const controls = form.elements;
   let key = newKey(); // Kept until the form changes, so that sending it again cannot make a second job.
+  let typing, asked;
+
+  function oninput() {
+    key = newKey();
+    clearTimeout(typing);
+    typing = setTimeout(preview, TYPING_PAUSE_MS);
+  }
+
+  // The sources may not be there yet, and make no difference to which engines are built.
+  async function preview() {
+    const name = session.names[0].replaceAll("*", "x");
+    const body = specText(controls, { model: "store://model.onnx", data: controls.data.value && "store://data/", name, baseline: "", promote: "" });
+    const own = (asked = post("v1/jobs/preview", body).then(drawPlan, () => null));
+    if (await own.then(() => own === asked)) fill(plan, await own);
+  }
+
+  function post(path, body, headers) {
+    return request(path, { method: "POST", body, signal, headers: { "Content-Type": "application/yaml", ...headers } });
+  }
 
   async function onsubmit(event) {
     event.preventDefault();
-    button.disabled = true;
+    go.disabled = true;
+    for (const fault of form.querySelectorAll(".fault")) fault.remove();
+    fill(outcome, notice("busy", { message: "Submitting, once the files are uploaded" }));
     try {
-      const body = await specOf(form.elements, (message) => fill(outcome, notice("busy", { message })));
-      const headers = { "Content-Type": "application/yaml", "Idempotency-Key": key };
-      location.hash = `#/jobs/${(await request("v1/jobs", { method: "POST", body, headers })).id}`;
+      const body = specText(controls, await settled(sources));
+      location.hash = `#/jobs/${(await post("v1/jobs", body, { "Idempotency-Key": key })).id}`;
     } catch (error) {
-      fill(outcome, notice("bad", error));
-      button.disabled = false;
+      fill(outcome, showFaults(controls, error));
+      go.disabled = false;
     }
   }
 
-  const sources = [
-    source("model", "Model", "s3://models/sst2/model.onnx", "An ONNX file, with any weight files, or job://ID"),
-    source("data", "Calibration data", "s3://datasets/sst2/calib/", "A prefix, a glob or shards"),
-    source("eval_data", "Evaluation data", "", "Optional. Without it, quality is measured on calibration samples"),
-  ];
-  const options = [
-    field("name", "Name", el("input", { placeholder: "From the model's file" })),
-    field("targets", "Target GPUs", el("input", { placeholder: "t4, rtx3080" })),
-    field("runtime", "Runtime", select(...new Set([session.default_runtime, "tensorrt", "tensorrt-rtx"]))),
-    field("precision", "Precision", select("int8", "fp8", "fp16", "fp32", "auto")),
-    field("method", "Method", select("auto", "max", "percentile:99.99", "mse", "entropy")),
-    field("more", "Other spec fields, in YAML", el("textarea", { rows: 3, placeholder: MORE }), ".wide"),
-  ];
-  const form = el(
-    "form.stack.narrow",
-    { onsubmit, oninput: () => (key = newKey()) },
-    heading("New job", "Name files in the store, or upload them from here"),
-    card(null, el("div.form", {}, sources)),
-    card(null, el("div.form", {}, options)),
-    outcome,
-    row(button),
-  );
-  return { title: "New job", content: form };
-}
-
-const MORE = "quality: {min_sqnr_db: 20}\nlabels: {team: vision}";
-const SOURCES = ["model", "data", "eval_data"];
-const OPTIONS = ["name", "targets", "runtime", "precision", "method"];
-
-const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
-const select = (...choices) => el("select", {}, choices.map((choice) => el("option", {}, choice)));
-
-function field(name, label, control, classes = "") {
-  control.id = name;
-  return el(`div.field${classes}`, {}, el("label", { for: name }, label), control);
-}
-
-// Either an address is typed or files are chosen, whichever was done last.
-function source(name, label, placeholder, hint) {
-  const text = el("input.grow", { id: name, placeholder, required: name === "model", oninput: () => (files.value = "") });
-  const chosen = () => (files.files.length === 1 ? files.files[0].name : plural(files.files.length, "file"));
-  const onchange = () => (text.value = files.files.length ? chosen() : "");
-  const files = el("input", { id: `${name}_files`, type: "file", multiple: true, hidden: true, onchange });
-  const choose = el("button", { type: "button", onclick: () => files.click() }, "Upload…");
-  return el("div.field.wide", {}, el("label", { for: name }, label), row(text, choose, files), el("small", {}, hint));
-}
-
-async function specOf(controls, report) {
-  const spec = Object.fromEntries([...SOURCES, ...OPTIONS].map((name) => [name, controls[name].value.trim()]));
-  for (const name of SOURCES) {
-    const uploads = new Map();
-    for (const file of controls[`${name}_files`].files) {
-      report(`Uploading ${file.name}`);
-      uploads.set(file.name, await upload(file.name, file));
-    }
-    if (uploads.size) Object.assign(spec, name === "model" ? asModel(uploads) : { [name]: await asFolder(name, uploads) });
+  async function refresh() {
+    if (query.get("from")) fill(outcome, takeUp(await request(jobPath(query.get("from"), "spec"), { signal }), sources, controls));
+    await preview();
   }
-  // JSON values are YAML too. The user's own lines go first, so that an error's line number is theirs.
-  const lines = Object.entries(spec).map(([name, value]) => value && `${name}: ${JSON.stringify(value)}`);
-  return [controls.more.value, ...lines].filter(Boolean).join("\n");
+
+  return { title: "New job", content: form, refresh };
 }
 
-function upload(name, body) {
-  const headers = { "Content-Type": "application/octet-stream" };
-  return request(`v1/uploads?${new URLSearchParams({ name })}`, { method: "POST", body, headers });
+function optionFields(session, plan) {
+  const input = (id, placeholder) => el("input", { id, placeholder });
+  const select = (id, ...choices) => el("select", { id }, [...new Set(choices)].map((choice) => el("option", {}, choice)));
+  const more = field("Other spec fields, in YAML", el("textarea", { id: "more", rows: 3, placeholder: MORE }));
+  more.classList.add("wide");
+  return [
+    field("Name", input("name", "From the model's file")),
+    field("Target GPUs", input("targets", "Such as t4, rtx3080")),
+    field("Runtime", select("runtime", session.default_runtime, "tensorrt", "tensorrt-rtx")),
+    field("Precision", select("precision", "int8", "fp8", "fp16", "fp32", "auto")),
+    field("Method", select("method", "auto", "max", "percentile:99.99", "mse", "entropy")),
+    field("Baseline", input("baseline", "An alias to be as good as")),
+    field("Promote to", input("promote", "An alias to move if it succeeds")),
+    more,
+    plan,
+  ];
 }
 
-function asModel(uploads) {
-  const names = [...uploads.keys()];
-  const models = names.length === 1 ? names : names.filter((name) => name.toLowerCase().endsWith(".onnx"));
-  if (models.length !== 1) throw new Error("Choose one .onnx file, and with it only its weight files.");
-  const weights = names.filter((name) => name !== models[0]).map((name) => [name, uploads.get(name).uri]);
-  return { model: uploads.get(models[0]).uri, model_files: Object.fromEntries(weights) };
+// A source may be chosen again while another is still going up.
+async function settled(sources) {
+  await Promise.all(sources.map((source) => source.value()));
+  return Object.assign({}, ...(await Promise.all(sources.map((source) => source.value()))));
 }
 
-async function asFolder(name, uploads) {
-  const files = Object.fromEntries([...uploads].map(([file, { sha256, size }]) => [file, { sha256, size }]));
-  return `${(await upload(name, JSON.stringify({ format: 1, files }))).uri}/`;
+// JSON values are YAML too. The user's own lines go first, so that an error's line number is theirs.
+function specText(controls, given) {
+  const typed = OPTIONS.map((name) => [name, controls[name].selectedIndex === 0 ? "" : controls[name].value.trim()]);
+  return [controls.more.value, asYaml({ ...Object.fromEntries(typed), ...given })].filter(Boolean).join("\n");
+}
+
+const asYaml = (fields) =>
+  Object.entries(fields).flatMap(([name, value]) => (value === "" ? [] : `${name}: ${JSON.stringify(value)}`)).join("\n");
+
+function drawPlan({ engines }) {
+  const describe = ({ gpu, also_for, folder, precision, runtime, version }) => {
+    const shared = also_for.length ? ", which share an architecture" : "";
+    const kind = [precision.toUpperCase(), runtime, version].filter(Boolean).join(", ");
+    return `One ${folder.split("-")[0]} engine for ${[gpu, ...also_for].join(" and ")}${shared}: ${kind}`;
+  };
+  if (engines.length) return notice("busy", { message: lines(engines.map((engine) => el("span", {}, describe(engine)))) });
+  return notice("warn", { message: "Without a target GPU, no engine is built: the job ends with the ONNX model and its report." });
+}
+
+// Fills the form from an earlier job's spec. What no field can hold goes among the other fields.
+function takeUp({ model_files, webhook, ...spec }, sources, controls) {
+  for (const { name, keep } of sources) {
+    if (spec[name]?.length) keep({ [name]: spec[name], ...(name === "model" && model_files && { model_files }) });
+    delete spec[name];
+  }
+  if (spec.targets?.every((target) => Object.keys(target).length === 1)) spec.targets = spec.targets.map(({ gpu }) => gpu).join(", ");
+  for (const name of OPTIONS.filter((name) => typeof spec[name] === "string")) {
+    const choices = [...(controls[name].options ?? [])].map((option) => option.value);
+    if (choices.length && !choices.includes(spec[name])) controls[name].append(el("option", {}, spec[name]));
+    controls[name].value = spec[name];
+    delete spec[name];
+  }
+  controls.more.value = asYaml(spec);
+  return webhook && notice("warn", { message: "The earlier job's webhook is secret, so it is left out. Add it among the other fields." });
+}
+
+// The server's faults begin with a spec field's name, or quote the value. Each is shown under its control.
+function showFaults(controls, error) {
+  if (error.status !== 422) return notice("bad", error);
+  const own = ["model", "data", "eval_data", ...OPTIONS].map((name) => controls[name]);
+  const quotes = (text, { value }) => {
+    const typed = value.split(/[,\s]+/).flatMap((word) => [word, word.replace(/^(?!s3|store|job)(\w+:\/\/).*/, "$1")]);
+    return text.split(/[\s"']+/).some((word) => word && typed.includes(word));
+  };
+  const messages = error.message.split(/; (?=[a-z_]+[\w.[\]]*: |unknown field)/).map((fault) => {
+    const [lead, name] = fault.match(/^([a-z_]+)[\w.[\]]*: /) ?? [];
+    const named = own.find((control) => control.id === name);
+    const isOwnLine = lead || /^(line \d|unknown field)/.test(fault);
+    const control = named ?? (isOwnLine ? controls.more : own.find((each) => each.tagName === "INPUT" && quotes(fault, each)));
+    const words = named ? fault.slice(lead.length) : fault;
+    control?.closest(".field").append(el("small.fault.error-text", {}, words));
+    return control ? `${control.labels[0].textContent}: ${words}` : words;
+  });
+  return notice("bad", { code: error.code, message: messages.join("\n") });
 }

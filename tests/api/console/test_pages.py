@@ -3,14 +3,14 @@
 import hashlib
 import re
 
-import pytest
-
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
 from calibrant.record import Problem
 from calibrant.sources.reader import Sources
 from tests.support.api import engine, publish
+from tests.support.browser import download, shows, sign_in
 from tests.support.messages import lacks
+from tests.support.servers import free_port
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PRYING_REPORT = b"""<body><script>
@@ -22,37 +22,6 @@ fetch("/v1/jobs").then(() => "read", () => "refused").then((api) => {
 </script>"""
 
 
-@pytest.fixture
-def page(browser):
-    """A page that fails its test on a script error or a breach of its content security policy."""
-    faults = []
-    with browser.new_context() as context:
-        opened = context.new_page()
-        opened.on("pageerror", faults.append)
-        opened.on(
-            "console",
-            lambda line: (
-                "Content Security Policy" in line.text
-                and "/console/" in line.location["url"]
-                and faults.append(line.text)
-            ),
-        )
-        opened.on(
-            "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog)
-        )
-        yield opened
-    assert faults == []
-
-
-def shows(page, text, within="main"):
-    page.locator(within).get_by_text(text).first.wait_for()
-
-
-def sign_in(page, token):
-    page.get_by_label("Token").fill(token)
-    page.get_by_role("button", name="Sign in").click()
-
-
 def test_signing_in_downloading_and_the_reports_sandbox(page, start_api):
     api = start_api(read_tokens=["reader"])
     job = publish(api.store, engines=[engine()], files={"report.html": PRYING_REPORT}).job
@@ -61,19 +30,22 @@ def test_signing_in_downloading_and_the_reports_sandbox(page, start_api):
     shows(page, "This token is not known")
     sign_in(page, "reader")
     shows(page, "31.3 dB")
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Download").click()
-    assert download.value.path().read_text() == f"{job} engines/sm75/model.plan"
+    assert (
+        download(page, page.get_by_role("link", name="Download"))[1].decode()
+        == f"{job} engines/sm75/model.plan"
+    )
 
     confined = "storage refused, cookie refused, api refused"
     page.get_by_role("tab", name="Report").click()
-    page.frame_locator("iframe").get_by_text(confined).wait_for()
-    with page.context.expect_page() as alone:
-        page.get_by_role("link", name="Open report").click()
-    shows(alone.value, confined, "html")
+    page.frame_locator("[title=Report]").get_by_text(confined).wait_for()
+    page.get_by_role("link", name="Open report").click()
+    page.reload()
+    page.frame_locator("[title=Report]").get_by_text(confined).wait_for()
+    assert page.request.get(f"{api.url}/v1/jobs/{job}/artifacts/ranges.json").status == 401
 
     page.get_by_role("link", name="New job").click()
     shows(page, "This token may only read")
+    api.close()
     page.get_by_role("button", name="Sign out").click()
     shows(page, "Sign in")
     assert (page.context.cookies(), page.evaluate("sessionStorage.length")) == ([], 0)
@@ -133,7 +105,7 @@ def test_lists_from_empty_to_full_with_users_text_kept_as_text(page, api):
         warnings=[trouble],
         engines=[engine().model_copy(update={"gpu": MARKUP})],
     )
-    waiting = api.submit(name="speech", labels={"team": "audio"})
+    waiting = api.submit(name="speech", labels={"team": "audio", "site": 'New "old" York'})
     now = api.ledger.get(waiting).created_at
     fields = {"id": "w", "pid": 1, "version": "1", "queues": ["calibrate"], "started_at": now, "seen_at": now}
     api.leases.announce(Worker(host=MARKUP, **fields))
@@ -144,6 +116,8 @@ def test_lists_from_empty_to_full_with_users_text_kept_as_text(page, api):
         ("", "", ["speech", "detector"]),
         ("team=audio", "", ["speech"]),
         ("DETE", "", ["detector"]),
+        ('spe site=New "old" York team=audio', "", ["speech"]),
+        (f'note="{MARKUP}" det', "", ["detector"]),
         ("", "queued", ["speech"]),
     ]:
         page.get_by_label("Search").fill(search)
@@ -197,3 +171,75 @@ def test_an_engine_says_what_it_is_made_of(page, api):
     assert not lacks(
         page.locator("main").inner_text(), "1.60", "estimated", "53 INT8, 1 FP16", "2,100 MiB", "<b>stem"
     )
+
+
+def test_a_missed_gate_is_not_blamed_on_a_figure(page, api):
+    quality = {"precision": "int8", "measured": True, "passed": False, "sqnr_db": 0.0, "agreement": 71}
+    page.goto(f"{api.url}/#/jobs/{publish(api.store, quality=quality).job}")
+    shows(page, "0.0 dB")
+    assert page.locator(".tile.bad").inner_text().split("\n")[:2] == ["INT8 quality gate", "Missed"]
+
+
+def test_a_label_leads_to_its_jobs(page, api):
+    api.submit(name="other")
+    page.goto(f"{api.url}/#/jobs/{api.submit(name='mine', labels={'note': 'a=b ' + chr(34) + ' c=d'})}")
+    page.locator("a.chip").click()
+    page.locator("tbody .name").wait_for()
+    assert page.locator("tbody .name").all_inner_texts() == ["mine"]
+
+
+def test_the_log_and_the_tab_stay_where_they_were_when_the_job_ends(page, api):
+    job, lease = api.submit(), api.claim()
+    api.leases.heartbeat(lease, 0.5, [f"line {number}" for number in range(80)])
+    page.goto(f"{api.url}/#/jobs/{job}")
+    shows(page, "line 79")
+    log = page.get_by_role("log")
+    log.evaluate("(log) => { log.scrollTop = 200; }")
+    page.get_by_role("tab", name="Files").click()
+    api.finish(lease, engines=[engine()])
+    shows(page, "ranges.json", "[role=tabpanel]")
+    page.get_by_role("tab", name="Log").click()
+    shows(page, "succeeded", "[role=log]")
+    assert log.evaluate("(log) => log.scrollTop") == 200
+
+
+def test_models_follow_a_publication_and_recover_from_silence(page, api):
+    page.clock.install()
+    page.goto(f"{api.url}/#/models")
+    shows(page, "No engines yet")
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route))
+    with page.expect_request("**/v1/models"):
+        page.clock.fast_forward(5000)
+    page.clock.fast_forward(15_000)
+    shows(page, "did not answer in time", "#trouble")
+    publish(api.store, name="fresh", engines=[engine()])
+    page.unroute_all(behavior="ignoreErrors")
+    page.clock.fast_forward(3000)
+    shows(page, "fresh")
+    page.locator("#trouble").wait_for(state="hidden")
+
+
+def test_downloads_that_redirect_to_s3_are_named_and_a_failure_is_shown(page, start_api, bucket, monkeypatch):
+    api = start_api(store_url=f"s3://{bucket}/root", read_tokens=["reader"])
+    job = publish(api.store, engines=[engine("t4"), engine("RTX 3080")]).job
+    page.goto(f"{api.url}/#/jobs/{job}")
+    sign_in(page, "reader")
+    links = page.get_by_role("link", name="Download")
+    for number, (gpu, folder) in enumerate([("t4", "sm75"), ("RTX-3080", "sm86")]):
+        with page.expect_request(re.compile("X-Amz-Signature")):
+            name, content = download(page, links.nth(number))
+        assert name == f"net-{job}-{gpu}-{folder}.plan"
+        assert content.decode() == f"{job} engines/{folder}/model.plan"
+        shows(page, hashlib.sha256(content).hexdigest(), "#outcomes")
+    assert page.locator("#outcomes .bad").count() == 0
+
+    signed = api.store.download_link
+    for spoil in (lambda url: f"{url}0", lambda url: re.sub(r":\d+/", f":{free_port()}/", url, count=1)):
+        monkeypatch.setattr(api.store, "download_link", lambda *link, spoil=spoil: spoil(signed(*link)))
+        links.first.click()
+        shows(page, "could not be fetched", "#outcomes")
+        page.locator("#outcomes .bad").get_by_role("button", name="Dismiss").click()
+    api.store.delete(f"jobs/{job}/engines/sm75/model.plan")
+    links.first.click()
+    shows(page, "is missing", "#outcomes")

@@ -1,0 +1,121 @@
+// One model: its aliases, its versions and the history of its releases.
+import { modelPath, request } from "./api.js";
+import { qualityChart } from "./chart.js";
+import { address, button, card, code, el, empty, heading, jobLink, labels } from "./dom.js";
+import { lines, modelAddress, pill, region, row, soft, table } from "./dom.js";
+import { downloadLink } from "./files.js";
+import { date, size, speed } from "./format.js";
+import { figures } from "./quality.js";
+import { releaseDialogs } from "./releases.js";
+
+const VERSION_COLUMNS = ["Version", "Submitted", "Quality", "Engines", "Labels", ""];
+const RELEASES_A_PAGE = 20;
+
+export function modelPage({ session, signal, query }, name) {
+  const dialogs = session.scopes.includes("promote") && releaseDialogs(name, signal, () => refresh().catch(() => {}));
+  const aliases = region((model) => drawAliases(model, dialogs));
+  const chart = qualityChart();
+  const versions = region((model) => [drawVersions(model, dialogs), pages("versions", model.next_cursor)]);
+  const history = region((page) => [drawHistory(page.releases), pages("changes", page.next_cursor)]);
+  let latest;
+
+  function pages(list, next) {
+    const link = (text, cursor) => {
+      const wanted = new URLSearchParams({ ...Object.fromEntries(query), [list]: cursor });
+      return el("a.button", { href: `${modelAddress(name)}?${wanted}` }, `${text} ${list}`);
+    };
+    return row(query.get(list) ? link("Newest", "") : null, next && link("Older", next));
+  }
+
+  async function refresh() {
+    const read = (path, fields) => request(`${path}?${new URLSearchParams(fields)}`, { signal });
+    const asked = (latest = Promise.all([
+      read(modelPath(name), { cursor: query.get("versions") ?? "" }),
+      read(modelPath(name, "releases"), { cursor: query.get("changes") || 0, limit: RELEASES_A_PAGE }),
+    ]));
+    const [model, releases] = await asked;
+    if (asked === latest) {
+      aliases.show({ aliases: model.aliases, rollbacks: model.rollbacks, name });
+      chart.show(model.versions);
+      versions.show(model);
+      history.show(releases);
+    }
+    return 5;
+  }
+
+  const top = heading(name, "Its releases and versions", el("a.button", { href: address("jobs", { q: name }) }, "Its jobs"));
+  return { title: name, content: [top, aliases, chart, versions, history], refresh };
+}
+
+function drawAliases({ name, aliases, rollbacks }, dialogs) {
+  const earlier = new Map(Object.entries(rollbacks));
+  const rows = Object.entries(aliases).map(([alias, job]) => [
+    pill(alias, "good"),
+    jobLink(job),
+    el("code.wraps", {}, `calibrant download ${name}@${alias}`),
+    dialogs &&
+      row(
+        earlier.has(alias) && button("Roll back", () => dialogs.rollBack(alias, job, earlier.get(alias)), ".small"),
+        button("Remove", () => dialogs.unalias(alias, job), ".small.danger"),
+      ),
+  ]);
+  const none = empty("No alias yet", "Until a version is promoted, ", code(`calibrant download ${name}`), " fetches the newest.");
+  const rights = !dialogs && soft("This token may not promote");
+  return card("Aliases", rows.length ? table(["Alias", "Job", "Deployers run", ""], rows) : none, rights);
+}
+
+function drawVersions({ versions, aliases }, dialogs) {
+  const rows = versions.map((version) => [
+    lines(
+      jobLink(version.job),
+      row(
+        version.aliases.map((alias) => pill(alias, "good")),
+        version.withdrawn && pill("withdrawn", "bad"),
+        version.state === "partial" && pill("partial"),
+      ),
+    ),
+    lines(date(version.submitted_at), version.submitted_by && soft(`by ${version.submitted_by}`)),
+    qualityCell(figures(version.quality)),
+    lines(version.engines.map(engineLine)),
+    row(labels(version.labels)),
+    dialogs && actions(version, aliases, dialogs),
+  ]);
+  return card("Versions", table(VERSION_COLUMNS, rows), soft("Latest submission first"));
+}
+
+function qualityCell(all) {
+  const shown = all.slice(0, 2).map(({ shown, title, unit }) => el("span", {}, shown, unit === "%" && soft(` ${title}`)));
+  return shown.length ? lines(shown) : soft("not measured");
+}
+
+function engineLine(engine) {
+  const runtime = `${engine.runtime} ${engine.runtime_version ?? ""}`;
+  const facts = [runtime, engine.os, size(engine.size)].filter(Boolean).join(" · ");
+  const gain = engine.precision !== "fp16" && speed(engine.speedup);
+  return el(
+    "div",
+    {},
+    row(el("span", {}, el("b", {}, engine.gpu), ` ${engine.precision.toUpperCase()}`), gain && el("span", {}, gain), downloadLink("Download", engine.job, engine)),
+    el("small.soft", {}, facts),
+  );
+}
+
+function actions({ job, withdrawn, aliases: own }, aliases, dialogs) {
+  if (withdrawn) return row(button("Restore", () => dialogs.restore(job), ".small"));
+  return row(
+    button("Promote", () => dialogs.promote(job, aliases), ".small"),
+    !own.length && button("Withdraw", () => dialogs.withdraw(job), ".small.danger"),
+  );
+}
+
+function drawHistory(releases) {
+  const rows = releases.map((release) => [
+    date(release.time),
+    release.submitted_by,
+    row(el("span.name", {}, release.action), release.alias && pill(release.alias)),
+    release.previous && jobLink(release.previous),
+    release.job && jobLink(release.job),
+    lines(release.note && el("span", {}, release.note), release.warnings.map((warning) => soft(warning.message))),
+  ]);
+  return rows.length > 0 && card("History", table(["When", "Who", "Did", "From", "Job", "Note"], rows));
+}
