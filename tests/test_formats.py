@@ -38,3 +38,11 @@ def test_a_newer_writers_fields_are_ignored_but_its_format_is_not_guessed_at():
     assert parse_manifest(json.dumps(fields | {"added_later": 1}).encode()).job == JOB
     with pytest.raises(CalibrantError, match="upgrade"):
         parse_manifest(json.dumps(fields | {"format": 2}).encode())
+
+
+def test_a_release_of_format_1_is_served(api):
+    shutil.copytree(STORE, api.store.root)
+    api.store.write("models/conv/releases/00000001.json", STORE.parent / "release-1.json")
+    (release,) = api.client.releases("conv")
+    assert (release.action, release.submitted_by, release.note) == ("promote", "ada", "first")
+    assert api.client.find_engine("conv@production", "rtx3090").job == JOB

@@ -4,7 +4,6 @@ import { labels, modelAddress, notice, pill, region, row, soft, tone } from "./d
 import { REPORT, reportFrame } from "./files.js";
 import { count, date, duration, secondsBetween } from "./format.js";
 import { drawBaseline, drawQuality } from "./quality.js";
-import { describeRelease } from "./releases.js";
 import { drawEngines, drawFiles } from "./results.js";
 
 const EVENT_TONES = { error: "bad", retry: "warn", waiting: "warn" };
@@ -105,7 +104,7 @@ function drawNotices(job, manifest) {
   return [
     job.error && notice("bad", job.error),
     refusal && notice(job.error ? "warn" : "bad", refusal),
-    release && notice("good", { message: describeRelease(release) }),
+    release && notice("good", { message: `Promoted to ${job.name}@${release.alias} on ${date(release.time)}.` }),
     job.waiting_for.map((wait) => notice("busy", waiting(wait))),
     job.published && !manifest && notice("warn", { message: "This job's files have been removed from the store." }),
     manifest?.state === "succeeded" && !manifest.engines.length && notice("busy", { message: noTarget }),

@@ -8,7 +8,7 @@ import { date, size, speed } from "./format.js";
 import { figures } from "./quality.js";
 import { releaseDialogs } from "./releases.js";
 
-const VERSION_COLUMNS = ["Version", "Submitted", "Quality", "Engines", "Labels", ""];
+const VERSION_COLUMNS = ["Version", "Submitted", "Quality", "Engines", ""];
 const RELEASES_A_PAGE = 20;
 
 export function modelPage({ session, signal, query }, name) {
@@ -72,12 +72,12 @@ function drawVersions({ versions, aliases }, dialogs) {
         version.aliases.map((alias) => pill(alias, "good")),
         version.withdrawn && pill("withdrawn", "bad"),
         version.state === "partial" && pill("partial"),
+        labels(version.labels),
       ),
     ),
     lines(date(version.submitted_at), version.submitted_by && soft(`by ${version.submitted_by}`)),
     qualityCell(figures(version.quality)),
     lines(version.engines.map(engineLine)),
-    row(labels(version.labels)),
     dialogs && actions(version, aliases, dialogs),
   ]);
   return card("Versions", table(VERSION_COLUMNS, rows), soft("Latest submission first"));

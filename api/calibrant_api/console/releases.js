@@ -2,7 +2,7 @@
 import { modelPath, newKey, request } from "./api.js";
 import { announce, button, el, field, fill, notice, row } from "./dom.js";
 
-export function describeRelease({ name, action, alias, job, previous }) {
+function describeRelease({ name, action, alias, job, previous }) {
   if (!alias) return `Job ${job} is ${action === "withdraw" ? "withdrawn" : "on offer again"}.`;
   if (!job) return `${name}@${alias} is removed.`;
   return `${name}@${alias} names ${job}${previous && previous !== job ? `, in place of ${previous}` : ""}.`;
