@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from standardwebhooks import WebhookVerificationError
 
 from calibrant.cli.frame import COMMANDS, parse_arguments
 from calibrant.cli.job_options import add_job_options
@@ -109,16 +110,14 @@ def test_examples_run(server, tmp_path, subtests):
 
 
 def test_the_webhook_example_accepts_only_what_calibrant_signed():
-    example = {}
-    exec(next(block.text for block in blocks("operating.md") if "def is_genuine" in block.text), example)
-    now = str(int(time.time()))
-    headers = {
-        "webhook-id": "j1",
-        "webhook-timestamp": now,
-        "webhook-signature": sign("secret", "j1", now, b"{}"),
-    }
-    assert example["is_genuine"]("secret", headers, b"{}")
-    assert not example["is_genuine"]("secret", headers, b"[]")
+    example, body, now = {}, b'{"data": {"id": "j1"}}', str(int(time.time()))
+    exec(next(block.text for block in blocks("operating.md") if "def ended_job" in block.text), example)
+    for secret, given in {"whsec_c2VjcmV0IQ==": "whsec_c2VjcmV0IQ==", "any text": b"any text"}.items():
+        signature = sign(secret, "j1", now, body)
+        headers = {"webhook-id": "j1", "webhook-timestamp": now, "webhook-signature": signature}
+        assert example["ended_job"](given, headers, body) == {"id": "j1"}
+        with pytest.raises(WebhookVerificationError):
+            example["ended_job"](given, headers, b"[]")
 
 
 def test_the_reference_pages_leave_nothing_out(api):

@@ -61,7 +61,7 @@ SUBMIT, PROMOTE = [Depends(_submitter)], [Depends(_promoter)]
 
 
 def _visible_job(service: Served, caller: Reader, id: str) -> Job:
-    job = service.ledger.get(id)
+    job = service.ledger.get(id, with_spec=False)
     caller.require_name(job.name)
     return job
 

@@ -12,6 +12,7 @@ from calibrant.store.base import ObjectInfo
 from calibrant.store.published import artifact_key
 from calibrant.system.paths import attachment
 from calibrant_api.service import Service
+from calibrant_api.threads import on_store
 
 # A report quotes names from a user's model. The sandbox gives it an origin of its own, with no network.
 _PAGE_POLICY = (
@@ -56,7 +57,7 @@ def send_file(
     chunks = service.store.stream(stored.key)
     first = next(chunks, b"")  # Whatever is wrong with the store shows while there is still a status to set.
     return StreamingResponse(
-        chain([first], chunks),
+        on_store.iterate(chain([first], chunks)),
         headers=headers | {"Content-Length": str(file.size)},
         media_type=_MEDIA_TYPES.get(suffix, "application/octet-stream"),
     )

@@ -51,7 +51,10 @@ class _FleetCollector(Collector):
     def _read(self) -> Iterator[Metric]:
         counters, queues = self._ledger.counters(), self._ledger.queues()
         yield _gauge("jobs", "Job records held", ["state"], _each(counters.jobs.items()))
-        yield _gauge("workers", "Live workers", [], [((), len(self._ledger.workers()))])
+        workers = self._ledger.workers()
+        yield _gauge("workers", "Live workers", [], [((), len(workers))])
+        unfit = [((each.id, each.problem.code), 1) for each in workers if each.problem]
+        yield _gauge("worker_unfit", "A live worker that takes no work", ["worker", "code"], unfit)
         yield _gauge(
             "queue_workers", "Live workers of a queue", ["queue"], _each((q.name, q.workers) for q in queues)
         )

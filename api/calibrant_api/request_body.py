@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Header, Request
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ValidationError
 
 from calibrant.errors import SpecError
@@ -13,6 +12,7 @@ from calibrant.spec.documents import read_document, read_json
 from calibrant.spec.parsing import explain
 from calibrant.system.limits import MAX_YAML_BODY_BYTES
 from calibrant_api.service import Served
+from calibrant_api.threads import on_machine
 
 Body = TypeVar("Body", bound=BaseModel)
 IdempotencyKey = Annotated[
@@ -37,10 +37,10 @@ async def _read(request: Request, service: Served, blank: bytes) -> Any:
     if "yaml" in request.headers.get("content-type", ""):
         # YAML is a thousand times slower to read than JSON.
         chunks = limited(request, min(MAX_YAML_BODY_BYTES, service.settings.max_body_size), "send it as JSON")
-        return await run_in_threadpool(read_document, b"".join([chunk async for chunk in chunks]))
+        return await on_machine(read_document)(b"".join([chunk async for chunk in chunks]))
     chunks = limited(request, service.settings.max_body_size, "name shards by a prefix or a glob")
     try:
-        return await run_in_threadpool(read_json, b"".join([chunk async for chunk in chunks]) or blank)
+        return await on_machine(read_json)(b"".join([chunk async for chunk in chunks]) or blank)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise SpecError(
             "invalid_json", f"the body is not JSON ({error}); for YAML, send Content-Type: application/yaml"

@@ -1,8 +1,6 @@
 """What the routes work with."""
 
-import asyncio
 import threading
-from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -14,8 +12,6 @@ from calibrant.store.registry import Registry
 from calibrant.system.settings import Settings
 from calibrant_api.tokens import Tokens
 
-STORE_READERS = 24  # Of the server's 40 threads.
-
 
 class Service:
     def __init__(self, settings: Settings) -> None:
@@ -26,7 +22,6 @@ class Service:
         self.ledger = Ledger(settings)
         self.store = open_store(settings.store_url)
         self.registry = Registry(self.store)
-        self.store_readers = asyncio.Semaphore(STORE_READERS)
         self.stopping = threading.Event()  # Event streams end when it is set, or they would hold up the exit.
 
 
@@ -36,12 +31,3 @@ async def _service(request: Request) -> Service:
 
 
 Served = Annotated[Service, Depends(_service)]
-
-
-async def _store_turn(service: Served) -> AsyncIterator[None]:
-    """Requests that wait on a silent store must leave threads for those that need only Redis."""
-    async with service.store_readers:
-        yield
-
-
-STORE_TURN = [Depends(_store_turn, scope="function")]

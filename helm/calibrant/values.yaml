@@ -52,10 +52,13 @@ redis:
   password: ""  # For the bundled Redis, generated and kept across upgrades if empty.
   port: 6379
   external:  # With a host, no Redis is installed.
-    host: ""
+    host: ""  # With `sentinels`, the name that they know the primary by.
+    sentinels: []  # Each is host:port.
+    sentinelPasswordKey: ""  # The key of their password in Redis's Secret; `redis-password` if it is the same.
     username: ""
     database: 0
     tls: false
+    caSecret: ""  # A Secret with the key `ca.crt`, where Redis's certificate is from a private authority.
   image: redis:8.2-alpine
   storageClass: ""
   size: 8Gi

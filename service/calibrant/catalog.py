@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, get_args
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision, Runtime, version_numbers
@@ -12,6 +12,7 @@ from calibrant.record import Record
 INDEX_FORMAT = 1
 _MOST_LISTED = 20
 _AMPERE = 80
+_COMPARED_VERSIONS = 3
 
 
 class PublishedEngine(ManifestFile):
@@ -27,6 +28,10 @@ class PublishedEngine(ManifestFile):
     hardware_compatibility: str | None = None
     executed: bool = False
     speedup: dict[str, Any] | None = None  # As in the manifest.
+
+    @property
+    def is_portable(self) -> bool:
+        return self.hardware_compatibility == "ampere_plus"
 
     @property
     def kind(self) -> str:
@@ -78,11 +83,14 @@ class EngineQuery(Record):
     architecture: str | None = None
     precision: Precision | None = None
 
+    @property
+    def targets(self) -> set[str]:
+        return {f"sm{self.capability}", *["ampere_plus"] * (self.capability >= _AMPERE)}
+
     def fits(self, engine: PublishedEngine) -> bool:
         numbers = version_numbers(self.version or "")
-        portable = engine.hardware_compatibility == "ampere_plus" and self.capability >= _AMPERE
         return (
-            (portable or engine.target == f"sm{self.capability}")
+            not self.targets.isdisjoint([engine.target, *["ampere_plus"] * engine.is_portable])
             and self.runtime in (None, engine.runtime)
             and self.precision in (None, engine.precision)
             and version_numbers(engine.runtime_version or "")[: len(numbers)] == numbers
@@ -116,8 +124,23 @@ class EngineChoiceError(CalibrantError):
         self.available = available
 
 
-def choose_engine(name: str, entries: Iterable[IndexEntry], query: EngineQuery) -> PublishedEngine:
-    """Return the first engine that fits among `entries`, which come newest first."""
+def choose_engine(
+    name: str,
+    entries: Iterable[IndexEntry],
+    query: EngineQuery,
+    built: Iterable[tuple[str, str]] | None = None,
+) -> PublishedEngine:
+    """Return the first engine that fits among `entries`, which come newest first.
+
+    `built` has the runtimes and targets to be expected among them, which saves reading all in search of
+    another runtime. The first release kept no such list, so a few more are read in any case.
+    """
+    expected = (
+        set(get_args(Runtime))
+        if built is None
+        else {runtime for runtime, target in built if target in query.targets}
+    )
+    compared = 0
     newest: dict[str, PublishedEngine] = {}
     fitting: dict[Runtime, PublishedEngine] = {}
     for entry in entries:
@@ -127,6 +150,9 @@ def choose_engine(name: str, entries: Iterable[IndexEntry], query: EngineQuery) 
                 fitting.setdefault(engine.runtime, engine)
                 if query.runtime:
                     return engine
+        compared += bool(fitting)
+        if len(fitting) > 1 or (compared >= _COMPARED_VERSIONS and expected <= fitting.keys()):
+            break
     if len(fitting) > 1:
         # Neither runtime loads the other's engines, so the newest of the two would be a guess.
         reason = f'"{name}" has engines for {query} in both runtimes; ask for tensorrt or tensorrt-rtx'

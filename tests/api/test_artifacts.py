@@ -135,3 +135,16 @@ def test_published_files_are_served_without_redis(start_api, tmp_path):
     assert problem(api.http.get("/readyz")) == (503, "not_ready")
     assert api.http.get("/healthz").status_code == 200
     assert "calibrant_ledger_up 0.0" in api.http.get("/metrics").text
+
+
+@pytest.mark.parametrize("has_both", [False, True])
+def test_finding_an_engine_without_a_runtime_reads_a_few_of_many_versions(api, monkeypatch, has_both):
+    publish(api.store, engines=[engine(runtime="tensorrt-rtx" if has_both else "tensorrt")])
+    newest = [publish(api.store, engines=[engine()]).job for _ in range(60)][-1]
+    read, keys = api.store.read, []
+    monkeypatch.setattr(api.store, "read", lambda key: (keys.append(key), read(key))[1])
+    answer = api.http.get("/v1/models/net/engine?gpu=t4", headers={"Accept": "application/json"})
+    if has_both:
+        assert problem(answer) == (409, "ambiguous_runtime")
+    else:
+        assert (answer.json()["job"], len(keys) < 20) == (newest, True)

@@ -131,9 +131,39 @@ def test_an_external_redis_and_bucket_leave_nothing_stateful():
     assert settings["CALIBRANT_ALLOWED_SOURCES"] == "s3://a/,s3://b/"
 
 
+def test_sentinel_and_a_private_authority_reach_every_pod_and_keda():
+    external = {"host": "main", "sentinels": ["a:26379", "b:26379"], "sentinelPasswordKey": "watchers"}
+    redis = {"existingSecret": "ours", "external": external | {"tls": True, "caSecret": "authority"}}
+    objects = render(redis=redis, **EVERYTHING)
+    settings = objects["ConfigMap", "calibrant-settings"]["data"]
+    assert settings["CALIBRANT_REDIS_URL"] == "rediss://main/0?ssl_ca_certs=/redis-ca/ca.crt"
+    assert settings["CALIBRANT_REDIS_SENTINELS"] == "a:26379,b:26379"
+    for pod in (each["spec"] for each in pods(objects).values()):
+        (container,) = pod["containers"]
+        variables = {each["name"]: each.get("valueFrom") for each in container["env"]}
+        assert variables["CALIBRANT_REDIS_SENTINEL_PASSWORD"]["secretKeyRef"] == {
+            "name": "ours",
+            "key": "watchers",
+        }
+        assert {"name": "redis-ca", "mountPath": "/redis-ca", "readOnly": True} in container["volumeMounts"]
+        assert [v["secret"]["secretName"] for v in pod["volumes"] if v["name"] == "redis-ca"] == ["authority"]
+    trigger = objects["ScaledObject", "calibrant-cpu"]["spec"]["triggers"][0]
+    assert trigger["type"] == "redis-sentinel"
+    assert (trigger["metadata"]["addresses"], trigger["metadata"]["sentinelMaster"]) == (
+        "a:26379,b:26379",
+        "main",
+    )
+    secrets = objects["TriggerAuthentication", trigger["authenticationRef"]["name"]]["spec"][
+        "secretTargetRef"
+    ]
+    assert [each["parameter"] for each in secrets] == ["password", "sentinelPassword", "ca"]
+
+
 @pytest.mark.parametrize(
     ("values", "reason"),
     [
+        ({"redis": {"external": {"sentinels": ["a:26379"]}}}, "primary's name"),
+        ({"redis": {"external": {"host": "a", "caSecret": "b"}}}, "needs redis.external.tls"),
         ({"gpupools": []}, "gpupools"),
         ({"gpuPools": [{"name": "l4"}]}, "computeCapability"),
         ({"gpuPools": [{"name": "l4", "computeCapability": 89}]}, "computeCapability"),

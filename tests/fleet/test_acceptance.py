@@ -64,7 +64,7 @@ def test_workers_killed_mid_shard_and_mid_build_change_no_range(fleet, tmp_path)
     disturbed = run_with_a_kill("collect")
     built = run_with_a_kill("build", targets=["t4"])
     assert fleet.read(built, "engines/sm75/model.plan").startswith(b"vtrt")
-    assert len(list(fleet.store.list("models/"))) == 1
+    assert sum(info.key.endswith(".json") for info in fleet.store.list("models/")) == 1
 
     records = [info.key for info in fleet.store.list("statistics/")]
     assert len(records) == 6

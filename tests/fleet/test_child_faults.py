@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from calibrant_workers.fleet.child_main import explain
+from calibrant_workers.fleet.faults import explain
 from tests.support.fleet import is_running, log_lines, scripted
 from tests.support.messages import lacks
 from tests.support.servers import wait_for
@@ -102,7 +102,7 @@ def test_the_worker_itself_loads_no_numerical_library(fleet, worker):
     assert not [library for library in ("numpy", "onnx", "tensorrt") if library in mapped]
 
 
-def test_a_file_that_may_not_be_read_is_not_called_a_bug():
-    report = explain(PermissionError(13, "Permission denied", "/in/model.onnx"), "plan")
-    assert (report.problem.code, report.fault, report.traceback) == ("access_denied", "final", None)
+def test_a_file_that_may_not_be_read_is_not_called_a_bug(tmp_path):
+    report = explain(PermissionError(13, "Permission denied", "/in/model.onnx"), "plan", tmp_path)
+    assert (report.problem.code, report.fault, report.traceback) == ("access_denied", "environment", None)
     assert "/in/model.onnx" in report.problem.message

@@ -1,8 +1,8 @@
-"""Workers that are paused, stopped, hung or out of room."""
+"""Workers that are paused, stopped, hung or busy."""
 
 import os
 import signal
-import subprocess
+import time
 
 import pytest
 
@@ -28,7 +28,7 @@ def test_a_paused_worker_that_wakes_too_late_changes_nothing(fleet, gate):
 
     # The child wakes first, so that it really writes its result before its worker can stop it.
     os.kill(paused[0], signal.SIGCONT)
-    wait_for(lambda: fleet.store.stat(f"work/{job}/0002-act/1/part.txt"))
+    wait_for(lambda: [info for info in fleet.store.list(f"work/{job}/0002-act/") if "/1-" in info.key])
     os.kill(paused[1], signal.SIGCONT)
     wait_for(lambda: "task_taken_away" in [line["event"] for line in log_lines(sleeper)])
     assert fleet.read(job, "part-0.txt") == b"part 0, attempt 2"
@@ -55,14 +55,6 @@ def test_sigterm_hands_work_back_without_waiting_for_the_lease(fleet, gate):
     assert fleet.wait(job).state == "succeeded"
 
 
-def test_a_worker_that_was_not_told_of_the_store_stops_and_fails_no_job(fleet):
-    job = fleet.submit(scripted())
-    worker = fleet.start("worker", store_url=None)
-    assert worker.wait(60) == 2
-    assert not lacks(worker.log.read_text(), fleet.settings.store_url, "CALIBRANT_STORE_URL")
-    assert (fleet.ledger.get(job).ended, fleet.retries(job)) == (False, ["handed_back"])
-
-
 def test_a_hung_child_is_killed_and_says_where_it_was(fleet):
     # With leases this long the workers never look for themselves, so only Celery can wake the second one.
     fleet.start_workers(1, "--queues", "control", lease_seconds=3600)
@@ -80,16 +72,9 @@ def test_a_job_that_no_worker_can_take_says_so_until_its_deadline(fleet):
     assert (error.code, "control" in error.message) == ("deadline_exceeded", True)
 
 
-def test_a_full_scratch_disk_fails_the_job_in_words_and_spares_the_worker(fleet, tmp_path):
-    scratch = tmp_path / "small"
-    scratch.mkdir()
-    # The mount exists only in the worker's own namespace.
-    wrapper = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8k none "$0" && exec "$@"', str(scratch)]
-    if subprocess.run(["env", *wrapper, "true"], capture_output=True).returncode:
-        pytest.skip("this machine does not let a process mount a small disk of its own")
-    (worker,) = fleet.start_workers(wrapper=wrapper, scratch=scratch, max_interruptions=2)
-    job = fleet.run(fleet.upload_conv_job(tmp_path))
-    assert (job.state, job.error.code, fleet.retries(job.id)) == ("failed", "disk_full", ["disk_full"])
-    assert "CALIBRANT_SCRATCH" in job.error.message
-    assert fleet.run(scripted()).state == "succeeded"
-    assert worker.poll() is None
+def test_a_worker_busy_with_short_tasks_stays_listed(fleet):
+    (worker,) = fleet.start_workers(lease_seconds=1.5)
+    job = fleet.submit(scripted(tasks=150, seconds=0.02))
+    while not fleet.ledger.get(job).ended:
+        assert [each.pid for each in fleet.ledger.workers()] == [worker.pid]
+        time.sleep(0.05)

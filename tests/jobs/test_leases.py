@@ -51,7 +51,7 @@ def test_an_attempt_that_lost_its_lease_can_do_nothing(ledger, desk):
 
     def accepted():
         calls = [desk.heartbeat(stale), desk.finish(stale, DONE), desk.hand_back(stale)]
-        return any([*calls, desk.fail(stale, CRASH), desk.retry_after_crash(stale, CRASH)])
+        return any([*calls, desk.fail(stale, CRASH), desk.retry(stale, CRASH, "crash")])
 
     assert not accepted()
     fresh = desk.take()
@@ -66,7 +66,7 @@ def test_attempts_are_bounded_and_handing_back_is_free(ledger, desk):
     for _ in range(10):
         desk.hand_back(desk.take())
     for _ in range(ledger.settings.max_attempts):
-        desk.retry_after_crash(desk.take(), CRASH)
+        desk.retry(desk.take(), CRASH, "crash")
     error = ledger.get(job).error
     assert (error.code, lacks(error.message, "plan", "13 attempts", CRASH.message)) == ("child_crashed", [])
 
@@ -80,7 +80,7 @@ def test_attempts_are_bounded_and_handing_back_is_free(ledger, desk):
 def test_an_interrupted_task_pauses_before_its_next_attempt(ledger, desk):
     ledger.settings = ledger.settings.replace(retry_seconds=600)
     desk.submit()
-    Desk(ledger).retry_after_interruption(desk.take(), CRASH)
+    Desk(ledger).retry(desk.take(), CRASH, "interruption")
     desk.reconcile()
     assert desk.take() is None
     assert ledger.queues()[0].queued == 1
@@ -130,7 +130,15 @@ def test_a_huge_job_does_not_starve_a_small_one_nor_the_other_way_round(desk):
     for _ in range(100):
         desk.finish(desk.take(), Outcome())
     small = desk.fan_out(3)
-    assert [desk.take().job for _ in range(7)] == [small, huge, small, huge, small, huge, huge]
+    assert [desk.take().job for _ in range(7)] == [huge, small, huge, small, huge, small, huge]
+
+
+def test_a_stream_of_one_task_jobs_does_not_starve_the_second_task_of_another(desk):
+    pair, served = desk.fan_out(2), []
+    for _ in range(6):
+        desk.fan_out(1)
+        served.append(desk.take(["calibrate"]).job)
+    assert served.count(pair) == 2
 
 
 def test_tokens_are_topped_up_to_one_a_worker_and_no_further(ledger, desk):
@@ -163,7 +171,7 @@ def test_any_order_of_faults_ends_each_job_once_and_leaves_no_task(ledger, desk,
         fan_out = Outcome(parallel=[T4, T4.model_copy(update={"optional": False})], then=T4)
         desk.finish(lease, fan_out if lease.step.stage == "plan" else DONE)
 
-    faults = [desk.hand_back, lambda lease: desk.retry_after_crash(lease, CRASH), desk.heartbeat]
+    faults = [desk.hand_back, lambda lease: desk.retry(lease, CRASH, "crash"), desk.heartbeat]
     while ledger.active_jobs():
         leases += filter(None, [chance.choice([desk.take, desk.take, desk.take_and_vanish])()])
         if leases:

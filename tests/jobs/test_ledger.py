@@ -9,7 +9,7 @@ from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import Outcome, Step
 from calibrant.record import Problem
 from calibrant.system.settings import Settings
-from tests.support.desk import DONE, job_spec, worker_record
+from tests.support.desk import DONE, Desk, job_spec, worker_record
 from tests.support.servers import RedisServer
 
 
@@ -97,7 +97,7 @@ def test_a_job_says_what_it_waits_for_until_such_a_worker_comes(ledger, desk):
     event = ledger.events(job)[-1]
     assert (event.kind, "V100" in event.message) == ("waiting", True)
     worker = worker_record(queues=["build.tensorrt.sm70"])
-    assert desk.announce(worker) == 1
+    assert desk.announce(worker).ready_tasks == 1
     assert (ledger.get(job).waiting_for, ledger.workers()) == ([], [worker])
     desk.leave(worker)
     assert ledger.get(job).waiting_for
@@ -131,7 +131,7 @@ def test_the_autoscaler_sees_queued_plus_running_tasks(ledger, desk):
 
 def test_counters_add_up(ledger, desk):
     desk.fan_out(2)
-    desk.retry_after_crash(desk.take(), Problem(code="child_crashed", message=""))
+    desk.retry(desk.take(), Problem(code="child_crashed", message=""), "crash")
     desk.fail(desk.take(), Problem(code="bad_data", message=""))
     desk.submit()
     counters = ledger.counters()
@@ -144,13 +144,15 @@ def test_counters_add_up(ledger, desk):
 def test_deleting_a_job_leaves_nothing_of_it(ledger, desk):
     spec = job_spec(labels={"a": "b"}, webhook="http://unused.invalid/hook")
     job = ledger.submit(spec, idempotency_key="k")[0].id
-    assert code_of(ledger.delete, job) == "job_active"
+    assert not ledger.delete(job)
     desk.finish(desk.take(), DONE)
     assert list(ledger.ended_before(datetime.now(UTC) - timedelta(minutes=1))) == []
     assert list(ledger.ended_before(datetime.now(UTC) + timedelta(minutes=1))) == [job]
-    ledger.delete(job)
+    assert not ledger.delete(job), "its webhook has yet to be sent"
+    ledger.database.run("record_delivery", job=job, state="delivered", attempts=1, pause=0)
+    assert ledger.delete(job)
     left = [name for name in desk.stored_keys() if not name.startswith("ticket:")]
-    assert left == ["counters", "due:sweeps", "queues", "running", "sequence"]
+    assert left == ["counters", "due:sweeps", "queues", "running", "sequence", "turns"]
 
 
 def test_a_redis_that_is_away_or_full_is_one_error(ledger, tmp_path):
@@ -174,7 +176,7 @@ def test_a_password_needs_no_escaping(tmp_path):
         with ledger.database.connection() as redis:
             redis.config_set("requirepass", password)
         with closing(Ledger(Settings(redis_url=server.url, redis_password=password))) as secured:
-            secured.database.run("announce", worker="w", queues=["control"], record="{}", seconds=60)
+            Desk(secured).announce(worker_record())
             secured.submit(job_spec())
             with secured.database.connection() as redis:
                 assert redis.llen("calibrant:tokens:control") == 1

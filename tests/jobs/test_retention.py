@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from calibrant.cli import main
+from calibrant.embedded.local_job import local_job
 from calibrant.embedded.stack import start_stack
 from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
@@ -109,7 +110,7 @@ def test_a_bucket_is_tidied_too(api, gc, bucket, monkeypatch):
     _, newest = (publish(store, engines=[engine()]).job for _ in range(2))
     store.write(STATISTICS, b"x")
     assert gc("--statistics-days", "0", "--published-days", "0") == {"statistics": 1, "published_files": 3}
-    assert [newest in info.key for info in store.list("")] == [True] * 4
+    assert [newest in info.key for info in store.list("") if info.size] == [True] * 4
 
 
 def test_what_an_alias_names_or_could_roll_back_to_is_spared(api, gc):
@@ -136,3 +137,36 @@ def test_a_promotion_during_gc_is_either_spared_or_refused(api, gc, monkeypatch,
     gc("--published-days", "0")
     engine = api.http.get("/v1/models/net/engine?gpu=t4&alias=production")
     assert [*answers, engine.status_code] == ([200, 200] if moment == "models/" else [404, 404])
+
+
+def test_a_portable_engine_outlives_a_newer_one_that_runs_on_fewer_gpus(api, gc):
+    portable = publish(
+        api.store, engines=[engine("a100", details={"hardware_compatibility": "ampere_plus"})]
+    ).job
+    publish(api.store, engines=[engine("a100")])
+    assert gc("--published-days", "0") == {}
+    assert api.client.find_engine("net", "l4").job == portable
+
+
+@pytest.mark.parametrize("use", ["uploaded again", "submitted"])
+def test_an_old_upload_that_comes_into_use_during_gc_is_spared(api, gc, monkeypatch, use):
+    upload = api.http.post("/v1/uploads?name=m.onnx", content=b"model").json()["uri"]
+    age(api, 1000)
+    ended_before = Ledger.ended_before
+
+    def use_it_first(ledger, moment):  # Once the store has been listed.
+        api.submit(model=upload) if use == "submitted" else api.http.post("/v1/uploads", content=b"model")
+        return ended_before(ledger, moment)
+
+    monkeypatch.setattr(Ledger, "ended_before", use_it_first)
+    assert gc() == {}
+
+
+def test_a_run_with_a_redis_of_its_own_keeps_its_files_and_the_job_that_it_builds_on(api, gc, tmp_path):
+    old = publish(api.store).job
+    settings = Settings(home=tmp_path, store_url=api.settings.store_url)
+    with local_job(JobSpec(model=f"job://{old}"), settings, workers=0) as running:
+        api.store.write(f"work/{running.id}/1/1/state.json", b"x")
+        age(api, 1000)
+        assert gc("--published-days", "0") == {}
+    assert gc("--published-days", "0") == {"published_files": 2, "working_files": 1}

@@ -2,16 +2,21 @@ import base64
 import hashlib
 import hmac
 import json
+import socket
 import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from pydantic import SecretStr
+from standardwebhooks import Webhook
 
+from calibrant.embedded.local_job import local_job
 from calibrant.errors import SpecError
 from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.reconciler import Reconciler
 from calibrant.jobs.webhooks import check_webhook
+from calibrant.spec import JobSpec
 from calibrant.store import open_store
 from calibrant.system.settings import Settings
 from tests.support.desk import job_spec
@@ -115,3 +120,42 @@ def test_which_urls_an_allow_list_lets_through(url, allowed):
     with pytest.raises(SpecError) as refusal:
         check_webhook(url, settings)
     assert ("CALIBRANT_WEBHOOK_SECRET" in refusal.value.message) == allowed
+
+
+def test_the_standards_own_library_verifies_a_request(end_a_job, receiver):
+    secret = "whsec_" + base64.b64encode(bytes(range(200, 232))).decode()
+    job, _ = end_a_job([204], webhook_secret=SecretStr(secret))
+    ((_, headers, body),) = receiver.requests
+    assert Webhook(secret).verify(body, dict(headers))["data"]["id"] == job.id
+
+
+@pytest.fixture
+def hooked(redis_url, receiver):
+    receiver.answers = [204] * 9
+    settings = Settings(redis_url=redis_url, webhook_hosts=["127.0.0.1"], webhook_secret="s", lease_seconds=1)
+    with closing(Ledger(settings)) as ledger:
+        yield ledger
+
+
+def end_one(ledger, port):
+    return ledger.cancel(ledger.submit(job_spec(webhook=f"http://127.0.0.1:{port}/"))[0].id).id
+
+
+def test_a_receiver_that_never_answers_holds_up_no_other(hooked, receiver, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        stuck = [end_one(hooked, silent.getsockname()[1]) for _ in range(40)]
+        job = end_one(hooked, receiver.server_port)
+        with Reconciler(hooked, open_store(tmp_path)):
+            wait_for(lambda: hooked.get(job).webhook.state == "delivered")
+            assert {hooked.get(each).webhook.attempts for each in stuck} == {0}
+
+
+def test_a_run_that_joins_a_fleet_leaves_its_webhooks_alone(hooked, receiver, tmp_path):
+    job, store = end_one(hooked, receiver.server_port), str(tmp_path / "store")
+    guest = Settings(home=tmp_path, redis_url=hooked.settings.redis_url, store_url=store, lease_seconds=0.1)
+    open_store(store).write("m.onnx", b"")
+    with local_job(JobSpec(model="store://m.onnx", deadline_seconds=1), guest, workers=0) as running:
+        wait_for(lambda: running.get().ended)
+    assert (hooked.get(job).webhook.state, hooked.get(job).webhook.attempts) == ("pending", 0)
+    with Reconciler(hooked, open_store(store)):
+        wait_for(lambda: hooked.get(job).webhook.state == "delivered")

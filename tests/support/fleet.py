@@ -138,8 +138,39 @@ class Fleet(ExitStack):
     def read(self, job, path):
         return self.store.read(f"jobs/{job}/{path}")
 
+    def problems(self):
+        """Why workers take no work, by their pids."""
+        return {worker.pid: worker.problem for worker in self.ledger.workers() if worker.problem}
+
     def retries(self, job):
         return [event.code for event in self.ledger.events(job) if event.kind == "retry"]
+
+
+class SmallDisk:
+    """A scratch disk that exists only in one worker's own namespace. Pass `options` to start that worker."""
+
+    def __init__(self, folder, size):
+        self._folder = folder
+        folder.mkdir()
+        mount = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
+        self.options = {"wrapper": ["unshare", "-rm", "sh", "-c", mount, str(folder)], "scratch": folder}
+        self.works = not subprocess.run(
+            ["env", *self.options["wrapper"], "true"], capture_output=True
+        ).returncode
+
+    def fill(self, worker):
+        """Return the file that takes up all the room."""
+        filler = Path(f"/proc/{worker.pid}/root{self._folder}/filler")
+        with suppress(OSError), filler.open("wb", buffering=0) as file:
+            while file.write(bytes(1 << 20)):
+                pass
+        return filler
+
+
+def small_disk(folder, size):
+    if not (disk := SmallDisk(folder / "small", size)).works:
+        pytest.skip("this machine does not let a process mount a small disk of its own")
+    return disk
 
 
 def log_lines(process):

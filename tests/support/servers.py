@@ -78,6 +78,10 @@ class Server:
 
 
 class RedisServer(Server):
+    def __init__(self, folder, options=()):
+        super().__init__(folder)
+        self._options = options
+
     @property
     def url(self):
         return f"redis://127.0.0.1:{self.port}/0"
@@ -91,7 +95,7 @@ class RedisServer(Server):
         except CalibrantError:
             missing("Redis")
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--appendonly", "yes", "--save", ""]
-        return [program, *options], {}
+        return [program, *options, *map(str, self._options)], {}
 
     def _answers(self):
         mine = f"process_id:{self.process.pid}\r".encode()
@@ -100,6 +104,10 @@ class RedisServer(Server):
 
 class MinioServer(Server):
     ACCESS_KEY, SECRET_KEY = "testing", "testing-secret"
+
+    def __init__(self, folder, region=""):
+        super().__init__(folder)
+        self._region = region
 
     @property
     def endpoint(self):
@@ -116,15 +124,15 @@ class MinioServer(Server):
             "AWS_EC2_METADATA_DISABLED": "true",
         }
 
-    def client(self):
+    def client(self, service="s3"):
         import boto3
 
         return boto3.client(
-            "s3",
+            service,
             endpoint_url=self.endpoint,
             aws_access_key_id=self.ACCESS_KEY,
             aws_secret_access_key=self.SECRET_KEY,
-            region_name="us-east-1",
+            region_name=self._region or "us-east-1",
         )
 
     def new_bucket(self):
@@ -148,6 +156,7 @@ class MinioServer(Server):
         return [*command, "data"], {
             "MINIO_ROOT_USER": self.ACCESS_KEY,
             "MINIO_ROOT_PASSWORD": self.SECRET_KEY,
+            "MINIO_SITE_REGION": self._region,
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",

@@ -49,3 +49,12 @@ def test_a_log_line_is_json_with_its_ids_and_without_secrets():
     line = json.loads(JsonFormatter().format(record))
     assert (line["event"], line["job"], line["task"]) == ("task_failed", "j1", "0001-plan")
     assert line["error"] == 'redis://u:***@r.invalid "Bearer ***" https://s.invalid/k?X-Amz-Signature=***"\n'
+
+
+def test_with_no_home_folder_the_error_names_the_setting(monkeypatch):
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
+    with pytest.raises(SpecError, match="CALIBRANT_HOME"):
+        Settings.load()
+    monkeypatch.setenv("CALIBRANT_HOME", "/somewhere")
+    assert str(Settings.load().home) == "/somewhere"

@@ -33,11 +33,16 @@ function drawWorkers(workers) {
     lines(el("span.name", {}, worker.host), soft(`pid ${worker.pid} · since ${date(worker.started_at)}`)),
     lines(worker.details.gpu?.name ?? "No GPU", soft(runtimes(worker.details))),
     row(worker.queues.filter((queue) => !isPinned(queue)).map(chip)),
-    worker.job ? row(pill(worker.stage ?? "busy", "busy"), jobLink(worker.job)) : pill("idle"),
+    doing(worker),
   ]);
   const none = empty("No workers", "Jobs wait until one is started with ", code("calibrant worker"), ".");
   const body = rows.length ? table(["Worker", "Hardware", "Queues", "Doing"], rows) : none;
   return card("Workers", body, soft(plural(workers.length, "worker")));
+}
+
+function doing({ problem, job, stage }) {
+  if (problem) return lines(row(pill("takes no work", "bad"), code(problem.code)), el("span.error-text", {}, problem.message));
+  return job ? row(pill(stage ?? "busy", "busy"), jobLink(job)) : pill("idle");
 }
 
 function runtimes({ tensorrt, tensorrt_rtx }) {

@@ -15,7 +15,8 @@ from calibrant.store.published import artifact_key, read_manifest_bytes
 from calibrant.system.paths import attachment
 from calibrant_api.access import DOWNLOAD, READ, Downloader, Reader
 from calibrant_api.files import FILE_RESPONSES, find_file, send_file
-from calibrant_api.service import STORE_TURN, Served, Service
+from calibrant_api.service import Served, Service
+from calibrant_api.threads import on_store
 from calibrant_api.tokens import Caller
 
 router = APIRouter(prefix="/v1/jobs/{id}", tags=["artifacts"])
@@ -23,17 +24,19 @@ router = APIRouter(prefix="/v1/jobs/{id}", tags=["artifacts"])
 LINK_SECONDS = 30
 
 
-@router.get("/artifacts", dependencies=READ + STORE_TURN, response_model=Manifest)
+@router.get("/artifacts", dependencies=READ, response_model=Manifest)
+@on_store
 def get_manifest(service: Served, caller: Reader, id: str) -> Response:
     return Response(_manifest(service, caller, id), media_type="application/json")
 
 
 @router.get(
     "/artifacts/{path:path}",
-    dependencies=DOWNLOAD + STORE_TURN,
+    dependencies=DOWNLOAD,
     response_class=Response,
     responses=FILE_RESPONSES,
 )
+@on_store
 def get_artifact(
     request: Request, service: Served, caller: Downloader, id: str, path: str, save: bool = False
 ) -> Response:
@@ -47,7 +50,8 @@ def get_artifact(
     return send_file(request, service, id, _listed(manifest, path), filename, in_place=not save)
 
 
-@router.get("/links/{path:path}", dependencies=READ + STORE_TURN)
+@router.get("/links/{path:path}", dependencies=READ)
+@on_store
 def get_link(service: Served, caller: Reader, id: str, path: str) -> Link:
     """An address of one file for a browser, which cannot send a token with a download."""
     manifest = parse_manifest(_manifest(service, caller, id))
@@ -81,7 +85,7 @@ def _manifest(service: Service, caller: Caller, job_id: str) -> bytes:
         if caller.is_limited:
             caller.require_name(parse_manifest(content).name)
         return content
-    job = service.ledger.get(job_id)
+    job = service.ledger.get(job_id, with_spec=False)
     caller.require_name(job.name)
     if job.published:
         raise CalibrantError("not_published", f"the files of job {job.id} have been removed")

@@ -11,6 +11,7 @@ from calibrant.record import Record
 from calibrant.spec.data import SHARD_SUFFIXES
 from calibrant_api.access import ANY_DOWNLOAD, PASS_COOKIE, Reader
 from calibrant_api.service import Served
+from calibrant_api.threads import on_machine
 from calibrant_api.token_file import Scope
 
 router = APIRouter(tags=["console"])
@@ -38,11 +39,12 @@ class Session(Record):
 
 
 @router.get("/", include_in_schema=False)
-def get_page() -> Response:
-    return get_asset("index.html")
+async def get_page() -> Response:
+    return await get_asset("index.html")
 
 
 @router.get("/console/{name}", include_in_schema=False)
+@on_machine
 def get_asset(name: str) -> Response:
     for file in (resources.files("calibrant_api") / "console").iterdir():
         if file.name == name and (media_type := _MEDIA_TYPES.get(name.rpartition(".")[2])):

@@ -40,7 +40,7 @@ async def stream_events(
     shown, after = "", after if last_event_id is None else last_event_id
     with suppress(CalibrantError):  # The client comes back with Last-Event-ID, and is told what is wrong.
         while not service.stopping.is_set():
-            job = await run_in_threadpool(service.ledger.get, watched.id)
+            job = await run_in_threadpool(service.ledger.get, watched.id, with_spec=False)
             events = await run_in_threadpool(service.ledger.events, watched.id, after)
             if not job.ended and shown != (shown := job.model_dump_json(exclude={"spec"})):
                 yield ServerSentEvent(event="progress", raw_data=shown)

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Query, Response
+from fastapi.concurrency import run_in_threadpool
 
 from calibrant.bodies import JobBatch, JobPreview
 from calibrant.errors import CalibrantError, SpecError
-from calibrant.jobs.admission import admit
+from calibrant.jobs.admission import admit, reads_store
 from calibrant.jobs.records import Job, JobPage, JobState
 from calibrant.spec import JobSpec
 from calibrant.spec.engines import request_engines
@@ -18,6 +19,7 @@ from calibrant_api.access import SUBMIT, Reader, VisibleJob
 from calibrant_api.problems import problem_response
 from calibrant_api.request_body import Document, IdempotencyKey, described_as
 from calibrant_api.service import Served, Service
+from calibrant_api.threads import on_machine, on_store
 from calibrant_api.tokens import Caller
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -30,14 +32,15 @@ Filter = Annotated[str | None, Query(max_length=256)]
 
 
 @router.post("", status_code=202, dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
-def submit_job(
+async def submit_job(
     service: Served,
     caller: Reader,
     document: Document,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
-    job, created = _submit(service, caller, _admit(service, caller, document), idempotency_key or None)
+    spec = await _admit(service, caller, document)
+    job, created = await run_in_threadpool(_submit, service, caller, spec, idempotency_key or None)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     response.headers["Idempotent-Replayed"] = "false" if created else "true"
     return job
@@ -50,7 +53,7 @@ def submit_job(
     response_model=JobBatch,
     openapi_extra=described_as(_BATCH),
 )
-def submit_batch(
+async def submit_batch(
     service: Served, caller: Reader, document: Document, idempotency_key: IdempotencyKey = None
 ) -> JobBatch | Response:
     """If any spec is wrong, no job is queued. A batch that was cut short can be repeated under its key."""
@@ -61,9 +64,15 @@ def submit_batch(
     specs = []
     for number, fields in enumerate(document["jobs"]):
         try:
-            specs.append(_admit(service, caller, fields))
+            specs.append(await _admit(service, caller, fields))
         except CalibrantError as error:
             raise type(error)(error.code, f"jobs[{number}]: {error}") from None
+    return await run_in_threadpool(_submit_all, service, caller, specs, idempotency_key)
+
+
+def _submit_all(
+    service: Service, caller: Caller, specs: list[JobSpec], idempotency_key: str | None
+) -> JobBatch | Response:
     jobs: list[Job] = []
     for number, spec in enumerate(specs):
         try:
@@ -77,9 +86,9 @@ def submit_batch(
 
 
 @router.post("/preview", dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
-def preview_job(service: Served, caller: Reader, document: Document) -> JobPreview:
+async def preview_job(service: Served, caller: Reader, document: Document) -> JobPreview:
     """Refuse a spec as submitting would, or say what it would build. Nothing is queued."""
-    spec = _admit(service, caller, document)
+    spec = await _admit(service, caller, document)
     return JobPreview(name=spec.model_name, engines=request_engines(spec, service.settings.default_runtime))
 
 
@@ -107,7 +116,8 @@ def list_jobs(
 
 
 @router.get("/{id}")
-def get_job(job: VisibleJob) -> Job:
+def get_job(service: Served, caller: Reader, id: str) -> Job:
+    caller.require_name((job := service.ledger.get(id)).name)
     return _public(job)
 
 
@@ -123,12 +133,14 @@ def cancel_job(service: Served, job: VisibleJob) -> Job:
     return _public(service.ledger.cancel(job.id))
 
 
-def _admit(service: Service, caller: Caller, fields: Any) -> JobSpec:
-    spec = parse_spec(fields)
+async def _admit(service: Service, caller: Caller, fields: Any) -> JobSpec:
+    spec = await on_machine(parse_spec)(fields)
     if spec.promote:
         caller.require_scope("promote")
     # Whatever the process's own settings, a request never names the server's files.
-    return admit(spec, service.settings.replace(allow_local_paths=False), service.store, caller.require_name)
+    settings = service.settings.replace(allow_local_paths=False)
+    pool = on_store if reads_store(spec) else on_machine
+    return await pool(admit)(spec, settings, service.store, caller.require_name)
 
 
 def _submit(service: Service, caller: Caller, spec: JobSpec, key: str | None) -> tuple[Job, bool]:

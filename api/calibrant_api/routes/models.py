@@ -14,10 +14,11 @@ from calibrant.spec.names import split_reference
 from calibrant.store.registry import Model
 from calibrant_api.access import READ, Reader
 from calibrant_api.files import FILE_RESPONSES, has_already, send_file
-from calibrant_api.service import STORE_TURN, Served, Service
+from calibrant_api.service import Served, Service
+from calibrant_api.threads import on_store
 from calibrant_api.tokens import Caller
 
-router = APIRouter(prefix="/v1/models", tags=["models"], dependencies=READ + STORE_TURN)
+router = APIRouter(prefix="/v1/models", tags=["models"], dependencies=READ)
 
 # An empty value is no value, so that a script can write ?gpu=t4&version=$VERSION.
 Word = Annotated[str, Query(max_length=100)]
@@ -27,11 +28,13 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 @router.get("")
+@on_store
 def list_models(service: Served, caller: Reader) -> ModelList:
     return ModelList(models=service.registry.summaries(caller.sees))
 
 
 @router.get("/{name}")
+@on_store
 def get_model(
     service: Served, caller: Reader, name: str, limit: Limit = 50, cursor: Word = ""
 ) -> ModelHistory:
@@ -47,6 +50,7 @@ def get_model(
 
 
 @router.get("/{name}/releases")
+@on_store
 def list_releases(
     service: Served, caller: Reader, name: str, limit: Limit = 50, cursor: Annotated[int, Query(ge=0)] = 0
 ) -> ReleasePage:
@@ -60,6 +64,7 @@ def list_releases(
 
 
 @router.get("/{name}/engine", response_model=ChosenEngine, responses=FILE_RESPONSES)
+@on_store
 def get_engine(
     request: Request,
     service: Served,
@@ -109,7 +114,7 @@ def _choose(model: Model, alias: str | None, job: str | None, query: EngineQuery
     if job := model.resolve(alias) if alias else job:
         engine = choose_engine(f"{model.name}@{alias or job}", model.entries([model.require(job)]), query)
     elif model.offered:
-        engine = choose_engine(model.name, model.entries(model.offered), query)
+        engine = choose_engine(model.name, model.entries(model.offered), query, model.built)
     else:
         raise CalibrantError("no_engine", f'every version of "{model.name}" is withdrawn')
     return ChosenEngine(**dict(engine), alias=alias, withdrawn=engine.job in model.standing.withdrawn)

@@ -8,8 +8,11 @@ from fastapi.responses import PlainTextResponse
 
 from calibrant.bodies import Fleet
 from calibrant.errors import CalibrantError, TransientError
+from calibrant.jobs.fleet_store import fleet_store
+from calibrant.store.identity import read_identity
 from calibrant_api.access import READ
-from calibrant_api.service import Served
+from calibrant_api.service import Served, Service
+from calibrant_api.threads import on_probe
 
 router = APIRouter(tags=["operation"])
 _log = logging.getLogger(__name__)
@@ -29,10 +32,14 @@ async def check_alive() -> dict[str, str]:
 
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
+@on_probe
 def check_ready(service: Served) -> dict[str, str]:
-    """Redis takes writes and the store answers, now."""
+    """Redis takes writes, and the store answers and is the fleet's, now."""
     checks = {"Redis": service.ledger.ping, "the store": service.store.check}
-    if failing := [name for name, check in checks.items() if not _passes(check)]:
+    failing = [name for name, check in checks.items() if not _passes(check)]
+    if not failing and not _passes(lambda: _require_fleets_store(service)):
+        failing = ["the store"]
+    if failing:
         # No token is needed here, so addresses go only to the log.
         raise TransientError(
             "not_ready", f"{' and '.join(failing)} cannot be used; the server's log says why"
@@ -43,6 +50,11 @@ def check_ready(service: Served) -> dict[str, str]:
 @router.get("/metrics", response_class=PlainTextResponse)
 def get_metrics(request: Request) -> Response:
     return Response(request.app.state.metrics.render(), media_type="text/plain; version=0.0.4")
+
+
+def _require_fleets_store(service: Service) -> None:
+    if declared := fleet_store(service.ledger.database):
+        declared.require(read_identity(service.store), service.settings)
 
 
 def _passes(check: Callable[[], None]) -> bool:

@@ -11,9 +11,10 @@ from calibrant.spec.names import check_alias
 from calibrant.store.releasing import Releaser, expecting
 from calibrant_api.access import PROMOTE, Reader
 from calibrant_api.request_body import IdempotencyKey, OptionalDocument, described_as, parse_body
-from calibrant_api.service import STORE_TURN, Served
+from calibrant_api.service import Served
+from calibrant_api.threads import on_store
 
-router = APIRouter(prefix="/v1/models/{name}", tags=["releases"], dependencies=PROMOTE + STORE_TURN)
+router = APIRouter(prefix="/v1/models/{name}", tags=["releases"], dependencies=PROMOTE)
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +40,7 @@ def _taking(kind: type[Change]) -> dict[str, Any]:
 
 
 @router.put("/aliases/{alias}", openapi_extra=_taking(AliasTarget))
+@on_store
 def promote(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
     body = parse_body(AliasTarget, document)
     job, guard = body.job.strip().removeprefix("job://"), expecting(body.previous)
@@ -46,6 +48,7 @@ def promote(releaser: Releasing, alias: str, document: OptionalDocument) -> Rele
 
 
 @router.post("/aliases/{alias}/rollback", openapi_extra=_taking(AliasChange))
+@on_store
 def roll_back(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
     """Each rollback goes one promotion further back, past jobs that are withdrawn."""
     body = parse_body(AliasChange, document)
@@ -53,18 +56,21 @@ def roll_back(releaser: Releasing, alias: str, document: OptionalDocument) -> Re
 
 
 @router.delete("/aliases/{alias}", openapi_extra=_taking(AliasChange))
+@on_store
 def remove_alias(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
     body = parse_body(AliasChange, document)
     return _logged(releaser.noting(body.note).unalias(check_alias(alias), expecting(body.previous)))
 
 
 @router.put("/withdrawn/{job}", openapi_extra=_taking(Change))
+@on_store
 def withdraw(releaser: Releasing, job: str, document: OptionalDocument) -> Release:
     """From then on, only a request that names the job gets it."""
     return _logged(releaser.noting(parse_body(Change, document).note).withdraw(job))
 
 
 @router.delete("/withdrawn/{job}", openapi_extra=_taking(Change))
+@on_store
 def restore(releaser: Releasing, job: str, document: OptionalDocument) -> Release:
     return _logged(releaser.noting(parse_body(Change, document).note).withdraw(job, undo=True))
 

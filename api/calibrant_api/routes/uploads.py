@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
-from fastapi.concurrency import run_in_threadpool
 
 from calibrant.bodies import Hashes, MissingUploads, Upload
 from calibrant.errors import SpecError, TransientError
@@ -19,6 +18,7 @@ from calibrant.system.paths import check_inside
 from calibrant_api.access import SUBMIT
 from calibrant_api.request_body import Document, described_as, limited, parse_body
 from calibrant_api.service import Served
+from calibrant_api.threads import on_machine, on_store, on_upload
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"], dependencies=SUBMIT)
 
@@ -50,7 +50,7 @@ async def upload_file(
                     "checksum_mismatch", "the file does not match its SHA-256; was it being written?"
                 )
             address = uris.UploadAddress(file.sha256, name or "file")
-            await run_in_threadpool(service.store.write, address.key, path)
+            await on_upload(service.store.write)(address.key, path)
     except OSError as error:
         code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "system_error"
         raise TransientError(
@@ -60,6 +60,7 @@ async def upload_file(
 
 
 @router.post("/missing", openapi_extra=described_as(Hashes.model_json_schema()))
+@on_store
 def find_missing(service: Served, document: Document) -> MissingUploads:
     """Of these hashes, those whose files have to be uploaded."""
     asked = parse_body(Hashes, document)
@@ -79,6 +80,6 @@ async def _receive(request: Request, path: Path, limit: int) -> ListedFile:
         async for chunk in limited(request, limit, "put the file in S3, or raise CALIBRANT_MAX_UPLOAD_SIZE"):
             pending += chunk
             if len(pending) >= CHUNK_BYTES:
-                await run_in_threadpool(flush)
+                await on_machine(flush)()
         flush()
         return ListedFile(sha256=digest.hexdigest(), size=file.tell())

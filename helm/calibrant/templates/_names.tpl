@@ -51,7 +51,22 @@ labels:
 {{- end }}
 
 {{- define "calibrant.redisAddress" -}}
-{{ .Values.redis.external.host | default (printf "%s-redis.%s.svc" (include "calibrant.fullname" .) .Release.Namespace) }}:{{ .Values.redis.port }}
+{{ .Values.redis.external.host | default (printf "%s-redis.%s.svc" (include "calibrant.fullname" .) .Release.Namespace) }}
+{{- if not .Values.redis.external.sentinels }}:{{ .Values.redis.port }}{{ end }}
+{{- end }}
+
+{{/* What KEDA needs of Secrets to reach Redis. */}}
+{{- define "calibrant.redisCredentials" -}}
+{{- $secret := include "calibrant.redisSecret" . -}}
+{{- with $secret }}
+- {parameter: password, name: {{ . }}, key: redis-password}
+{{- end }}
+{{- with .Values.redis.external.sentinelPasswordKey }}
+- {parameter: sentinelPassword, name: {{ $secret }}, key: {{ quote . }}}
+{{- end }}
+{{- with .Values.redis.external.caSecret }}
+- {parameter: ca, name: {{ . }}, key: ca.crt}
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ image). */}}

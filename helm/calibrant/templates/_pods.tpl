@@ -44,6 +44,9 @@ volumeMounts:
   {{- if not $.Values.store.url }}
   - {name: store, mountPath: /store}
   {{- end }}
+  {{- if $.Values.redis.external.caSecret }}
+  - {name: redis-ca, mountPath: /redis-ca, readOnly: true}
+  {{- end }}
   {{- range (last .).mounts }}
   - {{ toJson . }}
   {{- end }}
@@ -62,6 +65,11 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ . }}, key: redis-password}
   {{- end }}
+  {{- with $.Values.redis.external.sentinelPasswordKey }}
+  - name: CALIBRANT_REDIS_SENTINEL_PASSWORD
+    valueFrom:
+      secretKeyRef: {name: {{ include "calibrant.redisSecret" $ }}, key: {{ quote . }}}
+  {{- end }}
 {{- end }}
 
 {{/* Takes (list $ values). */}}
@@ -71,6 +79,12 @@ volumes:
   - name: scratch
     emptyDir:
       sizeLimit: {{ (last .).scratchSize }}
+  {{- with $.Values.redis.external.caSecret }}
+  - name: redis-ca
+    secret:
+      secretName: {{ . }}
+      items: [{key: ca.crt, path: ca.crt}]
+  {{- end }}
   {{- if not $.Values.store.url }}
   - name: store
     persistentVolumeClaim:

@@ -18,9 +18,14 @@ spec:
       name: {{ include "calibrant.fullname" $ }}-{{ $pool.component }}
   triggers:
     {{- range include "calibrant.watchedQueues" $pool | fromJsonArray }}
-    - type: redis
+    - type: {{ if $redis.sentinels }}redis-sentinel{{ else }}redis{{ end }}
       metadata:
+        {{- if $redis.sentinels }}
+        addresses: {{ join "," $redis.sentinels | quote }}
+        sentinelMaster: {{ quote $redis.host }}
+        {{- else }}
         address: {{ include "calibrant.redisAddress" $ | quote }}
+        {{- end }}
         databaseIndex: {{ quote $redis.database }}
         enableTLS: {{ quote $redis.tls }}
         {{- with $redis.username }}
@@ -29,7 +34,7 @@ spec:
         # A sorted set of queued plus running tasks, so that a busy pool is never scaled to zero.
         listName: "calibrant:queue:{{ . }}"
         listLength: {{ quote $.Values.keda.tasksPerWorker }}
-      {{- if include "calibrant.redisSecret" $ }}
+      {{- if include "calibrant.redisCredentials" $ }}
       authenticationRef:
         name: {{ include "calibrant.fullname" $ }}-redis
       {{- end }}

@@ -38,6 +38,11 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 15
             failureThreshold: 60
+          readinessProbe:  # So that a rolling upgrade stops at the first pod that is unfit for work.
+            exec:
+              command: [calibrant, worker, --ready]
+            periodSeconds: 30
+            timeoutSeconds: 15
           livenessProbe:
             exec:
               command: [calibrant, worker, --check]

@@ -128,7 +128,10 @@ def _check_server() -> str:
         fleet = client.fleet()
     waiting = [queue.name for queue in fleet.queues if queue.queued and not queue.workers]
     unserved = f"; tasks wait with no worker on {', '.join(waiting)}" if waiting else ""
-    return f"it accepts our requests and has {len(fleet.workers)} worker(s){unserved}"
+    unfit = "".join(
+        f"; {each.id} takes no work: {each.problem.message}" for each in fleet.workers if each.problem
+    )
+    return f"it accepts our requests and has {len(fleet.workers)} worker(s){unserved}{unfit}"
 
 
 def _check_gpu(machines: list[Machine]) -> str:

@@ -23,12 +23,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], help="what to calibrate on")
     parser.add_argument("--check", action="store_true", help="only check that the worker here is alive")
+    parser.add_argument("--ready", action="store_true", help="only check that it is also fit for work")
 
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.load()
-    if args.check:
-        workers = check_workers(settings)
+    if args.check or args.ready:
+        workers = check_workers(settings, ready=args.ready)
         if args.json:
             print_json({"workers": workers})
         return 0

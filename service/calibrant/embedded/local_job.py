@@ -18,7 +18,9 @@ from calibrant.jobs.records import Event, Job
 from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE
 from calibrant.sources.uploads import StoreUploader, upload_sources
 from calibrant.spec import JobSpec
+from calibrant.spec.job_ids import new_job_id
 from calibrant.store import Store, open_store
+from calibrant.store.holds import holding
 from calibrant.system.held_folder import held_folder
 from calibrant.system.logs import configure_logging
 from calibrant.system.settings import Settings
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from calibrant.jobs.ledger import Ledger
 
 _OUTAGE_SECONDS = 30
+_UNFIT_SECONDS = 10
 _RETRY_SECONDS = 0.25  # Someone is watching, and no other machine will come to help.
 _WEBHOOK_SECONDS = 15
 _KEPT_LOGS = 20
@@ -43,9 +46,13 @@ class LocalJob:
         self.log = log
         self._ledger = ledger
         self._stack = stack
+        self._last_fit = time.monotonic()
 
     def get(self) -> Job:
-        return self._ask(lambda: self._ledger.get(self.id))
+        job = self._ask(lambda: self._ledger.get(self.id))
+        if not job.ended:
+            self._require_a_fit_worker()
+        return job
 
     def events(self, after: int) -> list[Event]:
         return self._ask(lambda: self._ledger.events(self.id, after))
@@ -56,6 +63,13 @@ class LocalJob:
         while (job := self.get()).webhook and job.webhook.state == "pending" and time.monotonic() < give_up:
             time.sleep(0.1)
         return job
+
+    def _require_a_fit_worker(self) -> None:
+        problems = [worker.problem for worker in self._ask(self._ledger.workers)]
+        if not problems or not all(problems):
+            self._last_fit = time.monotonic()
+        elif problems[0] and time.monotonic() - self._last_fit > _UNFIT_SECONDS:
+            raise CalibrantError(problems[0].code, problems[0].message)
 
     def _ask(self, call: Callable[[], Answer]) -> Answer:
         give_up = time.monotonic() + _OUTAGE_SECONDS
@@ -81,15 +95,18 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
     settings = settings.replace(queues=[CONTROL_QUEUE, CALIBRATE_QUEUE, *machine.queues])
     if "retry_seconds" not in settings.model_fields_set:
         settings = settings.replace(retry_seconds=_RETRY_SECONDS)
-    private = settings.redis_url is None
+    job_id, private = new_job_id(), settings.redis_url is None
     if private:  # Only this user can submit, so the workers may read whatever this user can.
         settings = settings.replace(allow_local_paths=True, allowed_sources=["s3://"])
-        spec = admit(spec, settings, store)
     else:
-        spec = admit(upload_sources(spec, StoreUploader(store)), settings, store)
+        _join_fleet(settings, store)
+        spec = upload_sources(spec, StoreUploader(store))
 
     with ExitStack() as cleanup:
         cleanup.enter_context(_signals_interrupt())
+        if private:  # No gc can see this Redis.
+            cleanup.enter_context(holding(store, job_id, spec))
+        spec = admit(spec, settings, store)
         folder = cleanup.enter_context(held_folder((settings.scratch or settings.home) / "runs"))
         log = _new_log(settings.home / "logs")
         configure_logging(settings, cleanup.enter_context(closing(logging.FileHandler(log))))
@@ -109,13 +126,21 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
         ledger = cleanup.enter_context(closing(Ledger(stack.settings)))
         queues = {queue for worker in ledger.workers() for queue in worker.queues}
         job, _ = ledger.submit(
-            spec, submitted_by=os.environ.get("USER"), only_queues={*settings.queues, *queues}
+            spec, job_id=job_id, submitted_by=os.environ.get("USER"), only_queues={*settings.queues, *queues}
         )
         if private:
             last.callback(_quietly, remove_work, store, job.id)
         cleanup.callback(_quietly, ledger.cancel, job.id)
-        cleanup.enter_context(Reconciler(ledger, store))
+        cleanup.enter_context(Reconciler(ledger, store, only_job=job.id))
         yield LocalJob(job.id, ledger, store, stack, log)
+
+
+def _join_fleet(settings: Settings, store: Store) -> None:
+    from calibrant.jobs.database import Database
+    from calibrant.jobs.fleet_store import declare_store
+
+    with closing(Database(settings)) as database:
+        declare_store(database, store, settings)
 
 
 def _quietly(call: Callable[..., object], *arguments: object) -> None:

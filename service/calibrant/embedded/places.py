@@ -26,14 +26,6 @@ def with_redis(settings: Settings, url: str) -> Settings:
     return settings.replace(redis_url=url, redis_password=None)
 
 
-def uses_embedded_store(settings: Settings) -> bool:
-    return settings.store_url == str(_store_folder(settings))
-
-
-def is_embedded_store(settings: Settings, url: str) -> bool:
-    return Path(url.removeprefix("file://")).expanduser().resolve() == _store_folder(settings).resolve()
-
-
 def _store_folder(settings: Settings) -> Path:
     return settings.home / "store"
 

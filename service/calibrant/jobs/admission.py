@@ -39,6 +39,11 @@ def admit(
     return spec.model_copy(update={"name": name, "runtime": runtime})
 
 
+def reads_store(spec: JobSpec) -> bool:
+    """Whether admitting it does."""
+    return bool(spec.baseline) or spec.model.startswith(uris.JOB)
+
+
 def _check_sources(spec: JobSpec) -> None:
     for uri in filter(None, [spec.model, *spec.model_files.values(), spec.calib]):
         if uri.endswith("/") or (uri.startswith(uris.S3) and uri.count("/") == 2):

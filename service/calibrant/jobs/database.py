@@ -10,13 +10,13 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from calibrant.errors import SpecError, TransientError
+from calibrant.errors import TransientError
+from calibrant.jobs.connection import TIMEOUT_SECONDS, connection_class
 from calibrant.jobs.steps import Step, in_format
 from calibrant.system.settings import Settings
 
-TIMEOUT_SECONDS = 5
 _LIBRARIES = ("common", "tasks")
-_REFUSALS = ("MISCONF", "OOM", "READONLY", "BUSY", "NOREPLICAS", "NOPERM")
+_REFUSALS = ("MISCONF", "OOM", "BUSY", "NOREPLICAS", "NOPERM")
 
 
 class LedgerUnavailableError(TransientError):
@@ -45,19 +45,17 @@ class Database:
     """Connects on first use, and is safe to share between threads."""
 
     def __init__(self, settings: Settings) -> None:
-        try:
-            self._client = redis.Redis.from_url(
-                settings.require_redis_url(),
-                protocol=2,
-                decode_responses=True,
-                socket_timeout=TIMEOUT_SECONDS,
-                socket_connect_timeout=TIMEOUT_SECONDS,
-                max_connections=10_000,
-                # One retry replaces a connection that a restart closed. Every script bears repeating.
-                retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
-            )
-        except ValueError as error:
-            raise SpecError("invalid_setting", f"CALIBRANT_REDIS_URL: {error}") from None
+        pool = redis.ConnectionPool(
+            connection_class(settings, probing=True),
+            protocol=2,
+            decode_responses=True,
+            socket_timeout=TIMEOUT_SECONDS,
+            socket_connect_timeout=TIMEOUT_SECONDS,
+            max_connections=10_000,
+            # One retry replaces a connection to a Redis that restarted or was demoted. Every script bears it.
+            retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+        )
+        self._client = redis.Redis.from_pool(pool)
         self._scripts: dict[str, Any] = {}
 
     @contextmanager

@@ -7,8 +7,10 @@ nothing but how soon a task starts.
 import logging
 import threading
 from typing import Any
+from urllib.parse import urlsplit
 
-from calibrant.jobs.database import TIMEOUT_SECONDS, Database, key
+from calibrant.jobs.connection import TIMEOUT_SECONDS, connection_class, connection_options
+from calibrant.jobs.database import Database, key
 from calibrant.system.settings import Settings
 
 WAKE_TASK = "calibrant.wake"
@@ -23,13 +25,13 @@ def broker_queue(queue: str) -> str:
 def create_celery(settings: Settings) -> Any:
     from celery import Celery  # Slow to import, and not needed to read the ledger.
 
-    url = settings.require_redis_url()
+    url = _broker_url(settings)
     app = Celery("calibrant", set_as_current=False, fixups=[])
     app.conf.update(
         # CELERY_BROKER_URL would override broker_url, but not these two.
-        broker_read_url=_broker_url(url),
-        broker_write_url=_broker_url(url),
-        broker_use_ssl={"ssl_cert_reqs": "required"} if _needs_tls_default(url) else None,
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_transport=_transport(settings),
         broker_transport_options={
             "socket_timeout": TIMEOUT_SECONDS,
             "socket_connect_timeout": TIMEOUT_SECONDS,
@@ -52,15 +54,19 @@ def create_celery(settings: Settings) -> Any:
     return app
 
 
-def _needs_tls_default(url: str) -> bool:
-    # Unlike redis-py, Kombu would not check the certificate.
-    return url.startswith("rediss://") and "ssl_cert_reqs" not in url
+def _broker_url(settings: Settings) -> str:
+    """Kombu knows other parameters than redis-py does, so it is left none to interpret."""
+    url, database = urlsplit(settings.require_redis_url()), connection_options(settings).get("db", 0)
+    if url.scheme == "unix":
+        return f"redis+socket://{url.netloc}{url.path}?virtual_host={database}"
+    return f"redis://{url.netloc}/{database}"
 
 
-def _broker_url(url: str) -> str:
-    if url.startswith("unix://"):
-        return url.replace("unix://", "redis+socket://", 1).replace("?db=", "?virtual_host=")
-    return url
+def _transport(settings: Settings) -> Any:
+    from kombu.transport import redis
+
+    channel = type("Channel", (redis.Channel,), {"connection_class": connection_class(settings)})
+    return type("Transport", (redis.Transport,), {"Channel": channel})
 
 
 class Dispatcher:

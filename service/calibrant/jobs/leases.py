@@ -7,13 +7,15 @@ task, whether to a cancellation, a deadline or an expired lease.
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from calibrant.jobs.database import Database, encode_step, key
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import (
+    CONTROL_QUEUE,
     FIRST_STEP,
     TASK_FORMAT,
+    Cause,
     Outcome,
     Step,
     StepResult,
@@ -22,6 +24,15 @@ from calibrant.jobs.steps import (
 )
 from calibrant.record import Problem
 from calibrant.system.settings import Settings
+
+
+class OtherStoreError(Exception):
+    """The worker's store is not the fleet's."""
+
+
+class News(NamedTuple):
+    ready_tasks: int
+    outdone_in: list[str]  # The stages in which another worker did a task that this one had failed.
 
 
 @dataclass(frozen=True)
@@ -46,18 +57,27 @@ class Leases:
         self._settings = settings
         self._database = database
 
-    def announce(self, worker: Worker) -> int:
-        """Show the worker as live for one lease, and return how many tasks are ready on its queues."""
-        return self._announce(worker, record=worker.model_dump_json(), seconds=self._settings.lease_seconds)
+    def announce(self, worker: Worker) -> News:
+        """Show the worker as live for one lease. One with a `problem` serves no queue."""
+        record, seconds = worker.model_dump_json(), self._settings.lease_seconds
+        return self._announce(worker, record=record, seconds=seconds, able=worker.problem is None)
 
     def leave(self, worker: Worker) -> None:
         self._announce(worker)
 
-    def claim(self, worker: str, queues: Sequence[str], ticket: str) -> Lease | None:
-        """Lease the next task of the first of `queues` that has one. Their names include the format."""
+    def claim(
+        self, worker: str, queues: Sequence[str], ticket: str, store: str | None = None
+    ) -> Lease | None:
+        """Lease the next task of the first of `queues` that has one. Their names include the format.
+
+        `store` is the identity of the worker's.
+        """
+        seconds = self._settings.lease_seconds
         reply = self._database.run(
-            "claim", worker=worker, queues=queues, ticket=ticket, lease_seconds=self._settings.lease_seconds
+            "claim", worker=worker, queues=queues, ticket=ticket, store=store, lease_seconds=seconds
         )
+        if isinstance(reply, str):
+            raise OtherStoreError
         if reply is None:
             return None
         job, task, attempt, step, parallel, flat, (cpus, gpus) = reply
@@ -77,12 +97,6 @@ class Leases:
         with self._database.connection() as redis:
             name: str | None = redis.hget(key("job", job), "submitted_by")
         return name
-
-    def store_url(self, job: str) -> str | None:
-        """Return the store of the server that took the job."""
-        with self._database.connection() as redis:
-            url: str | None = redis.hget(key("job", job), "store")
-        return url
 
     def heartbeat(self, lease: Lease, progress: float = 0, lines: Sequence[str] = ()) -> bool:
         seconds = self._settings.lease_seconds
@@ -108,34 +122,53 @@ class Leases:
     def fail(self, lease: Lease, problem: Problem) -> bool:
         return self._fenced("fail", lease, problem=problem.model_dump())
 
-    def retry_after_crash(self, lease: Lease, problem: Problem) -> bool:
-        """The task itself may be the cause, so it gets few attempts."""
-        limit = self._settings.max_attempts
-        return self._fenced(
-            "fail", lease, problem=problem.model_dump(), cause="crashes", limit=limit, pause=0
-        )
-
-    def retry_after_interruption(self, lease: Lease, problem: Problem) -> bool:
-        """Something around the task failed, so it waits a while before the next attempt."""
-        limit, pause = self._settings.max_interruptions, self._settings.retry_seconds
-        return self._fenced(
-            "fail", lease, problem=problem.model_dump(), cause="interruptions", limit=limit, pause=pause
-        )
+    def retry(self, lease: Lease, problem: Problem, cause: Cause, *, published: bool = False) -> bool:
+        """Try again, on another worker if there is one. A job that is `published` is never given up."""
+        few, several = self._settings.max_attempts, self._settings.max_interruptions
+        # The job fails after `limit` failures, once `opinions` workers have tried or no other is left.
+        limit, opinions, pause = {
+            "bug": (1, few, 0),
+            "crash": (few, few, 0),
+            "environment": (1, several, 0),
+            "interruption": (several, several, self._settings.retry_seconds),
+            "outage": (several, several, self._settings.retry_seconds),
+        }[cause]
+        retry = {"cause": cause, "limit": limit, "opinions": opinions, "pause": pause}
+        retry |= {"patient": cause == "outage", "reserved_seconds": 4 * self._settings.lease_seconds}
+        return self._fenced("fail", lease, problem=problem.model_dump(), retry=retry, published=published)
 
     def hand_back(self, lease: Lease) -> bool:
         return self._fenced("hand_back", lease)
 
-    def start_again(self, lease: Lease) -> bool:
-        """Begin the whole job anew, among the workers of this format."""
-        return self._fenced("start_again", lease, step=encode_step(FIRST_STEP.replace(format=TASK_FORMAT)))
+    def start_again(self, lease: Lease, loss: Problem | None = None) -> bool:
+        """Begin the whole job anew, among the workers of this format, perhaps after a loss of its files."""
+        cause = loss.message if loss else "an earlier release began this job"
+        return self._fenced(
+            "start_again",
+            lease,
+            step=encode_step(FIRST_STEP.replace(format=TASK_FORMAT)),
+            code="started_again",
+            message=f"{cause}, so it starts again",
+            problem=loss and loss.model_dump(),
+            limit=loss and self._settings.max_attempts,
+        )
+
+    def skip_to_publishing(self, lease: Lease) -> bool:
+        return self._fenced(
+            "start_again",
+            lease,
+            step=encode_step(Step(stage="publish", queue=CONTROL_QUEUE, format=TASK_FORMAT)),
+            code="already_published",
+            message="the store has this job's manifest already, so Redis has lost some writes",
+        )
 
     def pass_on(self, lease: Lease) -> bool:
         """Leave the task to the workers of a later format."""
         return self._fenced("pass_on", lease, queue=in_format(lease.step.queue, TASK_FORMAT + 1))
 
-    def _announce(self, worker: Worker, **arguments: Any) -> int:
+    def _announce(self, worker: Worker, **arguments: Any) -> News:
         arguments |= {"worker": worker.id, "queues": in_every_format(worker.queues), "device": worker.device}
-        return int(self._database.run("announce", **arguments))
+        return News(*self._database.run("announce", **arguments))
 
     def _fenced(self, script: str, lease: Lease, **arguments: Any) -> bool:
         task = f"{lease.job}/{lease.task}"

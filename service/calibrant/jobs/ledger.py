@@ -8,7 +8,8 @@ from itertools import chain
 from typing import get_args
 
 from calibrant.errors import CalibrantError, SpecError
-from calibrant.jobs.database import TIMEOUT_SECONDS, Database, encode_step, key
+from calibrant.jobs.connection import TIMEOUT_SECONDS
+from calibrant.jobs.database import Database, encode_step, key
 from calibrant.jobs.dispatch import Dispatcher
 from calibrant.jobs.records import JOB_FORMAT, Counters, Event, Job, JobPage, JobState, Queue, Worker
 from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, first_step, without_format
@@ -41,6 +42,7 @@ class Ledger:
         self,
         spec: JobSpec,
         *,
+        job_id: str | None = None,
         submitted_by: str | None = None,
         idempotency_key: str | None = None,
         only_queues: Collection[str] | None = None,
@@ -64,7 +66,7 @@ class Ledger:
         chosen = spec.model_dump(mode="json", exclude_defaults=True)
         verdict, job_id = self.database.run(
             "submit",
-            job=new_job_id(),
+            job=job_id or new_job_id(),
             # Only what was set, which a worker of an earlier release can read unless it uses a new field.
             spec=spec.model_dump_json(exclude_unset=True),
             fields=list(chain.from_iterable(fields.items())),
@@ -91,8 +93,9 @@ class Ledger:
         self.dispatcher.top_up()
         return job, verdict == "created"
 
-    def get(self, job_id: str) -> Job:
-        for job in self._describe([job_id], listing=False):
+    def get(self, job_id: str, *, with_spec: bool = True) -> Job:
+        """A spec can take megabytes, and as long to parse."""
+        for job in self._describe([job_id], listing=False, specs=with_spec):
             return job
         raise job_not_found(job_id)
 
@@ -152,15 +155,18 @@ class Ledger:
             raise CalibrantError("job_publishing", f"job {job_id} is being published and cannot be cancelled")
         return self.get(job_id)
 
-    def delete(self, job_id: str) -> None:
-        """Forget a job that has ended. Its files in the store are not touched."""
-        if not self.database.run("delete", job=job_id):
-            raise CalibrantError("job_active", f"job {job_id} has not ended; cancel it first")
+    def delete(self, job_id: str) -> bool:
+        """Delete a job's record unless it is unfinished or its webhook is pending. Say whether it went."""
+        return bool(self.database.run("delete", job=job_id))
 
     def ended_before(self, moment: datetime) -> Iterator[str]:
         with self.database.connection() as redis:
             jobs: list[str] = redis.zrangebyscore(key("ended"), "-inf", moment.timestamp())
         return iter(jobs)
+
+    def is_active(self, job_id: str) -> bool:
+        with self.database.connection() as redis:
+            return redis.zscore(key("deadlines"), job_id) is not None
 
     def active_jobs(self) -> list[str]:
         """Return the ids of the jobs that are queued or running."""
@@ -201,9 +207,9 @@ class Ledger:
             }
         )
 
-    def _describe(self, job_ids: list[str], *, listing: bool) -> list[Job]:
-        """A listing has no specs, and passes over what a newer release has stored."""
-        reply = json.loads(self.database.run("describe", jobs=job_ids, specs=not listing))
+    def _describe(self, job_ids: list[str], *, listing: bool, specs: bool = False) -> list[Job]:
+        """A listing passes over what a newer release has stored."""
+        reply = json.loads(self.database.run("describe", jobs=job_ids, specs=specs))
         return [
             parse_job(job_id, stored, reply["served"])
             for job_id, stored in zip(job_ids, reply["jobs"], strict=True)

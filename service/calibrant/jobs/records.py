@@ -102,6 +102,7 @@ class Worker(Record):
     details: dict[str, Any] = {}  # Its GPU and TensorRT versions.
     started_at: datetime
     seen_at: datetime
+    problem: Problem | None = None  # Why it takes no work now.
     job: str | None = None
     task: str | None = None
     stage: str | None = None

@@ -18,6 +18,9 @@ CALIBRATE_QUEUE = "calibrate"
 # Raise it with any release that changes what stages hand each other, or what a spec may hold.
 TASK_FORMAT = 2
 
+# Why an attempt failed, where the job is not plainly to blame. docs/faults.md has each one's limits.
+Cause = Literal["bug", "crash", "environment", "interruption", "outage"]
+
 
 def in_format(queue: str, task_format: int) -> str:
     """Each format has its own part of a queue, where the workers of earlier ones never look."""

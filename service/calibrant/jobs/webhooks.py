@@ -1,25 +1,19 @@
-"""Telling a job's owner that it has ended. Requests are signed in the Standard Webhooks manner."""
+"""Where a webhook may go, and what it says. It is signed as Standard Webhooks specifies."""
 
 import base64
+import binascii
 import hmac
 import json
-import logging
+import re
 import time
-from typing import TYPE_CHECKING
+from contextlib import suppress
 from urllib.parse import urlsplit
 
-from calibrant.errors import CalibrantError, SpecError
+from calibrant.errors import SpecError
 from calibrant.jobs.records import Job
 from calibrant.system.settings import Settings
 
-if TYPE_CHECKING:
-    from calibrant.jobs.ledger import Ledger
-
-TIMEOUT_SECONDS = 10
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-_LONGEST_PAUSE = 3600
-
-logger = logging.getLogger(__name__)
 
 
 def check_webhook(url: str, settings: Settings) -> None:
@@ -52,48 +46,27 @@ def _allows(entry: str, host: str, port: int) -> bool:
     return bool(host) and fits and only_port in (None, port)
 
 
-def sign(secret: str, message_id: str, timestamp: str, body: bytes) -> str:
-    signed = f"{message_id}.{timestamp}.".encode() + body
-    return "v1," + base64.b64encode(hmac.digest(secret.encode(), signed, "sha256")).decode()
-
-
-def deliver(ledger: "Ledger", job_id: str) -> None:
-    """Make one attempt, and record when the next is due if it fails."""
-    settings, job = ledger.settings, ledger.get(job_id)
-    attempts = (job.webhook.attempts if job.webhook else 0) + 1
-    try:
-        error, final = _post(job, settings), attempts >= settings.webhook_attempts
-    except CalibrantError as refusal:
-        error, final = refusal.message, True
-    state = "delivered" if error is None else "failed" if final else "pending"
-    pause = min(_LONGEST_PAUSE, settings.retry_seconds * 3 ** min(attempts - 1, 20))
-    ledger.database.run(
-        "record_delivery", job=job_id, state=state, attempts=attempts, error=error, pause=pause
-    )
-    logger.info("webhook", extra={"job": job_id, "state": state, "attempts": attempts, "error": error})
-
-
-def _post(job: Job, settings: Settings) -> str | None:
-    """Return what went wrong, in words that leave out the URL, which may hold a secret."""
-    import httpx
-
-    url = (job.spec or {})["webhook"]
-    check_webhook(url, settings)
-    assert settings.webhook_secret is not None
+def signed_request(job: Job, secret: str) -> tuple[bytes, dict[str, str]]:
+    """Return the body and the headers."""
     summary = job.model_dump(mode="json", exclude={"spec", "webhook"})
     body = json.dumps({"type": "job.ended", "timestamp": summary["finished_at"], "data": summary}).encode()
     timestamp = str(int(time.time()))
-    headers = {
+    return body, {
         "content-type": "application/json",
         "webhook-id": job.id,
         "webhook-timestamp": timestamp,
-        "webhook-signature": sign(settings.webhook_secret.get_secret_value(), job.id, timestamp, body),
+        "webhook-signature": sign(secret, job.id, timestamp, body),
     }
-    try:
-        # Streamed so that the answer's body is never read. A redirect could lead anywhere.
-        with httpx.stream(
-            "POST", url, content=body, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=False
-        ) as response:
-            return None if response.is_success else f"the receiver answered {response.status_code}"
-    except httpx.HTTPError as error:
-        return f"the receiver could not be reached ({type(error).__name__})"
+
+
+def sign(secret: str, message_id: str, timestamp: str, body: bytes) -> str:
+    signed = f"{message_id}.{timestamp}.".encode() + body
+    return "v1," + base64.b64encode(hmac.digest(_key(secret), signed, "sha256")).decode()
+
+
+def _key(secret: str) -> bytes:
+    """The standard's secrets are `whsec_` and a key in base64. Any other text is the key itself."""
+    if standard := re.fullmatch(r"whsec_([A-Za-z0-9+/]+)=*\s*", secret):
+        with suppress(binascii.Error):
+            return base64.b64decode(f"{standard[1]}==")
+    return secret.encode()

@@ -14,6 +14,8 @@ from calibrant.store.base import Store
 INDEX = "models/"
 # A store at the top of a bucket may share models/ with people's own files.
 ENTRY_FILE = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-([^/]+)\.json")
+# Empty files, by which a listing shows each runtime and GPU that a model has ever had an engine for.
+BUILT_FILE = re.compile(r"built/([\w-]+)\.(\w+)")
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +41,11 @@ def entry_of(manifest: Manifest) -> IndexEntry:
 def add_entry(store: Store, manifest: Manifest) -> None:
     """List a job's engines under its name. Doing so twice changes nothing."""
     if (entry := entry_of(manifest)).engines:
+        for kind in {
+            (engine.runtime, "ampere_plus" if engine.is_portable else engine.target)
+            for engine in entry.engines
+        }:
+            store.create(f"{INDEX}{manifest.name}/built/{'.'.join(kind)}", b"")
         store.create(entry_key(manifest), entry.model_dump_json(indent=2).encode())
 
 

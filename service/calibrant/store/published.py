@@ -8,6 +8,9 @@ from calibrant.errors import CalibrantError
 from calibrant.manifest import Manifest
 from calibrant.store.base import Store
 
+# Codes with which a store turns down a request, whatever was asked for.
+STORE_REFUSALS = frozenset({"access_denied", "bucket_not_found", "store_error"})
+
 
 def artifact_key(job: str, path: str = MANIFEST_NAME) -> str:
     return f"jobs/{job}/{path}"

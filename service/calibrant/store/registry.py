@@ -15,7 +15,7 @@ from calibrant.releases import Release
 from calibrant.spec.job_ids import submitted_at
 from calibrant.spec.names import tidy_name
 from calibrant.store.base import ObjectInfo, Store
-from calibrant.store.index import ENTRY_FILE, INDEX, read_entry
+from calibrant.store.index import BUILT_FILE, ENTRY_FILE, INDEX, read_entry
 from calibrant.store.published import read_manifest
 from calibrant.store.release_log import LOG_FILE, Standing, read_standing
 
@@ -93,10 +93,13 @@ class Model:
         self.name = name
         self._registry = registry
         self._log: dict[int, ObjectInfo] = {}
+        self.built: set[tuple[str, str]] = set()  # Runtimes and targets.
         entries = []
         for file, info in files.items():
             if found := LOG_FILE.fullmatch(file):
                 self._log[int(found[1])] = info
+            elif found := BUILT_FILE.fullmatch(file):
+                self.built.add((found[1], found[2]))
             elif found := ENTRY_FILE.fullmatch(file):
                 with suppress(ValueError):
                     entries.append(

@@ -26,7 +26,12 @@ def _split(value: Any) -> Any:
 
 
 def _folder(path: Path) -> Path:
-    path = path.expanduser().absolute()
+    try:
+        path = path.expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(
+            f"there is no home folder for {path} to be in; set this to a folder's full path"
+        ) from None
     if not is_unicode(str(path)):
         raise ValueError("the folder's path is not UTF-8; choose another")
     return path
@@ -49,8 +54,10 @@ class Settings(BaseSettings):
 
     redis_url: str | None = Field(None, repr=False)
     redis_password: SecretStr | None = None  # Saves escaping it in the URL.
+    redis_sentinels: Names = []  # With these, the URL's host is the name that they know the primary by.
+    redis_sentinel_password: SecretStr | None = None
     store_url: str | None = None
-    home: Folder = Field(default_factory=lambda: Path.home() / ".cache" / "calibrant")
+    home: Folder = Path("~/.cache/calibrant")
     default_runtime: Runtime = "tensorrt-rtx"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -97,17 +104,22 @@ class Settings(BaseSettings):
     stall_seconds: float = Field(900, gt=0)  # With no sign of progress for this long, a task has hung.
     build_stall_seconds: float = Field(3600, gt=0)
     max_attempts: int = Field(3, ge=1)  # For a task that crashes, hangs or runs out of memory.
-    max_interruptions: int = Field(6, ge=1)  # For a task that loses its worker or the store.
+    max_interruptions: int = Field(6, ge=1)  # For a task that loses its worker or fills a disk.
     retry_seconds: float = Field(1, ge=0)  # The first pause before another attempt; it doubles.
 
     @classmethod
     def load(cls) -> Self:
         """Read the environment, naming any variable that is wrong."""
         try:
-            return cls()
+            settings = cls()
         except ValidationError as error:
             faults = (f"{_PREFIX}{str(fault['loc'][0]).upper()}: {fault['msg']}" for fault in error.errors())
-            raise SpecError("invalid_setting", "; ".join(faults)) from None
+            raise SpecError("invalid_setting", "; ".join(faults).replace("Value error, ", "")) from None
+        if settings.redis_sentinels and not settings.redis_url:
+            raise SpecError(
+                "invalid_setting", "with Sentinel, name the primary: CALIBRANT_REDIS_URL=redis://mymaster/0"
+            )
+        return settings
 
     @property
     def scratch_root(self) -> Path:

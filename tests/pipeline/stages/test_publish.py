@@ -1,3 +1,6 @@
+import hashlib
+from dataclasses import replace
+
 import pytest
 
 from calibrant.errors import CalibrantError
@@ -48,3 +51,26 @@ def test_what_is_published_stands_even_against_other_winners(store, ready_to_pub
     manifest = store.read("jobs/j1/manifest.json")
     assert publish.run(*ready_to_publish(2, b"second")) == first
     assert (store.read("jobs/j1/manifest.json"), store.read("jobs/j1/part-1.txt")) == (manifest, b"first")
+
+
+def test_a_file_that_does_not_match_its_hash_is_never_published(store, ready_to_publish):
+    task, order = ready_to_publish(1, b"first")
+    store.write(task.key("1"), b"other")
+    with pytest.raises(CalibrantError, match="SHA-256"):
+        publish.run(task, order)
+    assert list(store.list("jobs/")) == []
+    publish.run(*ready_to_publish(2, b"second"))
+    assert store.read("jobs/j1/part-1.txt") == b"second"
+
+
+def test_two_attempts_with_different_winners_publish_the_same_files(store, ready_to_publish):
+    task, order = ready_to_publish(1, b"first")
+    rivals = [ready_to_publish(2, b"second")]
+
+    def overtake(share):
+        while share > 0.5 and rivals:  # Between one copy and the next.
+            publish.run(*rivals.pop())
+
+    publish.run(replace(task, progress=overtake), order)
+    assert (rivals, {store.read(f"jobs/j1/part-{n}.txt") for n in (0, 1)}) == ([], {b"first"})
+    assert hashlib.sha256(b"first").hexdigest() in store.read("jobs/j1/manifest.json").decode()

@@ -5,6 +5,8 @@ import os
 import sys
 import time
 
+import numpy as np
+
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.record import StoredFile
 from calibrant_workers.pipeline.task import Order
@@ -26,10 +28,13 @@ def run(task, order: Act) -> StoredFile:
     if gate := task.spec.labels.get("gate"):
         wait_at(gate, task)
     time.sleep(script.get("seconds", 0))
+    if fault := os.environ.get("FAULT_OF_THIS_WORKER"):
+        FAULTS[fault](task)
     if "fault" in script and task.attempt <= script.get("times", 99):
         print(f"last words of attempt {task.attempt}", file=sys.stderr)
         FAULTS[script["fault"]](task)
-    return task.save("part.txt", f"part {order.number}, attempt {task.attempt}".encode())
+    signature = f", by {os.getppid()}" * script.get("signed", False)
+    return task.save("part.txt", f"part {order.number}, attempt {task.attempt}{signature}".encode())
 
 
 def join(task, state, results):
@@ -56,6 +61,7 @@ FAULTS = {
     "hang": lambda task: ctypes.PyDLL(None).sleep(600),  # In native code, holding the interpreter's lock.
     "swell": _swell,
     "allocate": lambda task: bytearray(2**60),
+    "weights": lambda task: np.zeros(4 << 20, np.float32).tofile(task.scratch / "weights"),
     "bug": lambda task: {}["missing"],
     "refuse": lambda task: _raise(CalibrantError("bad_data", "the data does not fit")),
     "outage": lambda task: _raise(TransientError("store_unavailable", "the store does not answer")),

@@ -1,36 +1,31 @@
 """The supervised child, in which every stage runs. Native code may abort or hang here and do no harm."""
 
 import ctypes
-import errno
 import faulthandler
 import gc
 import math
-import re
 import socket
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from calibrant.errors import CalibrantError, SpecError, TransientError
-from calibrant.record import Problem
+from calibrant.errors import SpecError
 from calibrant.spec import JobSpec
 from calibrant.store import Store, open_store
 from calibrant.system.settings import Settings
-from calibrant_workers.fleet.protocol import Assignment, Report, Request
+from calibrant_workers.fleet.checkup import examine
+from calibrant_workers.fleet.faults import LONGEST_LINE, explain, printable
+from calibrant_workers.fleet.protocol import Assignment, Checkup, Report, Request
 from calibrant_workers.pipeline.driver import load_stage, run_step
 from calibrant_workers.pipeline.file_cache import FileCache
 from calibrant_workers.pipeline.task import Task
 
 _REPORT_SECONDS = 0.1
-_LONGEST_LINE = 2000
-_NO_MEMORY = re.compile(r"bad_alloc|out of memory|failed to allocate|cannot allocate memory", re.IGNORECASE)
-_NO_SPACE = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
 _parse_spec = lru_cache(maxsize=1)(JobSpec.model_validate_json)
 
 
@@ -58,16 +53,19 @@ class RequestHandler:
                 gc.freeze()  # Numba and others load late, and would slow the collection after every task.
             self._send(report)
 
-    def _answer(self, subject: Assignment | str) -> Report:
+    def _answer(self, subject: Assignment | Checkup | str) -> Report:
         try:
             if isinstance(subject, Assignment):
                 return self._run(subject)
+            if isinstance(subject, Checkup):
+                return examine(subject, self._settings, self._store)
             if subject == "device":
                 return self._check_device()
             _release_session()
             return Report()
         except Exception as error:
-            report = explain(error, subject.step.stage if isinstance(subject, Assignment) else subject)
+            stage = subject.step.stage if isinstance(subject, Assignment) else getattr(subject, "stage", None)
+            report = explain(error, stage or "checkup", self._settings.scratch_root)
         finally:
             self._cache.release()
         if report.problem and report.problem.code == "disk_full":
@@ -95,6 +93,7 @@ class RequestHandler:
             job=assignment.job,
             id=assignment.task,
             attempt=assignment.attempt,
+            ticket=assignment.ticket,
             spec=spec,
             settings=self._settings,
             store=self._store,
@@ -103,7 +102,7 @@ class RequestHandler:
             calibrators=lambda: assignment.calibrators,
             submitted_by=self._submitted_by,
             progress=self._progress,
-            log=lambda line: self._send(Report(log=_printable(line[:_LONGEST_LINE]))),
+            log=lambda line: self._send(Report(log=printable(line[:LONGEST_LINE]))),
         )
         if assignment.step.stage not in ("collect", "merge", "sum"):
             _release_session()
@@ -121,35 +120,6 @@ class RequestHandler:
     def _send(self, report: Report) -> None:
         with self._sending:
             self._channel.sendall(report.model_dump_json().encode() + b"\n")
-
-
-def explain(error: Exception, stage: str) -> Report:
-    """Turn an exception into one line for the user, and say whether another attempt could help."""
-    text = _printable(str(error))
-    summary = " ".join(f"{type(error).__name__}: {text}".removesuffix(": ").split())[:_LONGEST_LINE]
-    if isinstance(error, CalibrantError):
-        fault = "interruption" if isinstance(error, TransientError) else "final"
-        return Report.model_validate({"problem": Problem(code=error.code, message=text), "fault": fault})
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _NO_SPACE.search(text):
-        message = f"the disk is full ({text}); free some space, or point CALIBRANT_SCRATCH at a larger disk"
-        return Report(problem=Problem(code="disk_full", message=message), fault="interruption")
-    if isinstance(error, PermissionError) and error.filename:
-        message = f"the worker's user may not use {_printable(str(error.filename))}; check its permissions"
-        return Report(problem=Problem(code="access_denied", message=message))
-    trace = _printable("".join(traceback.format_exception(error)))
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
-        message = f"it ran out of memory ({summary}); try a smaller batch_size or a larger worker"
-        return Report(problem=Problem(code="out_of_memory", message=message), fault="crash", traceback=trace)
-    if isinstance(error, ImportError) and not (error.name or "").startswith("calibrant"):
-        message = f"the worker cannot load the {stage} stage ({summary}); install calibrant[cpu] or [gpu]"
-        return Report(problem=Problem(code="missing_dependency", message=message), traceback=trace)
-    message = f"the {stage} stage failed unexpectedly ({summary}); the worker's log has the details"
-    return Report(problem=Problem(code="internal_error", message=message), traceback=trace)
-
-
-def _printable(text: str) -> str:
-    # A file name that is not UTF-8 holds surrogates, which JSON cannot carry.
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _release_session() -> None:

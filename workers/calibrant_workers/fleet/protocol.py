@@ -2,17 +2,18 @@
 
 from typing import Literal
 
-from calibrant.jobs.steps import Handover, Outcome, Step, StepResult
+from calibrant.jobs.steps import Cause, Handover, Outcome, Step, StepResult
 from calibrant.record import Problem
 
-# What a failure calls for: no further attempt, a few at once, several after a pause, or a newer worker.
-Fault = Literal["final", "crash", "interruption", "too_old"]
+# Besides the causes that are retried: the job's own fault, working files that are gone, and a spec too new.
+Fault = Literal[Cause, "job", "lost_files", "too_old"]
 
 
 class Assignment(Handover):
     job: str
     task: str
     attempt: int
+    ticket: str
     step: Step
     inputs: list[StepResult]
     spec: str | None  # JSON; None if it is the same job as this child's last.
@@ -21,10 +22,19 @@ class Assignment(Handover):
     calibrators: list[str]
 
 
-class Request(Handover):
-    """A task to run, or a question: which device works, or to let go of the warm session."""
+class Checkup(Handover):
+    """Is this worker fit for work? The rest says what has failed, if anything has."""
 
-    subject: Assignment | Literal["device", "tidy"]
+    scratch: str
+    job: str | None = None
+    stage: str | None = None
+    code: str | None = None
+
+
+class Request(Handover):
+    """A task to run, a checkup, or a question: which device works, or to let go of the warm session."""
+
+    subject: Assignment | Checkup | Literal["device", "tidy"]
 
 
 class Report(Handover):
@@ -33,9 +43,11 @@ class Report(Handover):
     progress: float | None = None
     log: str | None = None
     device: Literal["cpu", "cuda"] | None = None
+    store: str = ""  # Its identity, after a checkup.
+    published: bool = False  # Whether a checkup found the job's manifest.
     outcome: Outcome | None = None
     problem: Problem | None = None
-    fault: Fault = "final"
+    fault: Fault = "job"
     traceback: str | None = None
 
     @property

@@ -1,27 +1,28 @@
-"""Leasing tasks and seeing each attempt through, whatever the child or Redis does."""
+"""Leasing tasks and seeing each attempt through, whatever the child, the store or Redis does."""
 
 import logging
 import shutil
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from calibrant.embedded.places import is_embedded_store, uses_embedded_store
 from calibrant.errors import SpecError
 from calibrant.jobs.database import LedgerUnavailableError
-from calibrant.jobs.leases import Lease, Leases, new_ticket
+from calibrant.jobs.fleet_store import FleetStore, fleet_store
+from calibrant.jobs.leases import Lease, Leases, OtherStoreError, new_ticket
 from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import CONTROL_QUEUE, in_every_format, in_format, without_format
+from calibrant.record import Problem
 from calibrant.system.settings import MIB
 from calibrant_workers.fleet.child import POLL_SECONDS, Child
-from calibrant_workers.fleet.child_pool import ChildPool, is_build
+from calibrant_workers.fleet.child_pool import ChildPool
 from calibrant_workers.fleet.presence import Presence
-from calibrant_workers.fleet.protocol import Assignment, Report, Request
+from calibrant_workers.fleet.protocol import Assignment, Checkup, Fault, Report, Request
+from calibrant_workers.fleet.supervision import Supervisor
 
-_IMPORT_SECONDS = 60  # A new child's imports do not count as silence.
-_MAX_UNSENT_LINES = 1000
 _NAMED_TASKS = 25
 
 Answer = TypeVar("Answer")
@@ -40,48 +41,71 @@ class Runner:
         self._settings = ledger.settings
         self._ledger = ledger
         self._leases = Leases(ledger.settings, ledger.database)
+        self._supervisor = Supervisor(ledger.settings, self._leases, presence, stopping)
         self._children = children
         self._presence = presence
+        self._health = presence.health
         self._scratch = folder / "attempt"
         self._stopping = stopping
         self._queues = in_every_format(presence.worker.queues)
+        self._checkup = Checkup(scratch=str(self._scratch))
+        self._own_store = ""
+        self._fleet_store: FleetStore | None = None
 
     def drain(self) -> list[str]:
-        """Run tasks until none is ready, and name the last of them."""
+        """Run tasks until none is ready or the worker is unfit, and name the last of them."""
         tasks: deque[str] = deque(maxlen=_NAMED_TASKS)
         while not self._stopping():
-            lease = self._claim()
+            lease = self._claim() if self._health.is_fit else None
             # After the claim, so that the next step of a chain stays with this worker's warm child.
-            self._ledger.dispatcher.top_up()
+            if lease or tasks:
+                self._ledger.dispatcher.top_up()
             if lease is None:
                 break
-            self._require_store(lease)
+            self._presence.keep_up(lease)
             (self._start_again if lease.step.is_outdated else self._attempt)(lease)
             tasks.append(f"{lease.job}/{lease.task}")
         return list(tasks)
 
+    def examine(self, lease: Lease | None = None) -> Report | None:
+        """Have a checkup, for as long as the worker is unfit with what made it so in mind."""
+        child = self._children.warm()
+        child.send(Request(subject=self._checkup.replace(job=lease and lease.job)), {})
+        report = self._supervisor.wait(child, lease, [])
+        if report is None or report.problem:
+            self._children.retire()  # The next one reads credentials and imports afresh.
+        if report:
+            self._health.examined(report.problem or self._compare_stores(report.store, lease))
+        else:
+            self._health.doubt()
+        return report
+
+    def _compare_stores(self, identity: str, lease: Lease | None) -> Problem | None:
+        # The last one known stands in while Redis has lost it.
+        self._fleet_store = (
+            self._persist(partial(fleet_store, self._ledger.database), lease) or self._fleet_store
+        )
+        self._own_store = identity
+        try:
+            if self._fleet_store:
+                self._fleet_store.require(identity, self._settings)
+        except SpecError as error:
+            return error.problem
+        return None
+
     def _claim(self) -> Lease | None:
-        ticket = new_ticket()
         # Control tasks are short and unblock others, so they go first. Otherwise the queues take turns.
         queues = sorted(self._queues, key=lambda queue: without_format(queue) != CONTROL_QUEUE)
-        lease = self._persist(lambda: self._leases.claim(self._presence.worker.id, queues, ticket), None)
+        claim = partial(self._leases.claim, self._presence.worker.id, queues, new_ticket(), self._own_store)
+        try:
+            lease = self._persist(claim, None)
+        except OtherStoreError:
+            self._health.doubt()
+            return None
         if lease:
             served = in_format(lease.step.queue, lease.step.format)
             self._queues.sort(key=lambda queue: queue == served)
         return lease
-
-    def _require_store(self, lease: Lease) -> None:
-        """A worker that was told of Redis but not of the store would fail every job of the fleet."""
-        if not uses_embedded_store(self._settings):
-            return  # Named stores are not compared, since one folder can be mounted at different paths.
-        url = self._persist(lambda: self._leases.store_url(lease.job), lease)
-        if url and not is_embedded_store(self._settings, url):
-            self._persist(lambda: self._leases.hand_back(lease), lease)
-            raise SpecError(
-                "invalid_setting",
-                f"the jobs in this Redis keep their files in {url}, not in {self._settings.store_url}; "
-                "set CALIBRANT_STORE_URL as the server has it",
-            )
 
     def _start_again(self, lease: Lease) -> None:
         if self._persist(lambda: self._leases.start_again(lease), lease):
@@ -98,16 +122,14 @@ class Runner:
         report = None
         if assignment := self._persist(lambda: self._assign(lease, child), lease):
             child.send(Request(subject=assignment), context)
-            report = self._supervise(lease, child, lines)
+            report = self._supervisor.wait(child, lease, lines)
         context |= {"seconds": round(time.monotonic() - started, 3), "peak_mib": child.peak_memory // MIB}
         if report is None or report.traceback:
             self._children.retire()
         if lines:
             self._persist(lambda: self._leases.heartbeat(lease, 1, lines), lease)
-        self._settle(lease, report, context)
         shutil.rmtree(self._scratch, ignore_errors=True)
-        if report and report.problem and report.problem.code == "disk_full":
-            self._pause(3 * self._settings.retry_seconds, None)  # A worker with more room should try next.
+        self._settle(lease, report, context)
 
     def _assign(self, lease: Lease, child: Child) -> Assignment | None:
         spec = None
@@ -119,6 +141,7 @@ class Runner:
             job=lease.job,
             task=lease.task,
             attempt=lease.attempt,
+            ticket=lease.ticket,
             step=lease.step,
             inputs=lease.inputs,
             spec=spec,
@@ -127,63 +150,43 @@ class Runner:
             calibrators=lease.calibrators,
         )
 
-    def _supervise(self, lease: Lease, child: Child, lines: list[str]) -> Report | None:
-        """Return the child's last report, or None if the task was taken away or the worker is stopping."""
-        progress = 0.0
-        renewed = time.monotonic()
-        heard = renewed + _IMPORT_SECONDS
-        while True:
-            for report in child.receive(POLL_SECONDS):
-                if report.last:
-                    return report
-                heard = time.monotonic()
-                progress = progress if report.progress is None else report.progress
-                if report.log is not None and len(lines) < _MAX_UNSENT_LINES:
-                    lines.append(report.log)
-            if self._stopping():
-                return None
-            if failure := self._police(lease, child, time.monotonic() - heard):
-                return failure
-            if time.monotonic() - renewed >= self._settings.tick_seconds / (4 if lines else 1):
-                try:
-                    if not self._leases.heartbeat(lease, progress, lines):
-                        return None
-                    lines.clear()
-                except LedgerUnavailableError:
-                    pass  # Carry on: the result still counts if nobody else has been given the task.
-                self._presence.show(lease)
-                renewed = time.monotonic()
-
-    def _police(self, lease: Lease, child: Child, silence: float) -> Report | None:
-        setting = "build_stall_seconds" if is_build(lease.step) else "stall_seconds"
-        if silence > (patience := getattr(self._settings, setting)):
-            child.ask_for_stacks()
-            cause = f"it showed no progress for {patience:g} s (CALIBRANT_{setting.upper()})"
-            return child.failure("child_hung", cause)
-        memory, limit = child.measure_memory(), self._settings.child_memory_limit
-        if limit and memory > limit:
-            cause = f"it needed over {limit // MIB} MiB of memory (CALIBRANT_CHILD_MEMORY_LIMIT)"
-            return child.failure("out_of_memory", cause)
-        return None
-
     def _settle(self, lease: Lease, report: Report | None, context: dict[str, object]) -> None:
-        leases = self._leases
-        if report and (outcome := report.outcome):
-            event, counted = "task_succeeded", self._persist(lambda: leases.finish(lease, outcome), lease)
+        event, record = "task_handed_back", partial(self._leases.hand_back, lease)
+        if report and report.outcome:
+            self._health.succeeded(lease.step.stage)
+            event, record = "task_succeeded", partial(self._leases.finish, lease, report.outcome)
         elif report and report.fault == "too_old":
-            event, counted = "task_passed_on", self._persist(lambda: leases.pass_on(lease), lease)
-        elif report and (problem := report.problem):
-            record = {
-                "final": leases.fail,
-                "crash": leases.retry_after_crash,
-                "interruption": leases.retry_after_interruption,
-            }[report.fault]
-            context |= {"code": problem.code, "error": problem.message, "traceback": report.traceback}
-            event, counted = "task_failed", self._persist(lambda: record(lease, problem), lease)
-        else:
-            event, counted = "task_handed_back", self._persist(lambda: leases.hand_back(lease), lease)
+            event, record = "task_passed_on", partial(self._leases.pass_on, lease)
+        elif report and report.problem:
+            context |= {
+                "code": report.problem.code,
+                "error": report.problem.message,
+                "traceback": report.traceback,
+            }
+            event, record = "task_failed", self._apportion(lease, report.problem, report.fault) or record
+        counted = self._persist(record, lease)
         level = logging.WARNING if event == "task_failed" else logging.INFO
         logger.log(level, event if counted else "task_taken_away", extra=context)
+
+    def _apportion(self, lease: Lease, problem: Problem, fault: Fault) -> "partial[bool] | None":
+        """Return what to tell the ledger. No failure is held against a job before a checkup has passed."""
+        leases, stage = self._leases, lease.step.stage
+        self._checkup = self._checkup.replace(stage=stage, code=None if fault == "job" else problem.code)
+        if (finding := self.examine(lease)) is None or fault == "too_old":
+            return None
+        if not self._health.is_fit:
+            self._presence.show(lease)
+            return partial(leases.retry, lease, self._health.problem or problem, "outage")
+        if finding.published and stage in ("publish", "promote"):
+            return partial(leases.retry, lease, problem, "outage", published=True)
+        if finding.published:
+            return partial(leases.skip_to_publishing, lease)
+        if fault == "lost_files":
+            return partial(leases.start_again, lease, problem)
+        if fault == "job":
+            return partial(leases.fail, lease, problem)
+        self._health.failed(stage, problem)
+        return partial(leases.retry, lease, problem, fault)
 
     def _persist(self, call: Callable[[], Answer], lease: Lease | None) -> Answer | None:
         """Repeat a call to the ledger until Redis is back. Give None if the worker has to stop first."""
@@ -197,10 +200,7 @@ class Runner:
                 warned = True
             if self._stopping():
                 return None
-            self._pause(self._settings.tick_seconds / 2, lease)
-
-    def _pause(self, seconds: float, lease: Lease | None) -> None:
-        until = time.monotonic() + seconds
-        while time.monotonic() < until and not self._stopping():
-            time.sleep(POLL_SECONDS)
-            self._presence.show(lease)
+            until = time.monotonic() + self._settings.tick_seconds / 2
+            while time.monotonic() < until and not self._stopping():
+                time.sleep(POLL_SECONDS)
+                self._presence.show(lease)

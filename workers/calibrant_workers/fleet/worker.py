@@ -105,6 +105,12 @@ def _serve(worker: Worker, settings: Settings, children: ChildPool, folder: Path
         while not stopping():
             # Announcing also shows ready tasks, so a broker connection that is down only slows the worker.
             overlooked = presence.show(None)
+            if presence.health.is_due:
+                runner.examine()
+                continue
+            if not presence.health.is_fit:  # Celery keeps one token for it, which the reconciler replaces.
+                time.sleep(POLL_SECONDS)
+                continue
             token = task_queue.take(0 if overlooked else POLL_SECONDS)
             if tasks := runner.drain() if token or overlooked else []:
                 last_task = time.monotonic()

@@ -79,10 +79,10 @@ class AdaptRequest(Record):
 
 
 class Publication(Order):
-    """Every task format has it in this form, since a job that has begun to publish cannot start again."""
+    """Every task format has it in this form, since a later release finishes a publication as it is."""
 
-    manifest: StoredFile
-    files: dict[str, StoredFile]  # By the path they are published under.
+    manifest: StoredFile | None = None  # None where the store is known to have it.
+    files: dict[str, StoredFile] = {}  # By the path they are published under.
 
 
 class FlowState(Record):

@@ -50,10 +50,14 @@ class Task:
     log: Callable[[str], None]  # A line in the job's events, for users.
     calibrators: Callable[[], list[str]] = list  # The device of each live worker that calibrates.
     submitted_by: str | None = None
+    ticket: str = ""
 
     def key(self, name: str) -> str:
-        """Each attempt has its own keys, so that one that lost its lease overwrites nothing."""
-        return f"work/{self.job}/{self.id}/{self.attempt}/{name}"
+        """Each attempt has its own keys, so that one that lost its lease overwrites nothing.
+
+        Its number is not enough, since a Redis that lost the claim gives that out again.
+        """
+        return f"work/{self.job}/{self.id}/{self.attempt}-{self.ticket[:12]}/{name}"
 
     def save(self, name: str, content: bytes | Path | BaseModel) -> StoredFile:
         if isinstance(content, BaseModel):

@@ -1,14 +1,29 @@
 -- Lease the next task of the first queue that has one. The ticket names this attempt: asking again with
 -- the same ticket gives the same task.
 
+local store = redis.call('HGET', key('store'), 'identity')
+if store and args.store and store ~= args.store then return 'other store' end
+
+-- For a while, a task that failed on this worker is kept for one that has not tried it.
+local function is_reserved(name, queue)
+  local failures, reserved_until = unpack(redis.call('HMGET', key('task', name), 'failures', 'reserved_until'))
+  if not failures or tonumber(reserved_until) < now then return false end
+  failures = cjson.decode(failures)
+  return failures[args.worker] and has_untried_worker(queue, failures)
+end
+
 local function take()
   for _, queue in ipairs(args.queues) do
-    local name, turn = unpack(redis.call('ZPOPMIN', key('ready', queue)))
-    if name then
-      if tonumber(turn) > (tonumber(redis.call('HGET', key('turns'), queue)) or 0) then
-        redis.call('HSET', key('turns'), queue, turn)
+    for rank = 0, 199 do
+      local name, turn = unpack(redis.call('ZRANGE', key('ready', queue), rank, rank, 'WITHSCORES'))
+      if not name then break end
+      if not is_reserved(name, queue) then
+        redis.call('ZREM', key('ready', queue), name)
+        if tonumber(turn) > (tonumber(redis.call('HGET', key('turns'), queue)) or 0) then
+          redis.call('HSET', key('turns'), queue, turn)
+        end
+        return name
       end
-      return name
     end
   end
 end

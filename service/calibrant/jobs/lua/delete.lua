@@ -1,7 +1,7 @@
 local job = args.job
 local fields = read_hash(key('job', job))
 if not fields.state then return 1 end
-if is_active(fields.state) then return 0 end
+if is_active(fields.state) or fields.webhook_state == 'pending' then return 0 end
 for _, index in ipairs(cjson.decode(fields.indexes)) do redis.call('ZREM', key('jobs', index), job) end
 redis.call('ZREM', key('jobs', 'state', fields.state), job)
 redis.call('HDEL', key('names'), job)

@@ -4,6 +4,12 @@ local job = task.job
 remove_task(task)
 tally(job, 'done', task.stage, task.weight)
 count('tasks ' .. task.stage .. ' succeeded')
+for worker in pairs(cjson.decode(task.failures or '{}')) do
+  if worker ~= task.worker then  -- So the task was not at fault.
+    redis.call('SADD', key('outdone', worker), task.stage)
+    redis.call('EXPIRE', key('outdone', worker), 600)
+  end
+end
 
 if task.position then
   join(task, args.result)

@@ -8,18 +8,22 @@ end
 local function overdue(task)
   local message = 'the deadline passed during ' .. task.label
   if task.state == 'ready' then message = 'the deadline passed while waiting for ' .. wanted_worker(task) end
+  if task.last_error then message = message .. ', after this: ' .. task.last_error end
   return {code = 'deadline_exceeded', message = message}
 end
 
 -- If only optional tasks are late, such as one target's build, they fail alone and the job gets a little
 -- longer to publish the rest.
 local function expire_job(job)
-  local publishing, extended = unpack(redis.call('HMGET', key('job', job), 'publishing', 'extended'))
+  local published, publishing, extended =
+    unpack(redis.call('HMGET', key('job', job), 'published', 'publishing', 'extended'))
   redis.call('ZADD', key('deadlines'), now + GRACE_SECONDS, job)
-  if publishing then return end
+  if published then return end
+  if publishing and not extended then return redis.call('HSET', key('job', job), 'extended', 1) end
   local tasks = {}
   for i, name in ipairs(redis.call('SMEMBERS', key('tasks', job))) do
     tasks[i] = read_task(name)
+    if publishing and tasks[i].state == 'running' then return end
     if extended or not (tasks[i].optional and tasks[i].position) then
       return end_job(job, 'failed', overdue(tasks[i]))
     end
@@ -35,7 +39,7 @@ if args.expire_leases then
     if task then  -- Unless an earlier one has just ended its job.
       table.insert(lost, {task.job, task.id, task.worker})
       local problem = {code = 'worker_lost', message = 'worker ' .. task.worker .. ' stopped answering'}
-      retry_task(task, problem, 'interruptions', args.max_interruptions, 0)
+      retry_task(task, problem, {cause = 'interruptions', limit = args.max_interruptions, pause = 0})
     end
   end
 end

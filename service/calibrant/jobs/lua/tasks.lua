@@ -64,12 +64,13 @@ local function end_job(job, state, problem)
   set_state(job, state, problem and problem.message, problem and problem.code)
 end
 
--- Start-time fair queueing: a job's tasks take consecutive turns, from the queue's present turn or the
--- job's own last, whichever is later. So a newcomer goes ahead of all but one of a huge job's tasks.
+-- Self-clocked fair queueing: a job's tasks take consecutive turns, after the turn being served or the
+-- job's own last, whichever is later. So a newcomer goes ahead of all but one of a huge job's tasks, and a
+-- stream of newcomers moves the turn on, instead of keeping it for ever.
 local function next_turn(job, queue)
   local present = tonumber(redis.call('HGET', key('turns'), queue)) or 0
-  local turn = math.max(present, tonumber(redis.call('HGET', key('job', job), 'turn ' .. queue)) or 0)
-  redis.call('HSET', key('job', job), 'turn ' .. queue, turn + 1)
+  local turn = 1 + math.max(present, tonumber(redis.call('HGET', key('job', job), 'turn ' .. queue)) or 0)
+  redis.call('HSET', key('job', job), 'turn ' .. queue, turn)
   return turn
 end
 
@@ -146,14 +147,34 @@ function fail_task(task, problem)
   end
 end
 
--- Give a running task another attempt, unless it has failed `limit` times for this kind of cause.
-local function retry_task(task, problem, cause, limit, pause)
-  local failures = redis.call('HINCRBY', key('task', task.name), cause, 1)
-  -- Giving up halfway through publishing could leave a manifest behind a failed job, so try longer.
-  if redis.call('HEXISTS', key('job', task.job), 'publishing') == 1 then limit = limit * 4 end
-  if failures >= limit then
-    local attempts = task.attempt == '1' and '1 attempt' or task.attempt .. ' attempts'
-    problem.message = task.label .. ' gave up after ' .. attempts .. ': ' .. problem.message
+local function has_untried_worker(queue, failures)
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', key('servers', queue), now, '+inf', 'LIMIT', 0, 100)) do
+    if not failures[worker] then return true end
+  end
+end
+
+-- Note who failed, so that others are given the task first. Returns whether one more opinion is to be had.
+local function seek_opinion(task, problem, retry)
+  local failures, workers = cjson.decode(task.failures or '{}'), 0
+  failures[task.worker] = problem
+  for _ in pairs(failures) do workers = workers + 1 end
+  redis.call('HSET', key('task', task.name), 'failures', cjson.encode(failures),
+    'reserved_until', now + retry.reserved_seconds)
+  return workers < retry.opinions and has_untried_worker(task.queue, failures)
+end
+
+-- Give a running task another attempt, unless it has failed too often for this cause, on enough workers.
+local function retry_task(task, problem, retry)
+  local failures = redis.call('HINCRBY', key('task', task.name), retry.cause, 1)
+  local published, publishing, only_queues =
+    unpack(redis.call('HMGET', key('job', task.job), 'published', 'publishing', 'only_queues'))
+  local is_doubtful = retry.opinions and seek_opinion(task, problem, retry)
+  -- Someone is waiting for a job with workers of its own, so even an outage ends that.
+  local is_patient = (retry.patient or published) and not only_queues
+  if failures >= retry.limit * (publishing and 4 or 1) and not is_doubtful and not is_patient then
+    if task.attempt ~= '1' then
+      problem.message = task.label .. ' gave up after ' .. task.attempt .. ' attempts: ' .. problem.message
+    end
     return fail_task(task, problem)
   end
   release(task)
@@ -162,7 +183,8 @@ local function retry_task(task, problem, cause, limit, pause)
     kind = 'retry', stage = task.stage, task = task.id, code = problem.code,
     message = task.label .. ' will be tried again: ' .. problem.message,
   })
-  if pause == 0 then return make_ready(task) end
+  redis.call('HSET', key('task', task.name), 'last_error', problem.message)
+  if retry.pause == 0 then return make_ready(task) end
   redis.call('HSET', key('task', task.name), 'state', 'delayed')
-  redis.call('ZADD', key('delayed'), now + math.min(60, pause * 2 ^ (failures - 1)), task.name)
+  redis.call('ZADD', key('delayed'), now + math.min(60, retry.pause * 2 ^ (failures - 1)), task.name)
 end

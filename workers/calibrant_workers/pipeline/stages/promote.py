@@ -4,7 +4,7 @@ from calibrant.errors import CalibrantError, TransientError
 from calibrant.jobs.steps import Ending
 from calibrant.manifest import Manifest
 from calibrant.releases import Promotion, Release
-from calibrant.store.published import artifact_key
+from calibrant.store.published import STORE_REFUSALS, artifact_key
 from calibrant.store.registry import Model, Registry
 from calibrant.store.releasing import Releaser, expecting
 from calibrant_workers.pipeline.task import Task
@@ -15,9 +15,9 @@ def run(task: Task) -> Ending:
     assert alias is not None
     try:
         promotion = Promotion(alias=alias, release=_promote(task, manifest, alias))
-    except TransientError:
-        raise
     except CalibrantError as error:
+        if isinstance(error, TransientError) or error.code in STORE_REFUSALS:
+            raise
         message = f"the job was not promoted to {manifest.name}@{alias}: {error}"
         promotion = Promotion(alias=alias, error=error.problem.replace(message=message))
     task.log(promotion.error.message if promotion.error else f"{manifest.name}@{alias} names this job")

@@ -1,13 +1,15 @@
 """Put the winning attempts' files in place. The manifest goes last, and is the commit point.
 
-Every attempt at this stage copies the same bytes, so a late or repeated one changes nothing.
+If Redis loses writes, two attempts can come here with different winners. So the store decides whose are
+published, and every attempt copies those: a late or repeated one changes nothing.
 """
 
 import hashlib
 
-from calibrant.errors import TransientError
+from calibrant.errors import CalibrantError, TransientError
 from calibrant.jobs.steps import Ending
 from calibrant.manifest import Manifest
+from calibrant.record import StoredFile
 from calibrant.store.index import add_entry
 from calibrant.store.published import artifact_key
 from calibrant_workers.pipeline.state import Publication
@@ -15,21 +17,40 @@ from calibrant_workers.pipeline.task import Order, Task
 
 
 def run(task: Task, order: Publication) -> Ending | Order:
-    # A manifest that is there already stands, even if Redis lost its last writes and chose other winners.
-    if task.store.stat(artifact_key(task.job)) is None:
+    if order.manifest:
         _put_in_place(task, order)
     manifest = Manifest.model_validate_json(task.store.read(artifact_key(task.job)))
     add_entry(task.store, manifest)
     return Order() if task.spec.promote else Ending(state=manifest.state, error=manifest.error)
 
 
-def _put_in_place(task: Task, order: Publication) -> None:
-    stored = order.manifest
-    content = task.store.read(stored.key)
-    if hashlib.sha256(content).hexdigest() != stored.sha256:
-        raise TransientError("corrupt_object", f"{stored.key} in the store does not match its SHA-256")
+def _put_in_place(task: Task, own: Publication) -> None:
+    decision = f"work/{task.job}/publication.json"
+    is_own = task.store.create(decision, own.model_dump_json().encode())
+    # Only now, since the first decision is swept away once its manifest is there.
+    if task.store.stat(artifact_key(task.job)):
+        return
+    chosen = own if is_own else Publication.model_validate_json(task.store.read(decision))
+    assert chosen.manifest is not None
+    try:
+        for number, stored in enumerate([chosen.manifest, *chosen.files.values()]):
+            _verify(task, stored, number / (2 * len(chosen.files) + 1))
+    except CalibrantError as error:
+        if error.code in ("not_found", "corrupt_object"):
+            task.store.delete(decision)  # Nobody can carry it out, so the job starts again.
+        raise
+    content = task.store.read(chosen.manifest.key)
     files = Manifest.model_validate_json(content).files
     for number, file in enumerate(files):
-        task.progress(number / len(files))
-        task.store.copy(order.files[file.path].key, artifact_key(task.job, file.path))
+        task.progress((1 + number / len(files)) / 2)
+        task.store.copy(chosen.files[file.path].key, artifact_key(task.job, file.path))
     task.store.create(artifact_key(task.job), content)
+
+
+def _verify(task: Task, stored: StoredFile, progress: float) -> None:
+    digest = hashlib.sha256()
+    for chunk in task.store.stream(stored.key):
+        task.progress(progress)
+        digest.update(chunk)
+    if digest.hexdigest() != stored.sha256:
+        raise TransientError("corrupt_object", f"{stored.key} in the store does not match its SHA-256")

@@ -1,0 +1,67 @@
+"""Waiting for a child's answer, while keeping the lease and watching for a hang or too much memory."""
+
+import time
+from collections.abc import Callable
+
+from calibrant.jobs.database import LedgerUnavailableError
+from calibrant.jobs.leases import Lease, Leases
+from calibrant.system.settings import MIB, Settings
+from calibrant_workers.fleet.child import POLL_SECONDS, Child
+from calibrant_workers.fleet.child_pool import is_build
+from calibrant_workers.fleet.presence import Presence
+from calibrant_workers.fleet.protocol import Report
+
+_IMPORT_SECONDS = 60  # A new child's imports do not count as silence.
+_MAX_UNSENT_LINES = 1000
+
+
+class Supervisor:
+    def __init__(
+        self, settings: Settings, leases: Leases, presence: Presence, stopping: Callable[[], bool]
+    ) -> None:
+        self._settings = settings
+        self._leases = leases
+        self._presence = presence
+        self._stopping = stopping
+
+    def wait(self, child: Child, lease: Lease | None, lines: list[str]) -> Report | None:
+        """Return the child's last report, or None if the task was taken away or the worker is stopping.
+
+        What the child logs is left in `lines`, as far as the ledger has not had it.
+        """
+        progress = 0.0
+        renewed = time.monotonic()
+        heard = renewed + _IMPORT_SECONDS
+        while True:
+            for report in child.receive(POLL_SECONDS):
+                if report.last:
+                    return report
+                heard = time.monotonic()
+                progress = progress if report.progress is None else report.progress
+                if report.log is not None and len(lines) < _MAX_UNSENT_LINES:
+                    lines.append(report.log)
+            if self._stopping():
+                return None
+            if failure := self._police(child, lease, time.monotonic() - heard):
+                return failure
+            if time.monotonic() - renewed >= self._settings.tick_seconds / (4 if lines else 1):
+                try:
+                    if lease and not self._leases.heartbeat(lease, progress, lines):
+                        return None
+                    lines.clear()
+                except LedgerUnavailableError:
+                    pass  # Carry on: the result still counts if nobody else has been given the task.
+                self._presence.show(lease)
+                renewed = time.monotonic()
+
+    def _police(self, child: Child, lease: Lease | None, silence: float) -> Report | None:
+        setting = "build_stall_seconds" if lease and is_build(lease.step) else "stall_seconds"
+        if silence > (patience := getattr(self._settings, setting)):
+            child.ask_for_stacks()
+            cause = f"it showed no progress for {patience:g} s (CALIBRANT_{setting.upper()})"
+            return child.failure("child_hung", cause)
+        memory, limit = child.measure_memory(), self._settings.child_memory_limit
+        if limit and memory > limit:
+            cause = f"it needed over {limit // MIB} MiB of memory (CALIBRANT_CHILD_MEMORY_LIMIT)"
+            return child.failure("out_of_memory", cause)
+        return None
