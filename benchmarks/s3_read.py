@@ -15,7 +15,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks.timing import median_seconds, print_table
+from calibrant.sources.reader import SourceFile, Sources
 from calibrant.store import open_store
+from calibrant.system.settings import Settings
 from tests.support.servers import MinioServer
 
 MIB = 1 << 20
@@ -43,15 +45,28 @@ def compare(store, client, scratch, objects, repeats):
         client.download_file(store.bucket, info.key, str(path))
         path.unlink()
 
-    def ours(info):
-        with store.local_copy(info.key, scratch, info.version) as path:
-            assert path.stat().st_size == info.size
+    def read_through(file, info):
+        buffer = bytearray(min(MIB, info.size))
+        while file.readinto(buffer):
+            pass
+        assert file.tell() == info.size
 
+    def copied(info):
+        with store.local_copy(info.key, scratch, info.version) as path, path.open("rb") as file:
+            read_through(file, info)
+
+    def streamed(info):
+        source = SourceFile(uri=f"store://{info.key}", name=info.key, size=info.size, version=info.version)
+        with Sources(store, settings).open(source, scratch) as file:
+            read_through(file, info)
+
+    settings = Settings()
     links = {info.key: store.download_link(info.key, "shard") for info in objects}
     variants = {
         f"plain HTTP, {THREADS} objects at once": lambda: each(plain, THREADS),
         f"boto3 download_file, {THREADS} at once": lambda: each(managed, THREADS),
-        f"Calibrant, {FETCHED_AHEAD} at once": lambda: each(ours, FETCHED_AHEAD),
+        f"Calibrant, copied and read, {FETCHED_AHEAD} at once": lambda: each(copied, FETCHED_AHEAD),
+        f"Calibrant, streamed, {FETCHED_AHEAD} at once": lambda: each(streamed, FETCHED_AHEAD),
     }
     return median_seconds(variants, repeats)
 

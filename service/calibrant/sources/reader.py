@@ -1,24 +1,27 @@
-"""A job's models and shards: found, pinned to a version, and lent as local files."""
+"""A job's models and shards: found, pinned to a version, and lent as local files or as streams."""
 
 import fnmatch
 import glob
 import hashlib
+import io
 import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 from pydantic import ValidationError
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.record import Record
+from calibrant.sources.ranged_file import RangedFile
 from calibrant.sources.uploads import FolderListing
 from calibrant.spec import uris
 from calibrant.spec.data import SHARD_SUFFIXES
 from calibrant.store import open_store
-from calibrant.store.base import ObjectInfo, Store, not_found
+from calibrant.store.base import ObjectInfo, ReadRange, Store, not_found
 from calibrant.store.local_files import file_version, find_files, lend
 from calibrant.system.limits import MAX_LISTING_BYTES
 from calibrant.system.paths import is_hidden, is_unicode, side_file_path
@@ -93,12 +96,29 @@ class Sources:
         store, key = self._locate(source.uri)
         return store.local_copy(key, scratch, source.version)
 
+    def open(
+        self, source: SourceFile, scratch: Path, *, whole: bool = True
+    ) -> AbstractContextManager[Path | BinaryIO]:
+        """Like `local_copy`, but a remote file is lent as a seekable stream, and takes no room on disk.
+
+        What was read is certain only once the context has been left. Without `whole`, a large upload is not
+        read to its end for the sake of its hash, unless the reader finds fault with it.
+        """
+        uris.check_allowed(source.uri, self._settings)
+        read_range = None
+        if upload := uris.parse_upload(source.uri):
+            read_range = self._store.range_reader(upload.key)  # At any version: it may be uploaded again.
+        elif not uris.is_local(source.uri):
+            store, key = self._locate(source.uri)
+            read_range = store.range_reader(key, source.version)
+        return _streamed(source, read_range, whole) if read_range else self.local_copy(source, scratch)
+
     @contextmanager
     def _verified_copy(self, upload: uris.UploadAddress, scratch: Path) -> Iterator[Path]:
         with self._store.local_copy(upload.key, scratch) as path:
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != upload.sha256:
-                    raise TransientError("corrupt_object", f"{upload.uri} does not match its SHA-256")
+                    raise _corrupt(upload.uri)
             yield path
 
     def _locate(self, uri: str) -> tuple[Store, str]:
@@ -158,6 +178,35 @@ class Sources:
             is_marker = not below or below.endswith("/")  # Consoles write an empty object for a folder.
             if not is_marker and not is_hidden(below) and _selects(pattern, below.split("/")):
                 yield _stored_source(root + info.key, posixpath.join(shown, below), info)
+
+
+@contextmanager
+def _streamed(source: SourceFile, read_range: ReadRange, whole: bool) -> Iterator[BinaryIO]:
+    def fetch(start: int, stop: int) -> bytes:
+        if len(content := read_range(start, stop)) != stop - start:
+            raise _corrupt(source.uri)
+        return content
+
+    def check(*, with_hash: bool) -> None:
+        if ranged.failure:
+            raise ranged.failure
+        if with_hash and source.sha256 and ranged.sha256() != source.sha256:
+            raise _corrupt(source.uri)
+
+    ranged = RangedFile(fetch, source.size, hashed=bool(source.sha256))
+    with io.BufferedReader(ranged) as file:
+        check(with_hash=ranged.is_held)
+        try:
+            yield file
+        except Exception as error:
+            # The store's fault explains whatever the reader made of the bytes.
+            check(with_hash=isinstance(error, CalibrantError) and not isinstance(error, TransientError))
+            raise
+        check(with_hash=whole)
+
+
+def _corrupt(uri: str) -> TransientError:
+    return TransientError("corrupt_object", f"{uri} does not match its SHA-256 or its size")
 
 
 def _selects(pattern: list[str], parts: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """What Calibrant needs from object storage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from calibrant.errors import CalibrantError
 from calibrant.record import Record
 
 CHUNK_BYTES = 1 << 20
+
+ReadRange = Callable[[int, int], bytes]  # From one offset up to another, or to the object's end.
 
 
 class ObjectInfo(Record):
@@ -42,6 +44,10 @@ class Store(ABC):
     @abstractmethod
     def local_copy(self, key: str, scratch: Path, version: str | None = None) -> AbstractContextManager[Path]:
         """Lend the object as a read-only file; raise `source_changed` if it is not at `version`."""
+
+    def range_reader(self, key: str, version: str | None = None) -> ReadRange | None:
+        """Return a reader of the object's parts, for any thread, or None if `local_copy` copies nothing."""
+        return None
 
     @abstractmethod
     def write(self, key: str, content: bytes | Path) -> None: ...

@@ -20,7 +20,7 @@ from botocore import exceptions
 from urllib3.exceptions import HTTPError
 
 from calibrant.errors import CalibrantError, TransientError
-from calibrant.store.base import CHUNK_BYTES, ObjectInfo, Store, source_changed
+from calibrant.store.base import CHUNK_BYTES, ObjectInfo, ReadRange, Store, source_changed
 from calibrant.store.s3_client import explained, s3_client, status_of
 from calibrant.system.paths import attachment
 
@@ -101,6 +101,10 @@ class S3Store(Store):
             self._download(_Reading(key, version), path)
             yield path
 
+    def range_reader(self, key: str, version: str | None = None) -> ReadRange:
+        # In one piece, since joining small ones would copy every byte again.
+        return lambda start, stop: b"".join(self._chunks(_Reading(key, version), start, stop, whole=True))
+
     def write(self, key: str, content: bytes | Path) -> None:
         with explained(self._uri(key)):
             if isinstance(content, Path):
@@ -175,7 +179,9 @@ class S3Store(Store):
                 abandoned.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _chunks(self, reading: _Reading, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    def _chunks(
+        self, reading: _Reading, start: int = 0, stop: int | None = None, *, whole: bool = False
+    ) -> Iterator[bytes]:
         failures = 0
         while reading.size is None or start < min(stop or reading.size, reading.size):
             with explained(self._uri(reading.key)):
@@ -184,7 +190,7 @@ class S3Store(Store):
                     return
                 try:
                     with closing(body):
-                        for chunk in body.iter_chunks(CHUNK_BYTES):
+                        for chunk in body.iter_chunks(PART_BYTES if whole else CHUNK_BYTES):
                             start += len(chunk)
                             failures = 0
                             yield chunk

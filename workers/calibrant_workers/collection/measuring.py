@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import BinaryIO
 
 from calibrant.errors import CalibrantError
 from calibrant_workers.collection.summary import ShardSummary, Summariser
@@ -23,9 +24,9 @@ class ShardMeter:
         self._collector = collector
         self._batch_limit: int | None = None  # Set once memory has run out, so that later shards start lower.
 
-    def measure(self, path: Path, name: str, on_batch: OnBatch) -> tuple[ShardSummary, Statistics]:
+    def measure(self, file: Path | BinaryIO, name: str, on_batch: OnBatch) -> tuple[ShardSummary, Statistics]:
         if self._collector is None:
-            return _scan(self._reader.read(path, name), on_batch), {}
+            return _scan(self._reader.read(file, name), on_batch), {}
         while True:
             limit, largest = self._batch_limit, 0
 
@@ -36,7 +37,7 @@ class ShardMeter:
 
             try:
                 with self._collector.tally() as tally:
-                    stream = self._reader.read(path, name, limit, tally.allocate)
+                    stream = self._reader.read(file, name, limit, tally.allocate)
                     summary, statistics = _count(stream, tally, note_size)
                 return summary.replace(reduced_batch=limit), statistics
             except ModelFailedError as error:

@@ -50,8 +50,8 @@ def read_shards(
     drawn = np.random.default_rng(0).choice(pool, min(samples, pool), replace=False)
     for shard, (start, stop) in zip(kept.shards, pairwise(starts), strict=True):
         if start < pool and (wanted := {*(drawn[(start <= drawn) & (drawn < stop)] - start).tolist()}):
-            with sources.local_copy(shard, task.scratch) as path:
-                for batch in reader.read(path, shard.name).only(wanted, int(stop - start)):
+            with sources.open(shard, task.scratch) as file:
+                for batch in reader.read(file, shard.name).only(wanted, int(stop - start)):
                     task.progress(0)
                     yield finding.attach(shard, batch)
 

@@ -147,15 +147,15 @@ class DataSurvey:
 
     def _try(self, file: SourceFile, data: Data) -> FirstRead:
         fault = None
-        with self._sources.local_copy(file, self._scratch) as path:
-            stream = self._reader.read(path, file.name, batch_size=1)
-            try:
+        try:
+            with self._sources.open(file, self._scratch, whole=False) as opened:
+                stream = self._reader.read(opened, file.name, batch_size=1)
                 with closing(iter(stream)) as batches:
                     self._note(next(batches, None), stream, data)
-            except CalibrantError as error:
-                if error.code not in ("data_mismatch", "unreadable_shard"):
-                    raise
-                fault = error
+        except CalibrantError as error:
+            if error.code not in ("data_mismatch", "unreadable_shard"):
+                raise
+            fault = error
         names_an_input = not self._reader.inputs.keys().isdisjoint(stream.ranks)
         least = max(2, *(len(tensor.shape or ()) - 1 for tensor in self._reader.inputs.values()))
         return FirstRead(file, fault, names_an_input, max(stream.ranks.values(), default=least) < least)

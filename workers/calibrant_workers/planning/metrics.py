@@ -112,8 +112,8 @@ class MetricSurvey:
             assert self._reader is not None
             with (
                 suppress(UnreadableShard),
-                self._sources.local_copy(shard, self._scratch) as path,
-                closing(iter(self._reader.read(path, shard.name))) as batches,
+                self._sources.open(shard, self._scratch, whole=False) as file,
+                closing(iter(self._reader.read(file, shard.name))) as batches,
             ):
                 if batch := next(batches, None):
                     yield shard, batch
@@ -193,5 +193,5 @@ class MetricSurvey:
         assert self._reader is not None
         if Path(shard.name).suffix.lower() in PICTURE_SUFFIXES:
             return 1
-        with self._sources.local_copy(shard, self._scratch) as path:
-            return self._reader.read(path, shard.name).count()
+        with self._sources.open(shard, self._scratch) as file:
+            return self._reader.read(file, shard.name).count()

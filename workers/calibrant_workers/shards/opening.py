@@ -1,7 +1,9 @@
 """Telling a shard's format by its first bytes, since names are not always right."""
 
+import os
 from collections.abc import Collection, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
+from typing import IO
 
 from calibrant.spec.data import PICTURE_SUFFIXES
 from calibrant_workers.shards.column import UNNAMED, DamagedSample, Part
@@ -15,28 +17,30 @@ _COMPRESSED = (b"\x1f\x8b", b"BZh")
 
 
 def read_parts(
-    path: Path, name: str, decode: archive.DecodePicture, inputs: Collection[str]
+    file: IO[bytes], name: str, decode: archive.DecodePicture, inputs: Collection[str]
 ) -> Iterator[Part | DamagedSample]:
     suffix = PurePosixPath(name).suffix.lower()
-    with path.open("rb") as file:
-        start = file.read(512)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    start = file.read(512)
+    file.seek(0)
     if not start:
         raise DamageError("the file is empty")
     if start.startswith(npy.MAGIC):
-        yield from npy.read_npy(path)
+        yield from npy.read_npy(file, size)
     elif start[257:262] == b"ustar" or start.startswith(_COMPRESSED) or suffix == ".tar":
-        yield from archive.read_tar(path, decode, inputs)
-    elif start.startswith(b"PK") and (suffix == ".npz" or _holds_inputs(path, inputs, suffix)):
-        yield from npz.read_npz(path)
+        yield from archive.read_tar(file, size, decode, inputs)
+    elif start.startswith(b"PK") and (suffix == ".npz" or _holds_inputs(file, inputs, suffix)):
+        yield from npz.read_npz(file)
     elif start.startswith(b"PK"):
-        yield from archive.read_zip(path, decode, inputs)
+        yield from archive.read_zip(file, decode, inputs)
     elif safetensors.looks_like(start):
-        yield from safetensors.read_safetensors(path)
+        yield from safetensors.read_safetensors(file, size)
     elif start.startswith(_PICTURES) or suffix in PICTURE_SUFFIXES:
-        check_size("the picture", path.stat().st_size, MAX_HELD_BYTES)
-        yield {UNNAMED: decode(path.read_bytes())}
+        check_size("the picture", size, MAX_HELD_BYTES)
+        yield {UNNAMED: decode(file.read(size))}
     elif suffix == ".json" or start.lstrip().startswith(b"["):
-        yield from polygraphy.read_polygraphy(path)
+        yield from polygraphy.read_polygraphy(file, start)
     elif start.startswith(b"version https://git-lfs"):
         raise DamageError("it is a Git LFS pointer; run `git lfs pull`")
     elif start.startswith(b"\x80"):
@@ -47,9 +51,9 @@ def read_parts(
         raise DamageError(f"it is not a {suffix or 'shard'} file")
 
 
-def _holds_inputs(path: Path, inputs: Collection[str], suffix: str) -> bool:
+def _holds_inputs(file: IO[bytes], inputs: Collection[str], suffix: str) -> bool:
     """Tell an .npz under another name from a zip of samples."""
-    with open_zip(path) as zipped:
+    with open_zip(file) as zipped:
         names = zipped.namelist()
     only_arrays = all(name.endswith(".npy") for name in names)
     return only_arrays and (suffix != ".zip" or any(f"{name}.npy" in names for name in inputs))

@@ -3,15 +3,15 @@
 import errno
 import math
 from collections.abc import Collection, Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.data import LABEL_NAMES, DataOptions
-from calibrant_workers.open_file import CutShortError
 from calibrant_workers.shards import values
 from calibrant_workers.shards.batch import Batch, Origin, join
 from calibrant_workers.shards.column import Allocate, Array, Column, DamagedSample, Part
@@ -55,10 +55,10 @@ class ShardReader:
         self._batch_scale = batch_scale
 
     def read(
-        self, path: Path, name: str, batch_size: int | None = None, allocate: Allocate = np.empty
+        self, file: Path | BinaryIO, name: str, batch_size: int | None = None, allocate: Allocate = np.empty
     ) -> "ShardStream":
         """`allocate` makes the arrays that the file is read into. A model's fixed batch size always wins."""
-        return ShardStream(self, path, name, batch_size, allocate)
+        return ShardStream(self, file, name, batch_size, allocate)
 
     def decode_picture(self, content: bytes) -> Column:
         from calibrant_workers.shards.pictures import PictureDecoder  # Most jobs never need Pillow.
@@ -82,9 +82,14 @@ class ShardStream:
     """Iterate once. The attributes describe what has been read so far."""
 
     def __init__(
-        self, reader: ShardReader, path: Path, name: str, batch_size: int | None, allocate: Allocate
+        self,
+        reader: ShardReader,
+        file: Path | BinaryIO,
+        name: str,
+        batch_size: int | None,
+        allocate: Allocate,
     ) -> None:
-        self._reader, self._path, self._name, self._allocate = reader, path, name, allocate
+        self._reader, self._file, self._name, self._allocate = reader, file, name, allocate
         self._chosen_size = reader.layout.fixed_batch or batch_size or reader.spec.batch_size
         self._seen = self._usable = 0
         self._wanted: Collection[int] | None = None
@@ -103,7 +108,7 @@ class ShardStream:
                 yield batch.filled_to(size, evenly=bool(self._padded_to)) if is_short else batch
         except MisfitError as error:
             raise CalibrantError(error.code, f"shard {self._name}: {error}") from None
-        except (DamageError, CutShortError) as error:
+        except DamageError as error:
             raise UnreadableShard(self._name, f"it cannot be read: {str(error)[:300]}") from error
         except OSError as error:
             if not error.errno or error.errno in _WORKER_FAULTS:
@@ -151,9 +156,13 @@ class ShardStream:
         if pending:
             yield join(pending)
 
+    def _parts(self) -> Iterator[Part | DamagedSample]:
+        with self._file.open("rb") if isinstance(self._file, Path) else nullcontext(self._file) as file:
+            yield from read_parts(file, self._name, self._reader.decode_picture, self._reader.inputs)
+
     def _samples(self) -> Iterator[Samples]:
         reader = self._reader
-        for part in read_parts(self._path, self._name, reader.decode_picture, reader.inputs):
+        for part in self._parts():
             if isinstance(part, DamagedSample):
                 self.left_out.append((self._seen, part.reason))
                 self._seen += 1

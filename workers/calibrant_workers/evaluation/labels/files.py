@@ -23,8 +23,8 @@ def read_bytes(sources: Sources, file: SourceFile, scratch: Path) -> bytes:
         raise unreadable(
             file, f"it is over the limit of {MAX_LABEL_BYTES >> 20} MiB; keep only what is evaluated"
         )
-    with sources.local_copy(file, scratch) as path:
-        return path.read_bytes()
+    with sources.open(file, scratch) as opened:
+        return opened.read_bytes() if isinstance(opened, Path) else opened.read(file.size)
 
 
 def as_text(content: bytes, file: SourceFile) -> str:

@@ -116,8 +116,8 @@ class _Group:
             bytes_read += sum(array.nbytes for array in batch.arrays.values())
 
         try:
-            with self._sources.local_copy(source, self._task.scratch) as path:
-                measured = meter.measure(path, source.name, on_batch)
+            with self._sources.open(source, self._task.scratch) as file:
+                measured = meter.measure(file, source.name, on_batch)
         except UnreadableShard as error:
             self.results[source.uri] = ShardResult(source=source, unreadable=error.reason)
             self._report(source, 1)

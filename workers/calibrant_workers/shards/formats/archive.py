@@ -8,11 +8,9 @@
 import io
 import itertools
 import posixpath
-import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -21,8 +19,9 @@ from calibrant.system.paths import is_hidden
 from calibrant_workers.shards.column import UNNAMED, Column, DamagedSample, Part
 from calibrant_workers.shards.errors import DamageError, MisfitError, parsing
 from calibrant_workers.shards.formats import npy
-from calibrant_workers.shards.formats.zipped import open_zip, read_member
-from calibrant_workers.shards.limits import MAX_HELD_BYTES, MAX_UNPACKED_BYTES, check_size
+from calibrant_workers.shards.formats.tarred import tar_files
+from calibrant_workers.shards.formats.zipped import open_zip, read_member, zip_files
+from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
 from calibrant_workers.shards.matching import is_side_file
 from calibrant_workers.wording import listing
 
@@ -32,11 +31,6 @@ _ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 _SUFFIXES = PICTURE_SUFFIXES | _ARRAY_SUFFIXES | {".cls"}
 
 
-class _Entry(NamedTuple):
-    path: str
-    content: bytes
-
-
 class _File(NamedTuple):
     stem: str
     key: str  # The name of its array.
@@ -44,49 +38,14 @@ class _File(NamedTuple):
     content: bytes
 
 
-def read_tar(path: Path, decode: DecodePicture, inputs: Iterable[str]) -> Iterator[Part | DamagedSample]:
-    with _open_tar(path) as archive:
-        yield from _samples(_tar_entries(archive, path.stat().st_size), decode, set(inputs))
+def read_tar(
+    file: IO[bytes], size: int, decode: DecodePicture, inputs: Iterable[str]
+) -> Iterator[Part | DamagedSample]:
+    return _samples(tar_files(file, size, _is_wanted), decode, set(inputs))
 
 
-def read_zip(path: Path, decode: DecodePicture, inputs: Iterable[str]) -> Iterator[Part | DamagedSample]:
-    with open_zip(path) as archive:
-        members = sorted(archive.infolist(), key=lambda member: member.filename)
-        check_size("unpacked, it", sum(member.file_size for member in members), MAX_UNPACKED_BYTES)
-        entries = (
-            _Entry(m.filename, read_member(archive, m))
-            for m in members
-            if _is_wanted(m.filename, m.file_size)
-        )
-        yield from _samples(entries, decode, set(inputs))
-
-
-def _open_tar(path: Path) -> tarfile.TarFile:
-    with parsing():
-        if tarfile.is_tarfile(path):
-            return tarfile.open(path)
-    raise DamageError("it is no tar archive, or is damaged at its start; unpack a single compressed file")
-
-
-def _tar_entries(archive: tarfile.TarFile, packed_size: int) -> Iterator[_Entry]:
-    while True:
-        with parsing():
-            member = archive.next()
-        if member is None:
-            break
-        archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-        check_size("unpacked, it", member.offset_data + member.size, max(MAX_UNPACKED_BYTES, packed_size))
-        if member.isfile() and _is_wanted(member.name, member.size):
-            with parsing():
-                content = file.read() if (file := archive.extractfile(member)) else b""
-            yield _Entry(member.name, content)
-    # tarfile takes a damaged or missing header for the end, and reads no further, not even to a checksum.
-    assert archive.fileobj is not None
-    with parsing():
-        archive.fileobj.seek(archive.offset)
-        padding = archive.fileobj.read(1 << 20)
-    if not padding or any(padding):
-        raise DamageError("the archive is cut short or damaged")
+def read_zip(file: IO[bytes], decode: DecodePicture, inputs: Iterable[str]) -> Iterator[Part | DamagedSample]:
+    return _samples(zip_files(file, _is_wanted), decode, set(inputs))
 
 
 def _is_wanted(path: str, size: int) -> bool:
@@ -97,10 +56,10 @@ def _is_wanted(path: str, size: int) -> bool:
 
 
 def _samples(
-    entries: Iterator[_Entry], decode: DecodePicture, inputs: set[str]
+    entries: Iterator[tuple[str, bytes]], decode: DecodePicture, inputs: set[str]
 ) -> Iterator[Part | DamagedSample]:
     found = False
-    named = (_sample_file(entry, inputs) for entry in entries)
+    named = (_sample_file(path, content, inputs) for path, content in entries)
     wanted = (file for file in named if not _is_about_the_set(file))
     for stem, group in itertools.groupby(wanted, lambda file: file.stem):
         for files in _separate(list(group), inputs):
@@ -175,11 +134,11 @@ def _unzip(content: bytes) -> Part:
         return {m.filename.removesuffix(".npy"): npy.from_bytes(read_member(archive, m)) for m in members}
 
 
-def _sample_file(entry: _Entry, inputs: set[str]) -> _File:
-    folder, file = posixpath.split(posixpath.normpath(entry.path))
+def _sample_file(path: str, content: bytes, inputs: set[str]) -> _File:
+    folder, file = posixpath.split(posixpath.normpath(path))
     rest, suffix = posixpath.splitext(file)
     stem, _, key = rest.partition(".")
     while key[:1].isdigit() and key not in inputs:  # In frame.12.npy the number belongs to the sample.
         number, _, key = key.partition(".")
         stem += f".{number}"
-    return _File(posixpath.join(folder, stem), key, suffix.lower(), entry.content)
+    return _File(posixpath.join(folder, stem), key, suffix.lower(), content)

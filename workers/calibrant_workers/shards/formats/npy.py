@@ -1,18 +1,20 @@
 """NumPy's .npy, alone or inside an archive. Pickled objects are never loaded."""
 
+import functools
 import io
 import math
+import shutil
+import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from calibrant_workers.open_file import OpenFile
 from calibrant_workers.shards.column import UNNAMED, Array, Column, Part
 from calibrant_workers.shards.errors import DamageError, parsing
 
 MAGIC = b"\x93NUMPY"
+_PIECE_BYTES = 1 << 20
 
 
 class Header(NamedTuple):
@@ -26,16 +28,16 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_npy(path: Path) -> Iterator[Part]:
-    source = OpenFile(path)
-    with path.open("rb") as file:
-        header = read_header(file, source.size)
-        if header.dtype.hasobject:
-            yield {UNNAMED: pickled(header)}
-        elif header.fortran_order:
-            yield {UNNAMED: mapped(file, header, header.size)}
-        else:
-            yield {UNNAMED: in_file(source, header.size, header.shape, header.dtype)}
+def read_npy(file: IO[bytes], size: int) -> Iterator[Part]:
+    header = read_header(file, size)
+    if header.dtype.hasobject:
+        yield {UNNAMED: pickled(header)}
+    elif not header.fortran_order:
+        yield {UNNAMED: in_file(file, header.size, header.shape, header.dtype)}
+    elif isinstance(getattr(file, "raw", None), io.FileIO):
+        yield {UNNAMED: _mapped(file, header, header.size)}
+    else:
+        yield {UNNAMED: copied_on_demand(file, header)}
 
 
 def read_header(file: IO[bytes], file_size: int) -> Header:
@@ -70,11 +72,36 @@ def from_bytes(content: bytes) -> Column:
     return Column.of(values)
 
 
-def in_file(source: OpenFile, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Column:
-    return Column(shape, dtype, lambda out, first: source.read_into(out, offset + first * dtype.itemsize))
+def in_file(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Column:
+    return Column(shape, dtype, lambda out, first: read_into(file, out, offset + first * dtype.itemsize))
 
 
-def mapped(file: IO[bytes], header: Header, offset: int) -> Column:
+def read_into(file: IO[bytes], out: Array, offset: int) -> None:
+    """Fill a contiguous array. A buffered file passes a large read straight on."""
+    assert isinstance(file, io.BufferedIOBase)
+    file.seek(offset)
+    if file.readinto(out.reshape(-1).view(np.uint8).data) < out.nbytes:
+        raise DamageError("the file is cut short")
+
+
+def copied_on_demand(stream: IO[bytes], header: Header) -> Column:
+    """For an array in Fortran order that is in no file of this machine."""
+
+    @functools.cache
+    def copy() -> Column:
+        with tempfile.TemporaryFile() as file:  # The mapping outlasts it.
+            with parsing():
+                stream.seek(header.size)
+                shutil.copyfileobj(stream, file, _PIECE_BYTES)
+            if file.tell() < header.nbytes:
+                raise DamageError("the file is cut short")
+            file.flush()
+            return _mapped(file, header, 0)
+
+    return Column(header.shape, header.dtype, lambda out, first: copy().fill(out, first))
+
+
+def _mapped(file: IO[bytes], header: Header, offset: int) -> Column:
     """In Fortran order every sample is spread over the whole array, so that is mapped rather than read."""
     with parsing():
         values = np.memmap(file, header.dtype, "r", offset, header.shape, order="F")

@@ -1,18 +1,14 @@
 """NumPy's .npz. An uncompressed array is read straight into its batch, and its checksum kept on the way."""
 
-import shutil
 import struct
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 from zlib_ng import zlib_ng
 
-from calibrant_workers.open_file import OpenFile
 from calibrant_workers.shards.column import Array, Column, Part
 from calibrant_workers.shards.errors import DamageError, parsing
 from calibrant_workers.shards.formats import npy
@@ -23,9 +19,8 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 _PIECE_BYTES = 1 << 20
 
 
-def read_npz(path: Path) -> Iterator[Part]:
-    source = OpenFile(path)
-    with open_zip(path) as archive, ExitStack() as stack:
+def read_npz(source: IO[bytes]) -> Iterator[Part]:
+    with open_zip(source) as archive, ExitStack() as stack:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         if not members:
             raise DamageError("it holds no arrays")
@@ -34,7 +29,7 @@ def read_npz(path: Path) -> Iterator[Part]:
         yield {m.filename.removesuffix(".npy"): _column(source, archive, m, stack) for m in members}
 
 
-def _column(source: OpenFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) -> Column:
+def _column(source: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) -> Column:
     with parsing():
         stream = stack.enter_context(archive.open(member))
     header = npy.read_header(stream, member.file_size)
@@ -43,7 +38,7 @@ def _column(source: OpenFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo,
     if header.size + header.nbytes != member.file_size:  # Reading would stop short of the checksum.
         raise DamageError(f'"{member.filename}" is longer than its header says')
     if header.fortran_order:
-        return _unpacked_on_demand(stream, header, stack)
+        return npy.copied_on_demand(stream, header)
     if member.compress_type == zipfile.ZIP_STORED:
         return Column(header.shape, header.dtype, _StoredArray(source, member, header).fill)
 
@@ -63,23 +58,8 @@ def _column(source: OpenFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo,
     return Column(header.shape, header.dtype, inflate)
 
 
-def _unpacked_on_demand(stream: IO[bytes], header: npy.Header, stack: ExitStack) -> Column:
-    unpacked: list[Column] = []
-
-    def fill(out: Array, first: int) -> None:
-        if not unpacked:
-            file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            with parsing():
-                shutil.copyfileobj(stream, file)
-            file.flush()
-            unpacked.append(npy.mapped(file, header, 0))
-        unpacked[0].fill(out, first)
-
-    return Column(header.shape, header.dtype, fill)
-
-
 class _StoredArray:
-    def __init__(self, source: OpenFile, member: zipfile.ZipInfo, header: npy.Header) -> None:
+    def __init__(self, source: IO[bytes], member: zipfile.ZipInfo, header: npy.Header) -> None:
         self._source, self._member, self._header = source, member, header
         lengths = _LOCAL_HEADER.unpack(self._bytes(member.header_offset, _LOCAL_HEADER.size))
         self._start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
@@ -92,7 +72,7 @@ class _StoredArray:
         # Piece by piece, so that the checksum finds each still in the processor's cache.
         for start in range(0, len(content), _PIECE_BYTES):
             piece = content[start : start + _PIECE_BYTES]
-            self._source.read_into(piece, self._start + offset + start)
+            npy.read_into(self._source, piece, self._start + offset + start)
             if offset + start == self._checked:
                 self._checksum = zlib_ng.crc32(piece.data, self._checksum)
                 self._checked += len(piece)
@@ -101,5 +81,5 @@ class _StoredArray:
 
     def _bytes(self, offset: int, size: int) -> bytes:
         content = np.empty(size, np.uint8)
-        self._source.read_into(content, offset)
+        npy.read_into(self._source, content, offset)
         return content.tobytes()

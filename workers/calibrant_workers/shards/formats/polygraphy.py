@@ -1,12 +1,12 @@
 """Polygraphy's saved inputs: a JSON list with an object for each batch, read one object at a time."""
 
 import base64
+import codecs
 import io
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any
 
 from calibrant_workers.shards.column import Column, Part
@@ -19,15 +19,15 @@ _READ_CHARACTERS = 1 << 20
 _GAP = re.compile(r"[\s,]*")
 
 
-def read_polygraphy(path: Path) -> Iterator[Part]:
-    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as file:
-        for entry in _entries(file):
-            if not isinstance(entry, dict):
-                raise _other_json()
-            yield {name: _column(name, value) for name, value in entry.items()}
+def read_polygraphy(file: IO[bytes], start: bytes) -> Iterator[Part]:
+    # Unlike a TextIOWrapper, this leaves the file open.
+    for entry in _entries(codecs.getreader(json.detect_encoding(start))(file)):
+        if not isinstance(entry, dict):
+            raise _other_json()
+        yield {name: _column(name, value) for name, value in entry.items()}
 
 
-def _entries(file: IO[str]) -> Iterator[Any]:
+def _entries(file: codecs.StreamReader) -> Iterator[Any]:
     text = _read(file, _READ_CHARACTERS).lstrip()
     if not text.startswith("["):
         raise _other_json()
@@ -51,9 +51,9 @@ def _entries(file: IO[str]) -> Iterator[Any]:
             yield entry
 
 
-def _read(file: IO[str], characters: int) -> str:
+def _read(file: codecs.StreamReader, characters: int) -> str:
     with parsing():
-        return file.read(characters)
+        return file.read(characters, characters)
 
 
 def _column(name: str, value: Any) -> Column:
