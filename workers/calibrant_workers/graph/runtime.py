@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 NO_KERNEL = "Could not find an implementation"
 UNKNOWN_OPSET = "only *guarantees* support"
 
+_NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
 _NOISE = re.compile(
     "|".join(
         [
@@ -43,7 +44,7 @@ def load_once(model: Path | bytes) -> Any:
             model, options, providers=["CPUExecutionProvider"], enable_fallback=0
         )
     except Exception as error:
-        raise RuntimeRefusalError(first_line(error)) from error
+        raise _refusal(error) from error
 
 
 def run_once(model: Path | bytes, feeds: dict[str, NDArray[Any]]) -> list[Any]:
@@ -51,7 +52,12 @@ def run_once(model: Path | bytes, feeds: dict[str, NDArray[Any]]) -> list[Any]:
     try:
         return list(session.run(None, feeds))
     except Exception as error:
-        raise RuntimeRefusalError(first_line(error)) from error
+        raise _refusal(error) from error
+
+
+def _refusal(error: Exception) -> Exception:
+    is_memory = isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
+    return (MemoryError if is_memory else RuntimeRefusalError)(first_line(error))
 
 
 def first_line(error: BaseException) -> str:

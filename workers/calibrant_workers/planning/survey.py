@@ -18,6 +18,7 @@ from calibrant_workers.graph.blame import blaming_the_model
 from calibrant_workers.graph.equivalence import compare_outputs, made_up_feeds
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.interface import input_specs, output_specs
+from calibrant_workers.graph.memory import check_constants, memory_allowance, memory_cap, refusing_beyond
 from calibrant_workers.graph.normalize import normalize
 from calibrant_workers.graph.profiles import check_profiles, misnamed_axes, resolve_profiles
 from calibrant_workers.graph.rewrites.compact_inputs import compact_inputs
@@ -36,6 +37,8 @@ from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import OutputSpec, TensorSpec, join_spans
 from calibrant_workers.wording import listing
 
+_ACTIVATIONS_PER_INPUT = 64  # In bytes: generous for what one run holds at a time.
+
 
 @dataclass
 class Survey:
@@ -46,6 +49,7 @@ class Survey:
     already_quantized: bool
     placement: Placement
     refusals: list[Refusal]
+    allowance: int  # Of memory, for work on the graph.
     data: Data = field(default_factory=Data)
     eval_data: Data = field(default_factory=Data)
     cache: ImportedCache | None = None
@@ -93,11 +97,14 @@ def runtimes(spec: JobSpec, default: Runtime) -> set[Runtime]:
 def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     model = source.load()
     source_opset = opset_of(model)
-    with blaming_the_model(source.load):
-        float_inputs = compact_inputs(model, spec.inputs)
-        normalize(model, keep_activations=observes_all(spec) or bool(spec.calib))
-        check_loads(model, must_run=bool(spec.data or spec.eval_data))
-    inputs = input_specs(model)
+    allowance = memory_allowance(model, sum(file["size"] for file in source.files))
+    with refusing_beyond(allowance):
+        with blaming_the_model(source.load):
+            float_inputs = compact_inputs(model, spec.inputs)
+            normalize(model, keep_activations=observes_all(spec) or bool(spec.calib))
+            check_constants(model, allowance)
+            check_loads(model, must_run=bool(spec.data or spec.eval_data))
+        inputs = input_specs(model)
     check_profiles(spec.profiles, inputs)
     refusals, placement = (
         find_refusals(model),
@@ -111,6 +118,7 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
         is_already_quantized(model),
         placement,
         [refusal for refusal in refusals if not (refusal.needs_plugin and spec.builder.plugins)],
+        allowance,
         warnings=_nan_weights(model, placement),
         provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)}
         | ({"float_inputs": float_inputs} if float_inputs else {}),
@@ -140,7 +148,8 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
         survey.cache = import_cache(sources, spec.calib, scratch, activations, needed, renamed)
         survey.warnings += survey.cache.warnings
         survey.provenance["calibration_cache"] = survey.cache.provenance
-    _check_shapes(survey, spec)
+    with refusing_beyond(survey.allowance):
+        _check_shapes(survey, spec)
     if was_converted(survey.model):
         with blaming_the_model(source.load):
             _compare_with_original(survey, source, spec, scratch)
@@ -195,7 +204,6 @@ def _first_profile(survey: Survey, spec: JobSpec) -> Profile:
 
 def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, scratch: Path) -> None:
     example = survey.data.example or survey.eval_data.example
-    feeds = example.arrays if example else made_up_feeds(survey.inputs, _first_profile(survey, spec))
     original, paths = source.load(), (scratch / "original.onnx", scratch / "converted.onnx")
     # What the original declares is no part of what it computes.
     original.ir_version = max(min(original.ir_version, survey.model.ir_version), 4)
@@ -205,11 +213,15 @@ def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, s
             raise RuntimeRefusalError("it has random operators")
         save_model(original, paths[0])
         save_model(survey.model, paths[1])
-        sqnr_db = compare_outputs(*paths, survey.outputs, feeds)
-    except RuntimeRefusalError as error:
+        with memory_cap(survey.allowance):
+            feeds = example.arrays if example else made_up_feeds(survey.inputs, _first_profile(survey, spec))
+        with memory_cap(survey.allowance + _ACTIVATIONS_PER_INPUT * sum(f.nbytes for f in feeds.values())):
+            sqnr_db = compare_outputs(*paths, survey.outputs, feeds)
+    except (RuntimeRefusalError, MemoryError) as error:
+        cause = "that takes too much memory" if isinstance(error, MemoryError) else error
         message = (
             f"the model was converted from opset {survey.source_opset} to {opset_of(survey.model)}, but the "
-            f"original could not be run to compare their outputs: {error}"
+            f"original could not be run to compare their outputs: {cause}"
         )
         survey.warnings.append(Problem(code="conversion_unchecked", message=message))
     else:

@@ -10,12 +10,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from calibrant_workers.graph.editing import constant_value
+from calibrant_workers.graph.memory import known_bytes
 from calibrant_workers.graph.runtime import RuntimeRefusalError, run_once
 from calibrant_workers.graph.tensors import FLOAT_TYPES, is_op, is_random
 
 _KEPT = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "If", "Loop", "Scan"})
 _GROWING = frozenset({"ConstantOfShape", "Expand", "Tile", "Range", "EyeLike", "OneHot"})
 _MAX_GROWN_VALUES = 2**16
+_MAX_GROWN_BYTES = 2**28  # By any other operator, as when two thin matrices multiply to a weight.
 _MAX_GROUP_BYTES = 2**29
 
 
@@ -43,7 +45,13 @@ def _is_foldable(node: ir.Node, computed: set[ir.Value]) -> bool:
     if node.op_type in _GROWING:
         shape = node.outputs[0].shape
         return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= _MAX_GROWN_VALUES
-    return True
+    largest = max((_bytes_as_floats(value) for value in node.inputs if value), default=0)
+    return known_bytes(node) <= _MAX_GROWN_BYTES + len(node.inputs) * largest
+
+
+def _bytes_as_floats(value: ir.Value) -> int:
+    shape = value.shape if value.const_value is None else ir.Shape(value.const_value.shape.numpy())
+    return 4 * math.prod(shape.numpy()) if shape is not None and shape.is_static() else 0
 
 
 def _fold_lazily(node: ir.Node) -> None:
