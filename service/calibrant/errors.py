@@ -7,9 +7,9 @@ class CalibrantError(Exception):
     """The root error. Raised in a stage, it ends the task without another attempt."""
 
     def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
         self.code = code
-        self.message = message
+        self.message = printable(message)
+        super().__init__(code, self.message)
 
     def __str__(self) -> str:
         return self.message
@@ -25,3 +25,8 @@ class SpecError(CalibrantError):
 
 class TransientError(CalibrantError):
     """Another attempt may succeed."""
+
+
+def printable(text: str) -> str:
+    """A file name or an argument that is not UTF-8 holds surrogates, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,5 @@
 import base64
+import gzip
 import io
 import json
 import pickle
@@ -190,3 +191,18 @@ def test_a_shard_that_unpacks_past_the_limit_is_refused(read, tmp_path, monkeypa
     with pytest.raises(CalibrantError, match="over the limit") as raised:
         read(tmp_path / "s.npz", x=IMAGE)
     assert raised.value.code == "shard_too_large"
+
+
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.XGLTYPE])
+def test_a_huge_header_in_a_small_archive_is_refused_unread(tmp_path, kind):
+    member = tarfile.TarInfo("header")
+    member.type, member.size = kind, 256 << 20
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(member.tobuf()) + gzip.compress(bytes(1 << 20)) * 256)
+    reader = ShardReader([TensorSpec(name="x", dtype="float32", shape=["N", 4])], DataOptions())
+    tracemalloc.start()
+    try:
+        with pytest.raises(CalibrantError, match="over 16 KiB"):
+            list(reader.read(tmp_path / "a.tar.gz", "a.tar.gz"))
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()

@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import subprocess
 import tempfile
 
 import numpy as np
@@ -21,6 +20,7 @@ from calibrant_workers.shards.formats import zipped
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import TensorSpec
 from tests.shards.test_formats import FORMATS, npy_bytes, npz_bytes, samples, zip_bytes
+from tests.support.fleet import small_disk
 from tests.support.models import conv_model, normal
 from tests.support.pipeline import InProcessJob
 from tests.support.relay import Relay
@@ -180,15 +180,12 @@ def test_statistics_are_those_of_a_local_file_and_none_are_kept_of_rotten_bytes(
 
 
 def test_a_job_reads_shards_larger_than_the_scratch_disk(fleet, tmp_path):
-    (scratch := tmp_path / "small").mkdir()
-    small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16m none "$0" && exec "$@"', scratch]
-    if subprocess.run(["env", *small_disk, "true"], capture_output=True).returncode:
-        pytest.skip("this machine does not let a process mount a small disk of its own")
+    disk = small_disk(tmp_path, "16m")
     large = normal(ranged_file.AHEAD_BYTES // X[0].nbytes + 500, *X.shape[1:])
     fleet.store.write("in/model.onnx", conv_model().SerializeToString())
     fleet.store.write("in/calib/0.npz", npz_bytes(x=large))
     fleet.store.write("in/held-out/0.npy", npy_bytes(large[:5000]))
-    fleet.start_workers(wrapper=small_disk, scratch=scratch, max_interruptions=2)
+    fleet.start_workers(max_interruptions=2, **disk.options)
     inputs = {"model": "model.onnx", "data": "calib/", "eval_data": "held-out/"}
     job = fleet.run(JobSpec(**{key: f"store://in/{path}" for key, path in inputs.items()}, method="max"))
     assert (job.state, job.error, fleet.retries(job.id)) == ("succeeded", None, [])

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from calibrant.errors import SpecError
+from calibrant.errors import SpecError, printable
 from calibrant.record import Options
 
 _ENTRY = re.compile(r"""\s*(?:'([^']+)'|"([^"]+)"|([^,]+)):([^:,]*)(?:,\s*|$)""")
@@ -18,7 +18,7 @@ def _parse_dimensions(text: str) -> list[int]:
     if text == "scalar":
         return []
     if not re.fullmatch(r"[0-9]{1,10}(x[0-9]{1,10})*", text):
-        raise ValueError(f'"{text[:80]}" is not a shape such as 1x3x224x224, or "scalar"')
+        raise ValueError(f'"{printable(text[:80])}" is not a shape such as 1x3x224x224, or "scalar"')
     return [int(size) for size in text.split("x")]
 
 

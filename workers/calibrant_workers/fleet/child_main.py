@@ -14,12 +14,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from calibrant.errors import SpecError
+from calibrant.errors import SpecError, printable
 from calibrant.spec import JobSpec
 from calibrant.store import Store, open_store
 from calibrant.system.settings import Settings
 from calibrant_workers.fleet.checkup import examine
-from calibrant_workers.fleet.faults import LONGEST_LINE, explain, printable
+from calibrant_workers.fleet.faults import LONGEST_LINE, explain
 from calibrant_workers.fleet.protocol import Assignment, Checkup, Report, Request
 from calibrant_workers.pipeline.driver import load_stage, run_step
 from calibrant_workers.pipeline.file_cache import FileCache

@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from calibrant.errors import CalibrantError, TransientError
+from calibrant.errors import CalibrantError, TransientError, printable
 from calibrant.record import Problem
 from calibrant.store.published import STORE_REFUSALS
 from calibrant.system.settings import MIB
@@ -50,11 +50,6 @@ def explain(error: Exception, stage: str, scratch: Path) -> Report:
         return _report("environment", "missing_dependency", message, trace)
     message = f"the {stage} stage failed unexpectedly ({summary}); the worker's log has the details"
     return _report("bug", "internal_error", message, trace)
-
-
-def printable(text: str) -> str:
-    # A file name that is not UTF-8 holds surrogates, which JSON cannot carry.
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _blame(error: CalibrantError) -> Fault:

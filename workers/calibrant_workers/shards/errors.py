@@ -13,7 +13,7 @@ from calibrant.errors import CalibrantError
 
 # What the parsers of NumPy, Pillow and the standard library raise for damaged bytes.
 _PARSER_ERRORS = (
-    *(EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
+    *(EOFError, IndexError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
     *(lzma.LZMAError, struct.error, tarfile.TarError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
@@ -39,11 +39,11 @@ class MisfitError(Exception):
 
 
 @contextmanager
-def parsing() -> Iterator[None]:
+def parsing(cause: str = "") -> Iterator[None]:
     """Take a library's failure for damage. Put only its calls inside: a bug raises the same types."""
     try:
         yield
     except _PARSER_ERRORS as error:
         if isinstance(error, OSError) and error.errno:  # The system's, not the parser's.
             raise
-        raise DamageError(str(error) or "it is damaged") from error
+        raise DamageError(cause or str(error) or "it is damaged") from error

@@ -9,20 +9,38 @@ Each of those two columns is stored as byte planes, least significant first, whi
 
 import json
 import struct
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from zlib_ng import zlib_ng
 
 from calibrant.errors import CalibrantError
-from calibrant_workers.stats.bins import Bins
+from calibrant_workers.stats.bins import BIN_COUNT, Bins
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 
 STATISTICS_FORMAT = 1
 _MAGIC = b"CALSTATS"
 _NUMBER = struct.Struct("<I")
 _SCALARS = ("min", "max", "nan", "posinf", "neginf")
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class _Tensor(BaseModel):
+    name: str
+    bins: Annotated[int, Field(ge=0, le=BIN_COUNT)]
+    min: FiniteFloat | None
+    max: FiniteFloat | None
+    nan: _Count
+    posinf: _Count
+    neginf: _Count
+
+
+class _Header(BaseModel):
+    tensors: list[_Tensor]
+    planes: tuple[Annotated[int, Field(ge=1, le=3)], Annotated[int, Field(ge=1, le=8)]]
+    notes: dict[str, Any]
 
 
 def dump_statistics(statistics: Statistics, notes: dict[str, Any] | None = None) -> bytes:
@@ -51,18 +69,29 @@ def load_statistics(content: bytes) -> Statistics:
 
 def load_record(content: bytes) -> tuple[Statistics, dict[str, Any]]:
     """Return the statistics and the notes that were stored with them."""
-    body = _unpack(content)
+    try:
+        return _parse(_unpack(content))
+    except (RecursionError, ValueError, struct.error, zlib_ng.error) as error:  # type: ignore[misc]
+        cause = "its header is wrong" if isinstance(error, ValidationError) else error
+        raise CalibrantError("corrupt_object", f"a statistics record is damaged ({cause})") from error
+
+
+def _parse(body: bytes) -> tuple[Statistics, dict[str, Any]]:
     start = _NUMBER.size + _NUMBER.unpack_from(body)[0]
-    header = json.loads(body[_NUMBER.size : start])
-    step_planes, count_planes = header["planes"]
-    planes = np.frombuffer(body, np.uint8, offset=start).reshape(step_planes + count_planes, -1)
-    steps, counts = _from_planes(planes[:step_planes], "<i4"), _from_planes(planes[step_planes:], "<i8")
+    header = _Header.model_validate(json.loads(body[_NUMBER.size : start]))
+    shape = (sum(header.planes), sum(entry.bins for entry in header.tensors))
+    step_planes, count_planes = np.split(
+        np.frombuffer(body, np.uint8, offset=start).reshape(shape), header.planes[:1]
+    )
+    steps, counts = _from_planes(step_planes, "<i4"), _from_planes(count_planes, "<i8")
     statistics, end = {}, 0
-    for entry in header["tensors"]:
-        span = slice(end, end := end + entry["bins"])
-        scalars = {key: entry[key] for key in _SCALARS}
-        statistics[entry["name"]] = TensorStats(steps[span].cumsum(dtype=np.int32), counts[span], **scalars)
-    return statistics, header["notes"]
+    for entry in header.tensors:
+        span = slice(end, end := end + entry.bins)
+        if steps[span].sum() >= BIN_COUNT or (entry.bins and None in (entry.min, entry.max)):
+            raise ValueError(f'the bins of "{entry.name}" are wrong')
+        scalars = {key: getattr(entry, key) for key in _SCALARS}
+        statistics[entry.name] = TensorStats(steps[span].cumsum(dtype=np.int32), counts[span], **scalars)
+    return statistics, header.notes
 
 
 def _unpack(content: bytes) -> bytes:
@@ -76,10 +105,7 @@ def _unpack(content: bytes) -> bytes:
             f"a statistics record has format {version} but this release reads up to {STATISTICS_FORMAT}; "
             "upgrade Calibrant on every worker",
         )
-    try:
-        return zlib_ng.decompress(content[start:])
-    except zlib_ng.error as error:  # type: ignore[misc]  # Its stub does not call it an exception.
-        raise CalibrantError("corrupt_object", f"a statistics record is damaged ({error})") from error
+    return zlib_ng.decompress(content[start:])
 
 
 def _steps(tensors: list[TensorStats]) -> Bins:

@@ -6,6 +6,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
@@ -41,11 +42,16 @@ def read_npy(file: IO[bytes], size: int) -> Iterator[Part]:
 
 
 def read_header(file: IO[bytes], file_size: int) -> Header:
+    def read_little(size: int) -> bytes:
+        if size > _PIECE_BYTES:  # NumPy would refuse it too, but only once it had read it.
+            raise DamageError("an array's header is too long")
+        return file.read(size)
+
     start = file.tell()
     with parsing():
         major, _ = np.lib.format.read_magic(file)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read(file)
+        shape, fortran_order, dtype = read(SimpleNamespace(read=read_little))
     check_shape(shape)
     header = Header(shape, fortran_order, dtype, file.tell() - start)
     if not dtype.hasobject and header.size + header.nbytes > file_size:

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 from calibrant_workers.shards.column import Array, Column, Part
 from calibrant_workers.shards.errors import DamageError, parsing
 from calibrant_workers.shards.formats import npy
-from calibrant_workers.shards.formats.zipped import open_zip
+from calibrant_workers.shards.formats.zipped import open_member, open_zip
 from calibrant_workers.shards.limits import MAX_UNPACKED_BYTES, check_size
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -30,8 +30,7 @@ def read_npz(source: IO[bytes]) -> Iterator[Part]:
 
 
 def _column(source: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack: ExitStack) -> Column:
-    with parsing():
-        stream = stack.enter_context(archive.open(member))
+    stream = stack.enter_context(open_member(archive, member))
     header = npy.read_header(stream, member.file_size)
     if header.dtype.hasobject:
         return npy.pickled(header)

@@ -3,12 +3,13 @@
 import zipfile
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import IO
+from typing import IO, Any, cast
 
 from calibrant.sources.ranged_file import read_soon
 from calibrant_workers.shards.errors import parsing
-from calibrant_workers.shards.limits import MAX_UNPACKED_BYTES, check_size
+from calibrant_workers.shards.limits import MAX_HELD_BYTES, MAX_UNPACKED_BYTES, check_size
 
+_RARE_PIECE_BYTES = 64
 _MEMBERS_AHEAD = 16
 _HEADER_BYTES = 1 << 14  # More than a member's own header is likely to take.
 
@@ -18,9 +19,20 @@ def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
         return zipfile.ZipFile(file)
 
 
-def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     with parsing():
-        return archive.read(member)
+        stream: Any = archive.open(member)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        # Of the rarer methods, zipfile unpacks all that it has read, and 4 KiB of bzip2 can hold gigabytes.
+        stream.MIN_READ_SIZE, read_packed = _RARE_PIECE_BYTES, stream._read2
+        stream._read2 = lambda _: read_packed(_RARE_PIECE_BYTES)
+    return cast(IO[bytes], stream)
+
+
+def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    check_size(f'"{member.filename}"', member.file_size, MAX_HELD_BYTES)
+    with open_member(archive, member) as stream, parsing():
+        return stream.read(member.file_size)
 
 
 def zip_files(file: IO[bytes], is_wanted: Callable[[str, int], bool]) -> Iterator[tuple[str, bytes]]:

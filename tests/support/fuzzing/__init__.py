@@ -1,0 +1,1 @@
+"""Spoilt inputs for the parsers that we wrote. `benchmarks.fuzz` runs them."""
