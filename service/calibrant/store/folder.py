@@ -60,10 +60,7 @@ class FolderStore(Store):
 
     def create(self, key: str, content: bytes) -> bool:
         with self._staged() as staged:
-            with staged.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            staged.write_bytes(content)
             try:
                 self._place(staged, key, overwrite=False)
             except FileExistsError:
@@ -128,15 +125,29 @@ class FolderStore(Store):
 
     def _place(self, staged: Path, key: str, *, overwrite: bool = True) -> None:
         path = self._path(key)
+        is_lasting = not key.startswith("work/")  # A job can make those again.
+        if is_lasting:
+            _sync(staged)
         while True:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 (os.replace if overwrite else os.link)(staged, path)
-                return
+                break
             except FileNotFoundError:
                 # Unless the file itself is gone, a delete beside us has just pruned the empty folder.
                 if not staged.exists():
                     raise
+        for folder in path.parents[: key.count("/") + 1] if is_lasting else ():
+            with suppress(OSError):  # Not every file system can sync a folder.
+                _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _versioning(key: str) -> Versioning:

@@ -21,7 +21,7 @@ from urllib3.exceptions import HTTPError
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.store.base import CHUNK_BYTES, ObjectInfo, ReadRange, Store, source_changed
-from calibrant.store.s3_client import explained, s3_client, status_of
+from calibrant.store.s3_client import explained, link_signer, s3_client, status_of
 from calibrant.system.paths import attachment
 
 PART_BYTES = 16 << 20
@@ -139,7 +139,8 @@ class S3Store(Store):
     def download_link(self, key: str, filename: str) -> str:
         parameters = self._at(key) | {"ResponseContentDisposition": attachment(filename)}
         with explained(self._uri(key)):
-            return s3_client().generate_presigned_url("get_object", parameters, ExpiresIn=_LINK_SECONDS)
+            signer = link_signer(self.bucket)
+            return signer.generate_presigned_url("get_object", parameters, ExpiresIn=_LINK_SECONDS)
 
     def _at(self, key: str) -> dict[str, Any]:
         return {"Bucket": self.bucket, "Key": self.prefix + key}

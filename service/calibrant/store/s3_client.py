@@ -17,6 +17,7 @@ from calibrant.store.base import not_found, source_changed
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+_Variables = tuple[tuple[str, str], ...]
 _PATIENT = Config(
     signature_version="s3v4",
     retries={"mode": "standard", "total_max_attempts": 4},
@@ -38,14 +39,37 @@ _WORTH_RETRYING = {
 
 def s3_client(*, hasty: bool = False) -> "S3Client":
     """Return a shared client. A new one is slow to make, but a fork cannot use its parent's sockets."""
-    variables = tuple(sorted((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
-    return _client(os.getpid(), variables, hasty)
+    return _client(os.getpid(), _variables(), _HASTY if hasty else _PATIENT)
+
+
+def link_signer(bucket: str) -> "S3Client":
+    """Return a client for the bucket's own region. boto3 follows a redirect there, but a link cannot."""
+    return _link_signer(os.getpid(), _variables(), bucket)
+
+
+def _variables() -> _Variables:
+    return tuple(sorted((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
 
 
 @functools.lru_cache(maxsize=8)
-def _client(pid: int, variables: tuple[tuple[str, str], ...], hasty: bool) -> "S3Client":
+def _link_signer(pid: int, variables: _Variables, bucket: str) -> "S3Client":
+    client = s3_client()
     try:
-        return boto3.Session().client("s3", config=_HASTY if hasty else _PATIENT)
+        headers = client.head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]
+    except exceptions.ClientError as error:
+        if status_of(error) >= 500:
+            raise
+        headers = error.response["ResponseMetadata"]["HTTPHeaders"]  # A refusal names the region too.
+    own = Config(region_name=headers.get("x-amz-bucket-region", client.meta.region_name))
+    if client.meta.endpoint_url.endswith(".amazonaws.com"):
+        own = own.merge(Config(s3={"addressing_style": "virtual"}))  # Or boto3 names the global host.
+    return _client(pid, variables, _PATIENT.merge(own))
+
+
+@functools.lru_cache(maxsize=8)
+def _client(pid: int, variables: _Variables, config: Config) -> "S3Client":
+    try:
+        return boto3.Session().client("s3", config=config)
     except (exceptions.BotoCoreError, ValueError) as error:
         raise SpecError("invalid_setting", f"the AWS_* settings are wrong: {error}") from None
 

@@ -1,4 +1,5 @@
 import hashlib
+import os
 from dataclasses import replace
 
 import pytest
@@ -74,3 +75,18 @@ def test_two_attempts_with_different_winners_publish_the_same_files(store, ready
     publish.run(replace(task, progress=overtake), order)
     assert (rivals, {store.read(f"jobs/j1/part-{n}.txt") for n in (0, 1)}) == ([], {b"first"})
     assert hashlib.sha256(b"first").hexdigest() in store.read("jobs/j1/manifest.json").decode()
+
+
+def test_a_folder_store_syncs_files_and_their_folders_before_the_manifest(
+    store, ready_to_publish, monkeypatch
+):
+    synced = set()
+
+    def note(descriptor):
+        if not store.stat("jobs/j1/manifest.json"):
+            synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", note)
+    publish.run(*ready_to_publish(1, b"first"))
+    paths = [store.root, store.root / "jobs", *(store.root / "jobs").rglob("*")]
+    assert (len(paths), [path for path in paths if path.stat().st_ino not in synced]) == (6, [])
