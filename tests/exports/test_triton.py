@@ -1,5 +1,12 @@
+import pytest
+
 from calibrant.manifest import Engine
 from calibrant_workers.exports.triton import write_repositories
+from calibrant_workers.signature import TensorSpec
+
+
+def tensor(name, *shape, **traits):
+    return TensorSpec(name=name, dtype="float32", shape=shape, **traits)
 
 
 def engine(folder, version, precision="int8", runtime="tensorrt", built=True):
@@ -26,6 +33,8 @@ def test_each_classic_version_gets_a_repository_keyed_by_capability():
             engine("sm86", "1.7.1.116", runtime="tensorrt-rtx"),
             engine("sm89", "11.4.0.106", built=False),
         ],
+        [tensor("x", "N", 3)],
+        [tensor("y", "N")],
     )
     assert repositories.plans == {
         "triton/10.4.0/net/1/sm70.plan": "sm70",
@@ -41,3 +50,29 @@ def test_each_classic_version_gets_a_repository_keyed_by_capability():
         'cc_model_filenames { key: "12.0" value: "sm120.plan" }',
         'instance_group { kind: KIND_GPU profile: ["0", "1"] }',
     ]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "dims"),
+    [
+        ([tensor("x", "N", 3)], ["N", 5], None),
+        ([tensor("x", 1, 3)], [1, 5], None),
+        ([tensor("x", 8, 3)], [8, 5], ["[8, 3]"]),
+        ([tensor("x", "N", 3)], ["boxes", 4], ["[-1, 3]"]),
+        ([tensor("x", "N", 3)], [], ["[-1, 3]"]),
+        ([tensor("x", "time", "batch", 3)], ["time", "batch", 5], ["[-1, -1, 3]"]),
+        ([tensor("x", "rows", 3, mixes_rows=True)], ["rows", 3], ["[-1, 3]"]),
+        ([tensor("x", "N", 3), tensor("state", 2, "N", 7)], ["N", 5], ["[-1, 3]", "[2, -1, 7]"]),
+        ([tensor("profiled", "T", "C")], [1], ["[-1, 80]"]),
+    ],
+)
+def test_batching_is_off_unless_the_first_axis_of_everything_is_the_batch(inputs, output, dims):
+    built = engine("sm75", "11").replace(
+        details={"profiles": [{"profiled": {"min": [1, 80], "max": [9, 80]}}]}
+    )
+    (config,) = write_repositories("net", [built], inputs, [tensor("y", *output)]).configs.values()
+    said = [
+        f'input {{ name: "{each.name}" dims: {shape} }}'
+        for each, shape in zip(inputs, dims or [], strict=False)
+    ]
+    assert config.decode().splitlines()[2:-1] == (["max_batch_size: 0", *said] if dims else [])

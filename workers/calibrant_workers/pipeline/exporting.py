@@ -46,7 +46,9 @@ def write_exports(task: Task, state: FlowState) -> FlowState:
         if "ort-table" in wanted:
             files["calibration.flatbuffers"] = task.save("calibration.flatbuffers", write_table(ranges))
     if "triton" in wanted:
-        repositories = write_repositories(state.plan.name, state.engines)
+        repositories = write_repositories(
+            state.plan.name, state.engines, state.plan.inputs, state.plan.outputs
+        )
         files |= {path: task.save(path, config) for path, config in repositories.configs.items()}
         files |= {path: files[plan] for path, plan in repositories.plans.items()}
         if not repositories.plans or any(e.path and e.runtime != "tensorrt" for e in state.engines):
