@@ -11,20 +11,21 @@ import numpy as np
 
 from calibrant.spec import JobSpec
 from calibrant.system.settings import Settings
+from tests.support.failover import RedisPair
 from tests.support.fleet import Fleet
 from tests.support.models import conv_model, normal
 from tests.support.servers import MinioServer, RedisServer
 
 
 @contextmanager
-def local_fleet(*, s3, **settings):
+def local_fleet(*, s3, replicated=False, **settings):
     """Yield a fleet with its servers in `redis` and `minio`, and the default lease unless one is given."""
     for name in [name for name in os.environ if name.startswith(("CALIBRANT_", "AWS_"))]:
         del os.environ[name]
     defaults = Settings().model_dump(include={"lease_seconds", "retry_seconds"})
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        redis = cleanup.enter_context(RedisServer(folder / "redis"))
+        redis = cleanup.enter_context((RedisPair if replicated else RedisServer)(folder / "redis"))
         minio = store_url = None
         if s3:
             minio = cleanup.enter_context(MinioServer(folder / "minio"))

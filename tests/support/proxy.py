@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class FaultyProxy(ThreadingHTTPServer):
     """Set `fault` to a function of the method and path. It returns None, a status, "drop" or "no answer"."""
 
+    request_queue_size = 128
+
     def __init__(self, port):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream = port
@@ -46,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, http.client.HTTPException):
             super().handle()
 
     def log_message(self, *_):
