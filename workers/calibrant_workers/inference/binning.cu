@@ -3,12 +3,12 @@
 // All 131,072 bins would not fit in shared memory, but a tensor uses few of its 512 rows (a sign and an
 // exponent, 256 bins each). So a block hands out its shared rows to the exponents it meets, first come first
 // served. Zeros, masks, infinities and tiny values then cost no more than anything else.
+// FP16 has few enough bins for each to have a place of its own, on GPUs with the room.
 // This file includes no header, so that NVRTC compiles it without the CUDA toolkit.
 
 constexpr int ROW = 256;
 constexpr int ROWS = 512;
 constexpr int BINS = ROWS * ROW;
-constexpr int SHARED_ROWS = 45;  // With the index, just under the 48 KiB that every GPU has.
 constexpr unsigned int ALL_LANES = ~0u;
 
 // Entries of `Shared::offset` that are not offsets.
@@ -16,6 +16,12 @@ constexpr int UNSEEN = 1 << 28;
 constexpr int PENDING = UNSEEN + 1;
 constexpr int NO_ROOM = UNSEEN + 2;
 constexpr int BIAS = BINS * 4;  // Keeps real offsets positive, so that the bit of UNSEEN is clear in them.
+
+// An FP16 value's place: its bits if it is subnormal, or else those without the two that its bin ignores.
+constexpr int SUBNORMALS = 1024;
+constexpr int PLACES_A_SIGN = 0x8000 / 4 + SUBNORMALS * 3 / 4;
+constexpr unsigned int BOTH_HALVES = 0x00010001;
+#define HALVES_HAVE_PLACES (__CUDA_ARCH__ >= 800)
 
 enum Kind { FLOAT32, FLOAT16, FLOAT64 };
 
@@ -37,6 +43,16 @@ struct Shared {
     unsigned short row_in[SHARED_ROWS];
     int rows_used;
 };
+
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+__device__ float widen(float value) { return value; }
+__device__ float widen(double value) { return (float)value; }
+__device__ float widen(unsigned short half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
 
 struct Counter {
     Shared& shared;
@@ -84,20 +100,21 @@ struct Counter {
     }
 
     // Every lane of a warp calls these together.
-    __device__ void add_one(float value, bool present) {
-        widen_range(value);
-        const unsigned int bits = canonical(value);
+    template <typename Value>
+    __device__ void add_one(Value value, bool present) {
+        widen_range(widen(value));
+        const unsigned int bits = canonical(widen(value));
         add_carefully(bits, offset_of(bits >> 23), present);
     }
 
-    template <int N>
-    __device__ void add(const float (&values)[N]) {
+    template <typename Value, int N>
+    __device__ void add(const Value (&narrow)[N]) {
         unsigned int bits[N];
         int offsets[N], any = 0;
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            widen_range(values[i]);
-            bits[i] = canonical(values[i]);
+            widen_range(widen(narrow[i]));
+            bits[i] = canonical(widen(narrow[i]));
             any |= offsets[i] = offset_of(bits[i] >> 23);
         }
         if (__any_sync(ALL_LANES, any & UNSEEN)) {
@@ -110,16 +127,59 @@ struct Counter {
     }
 };
 
-__device__ float widen(float value) { return value; }
-__device__ float widen(double value) { return (float)value; }
-__device__ float widen(unsigned short half) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-    return value;
-}
+#if HALVES_HAVE_PLACES
+static_assert(SHARED_ROWS * ROW >= 2 * PLACES_A_SIGN);
 
-template <typename Value>
-__device__ void count_tiles(Counter& counter, const Segment& segment, unsigned int first, unsigned int end) {
+// Works on two values at once.
+struct HalfCounter {
+    Counter& wide;
+    unsigned int one, low = 0x7c00 * BOTH_HALVES, high = 0xfc00 * BOTH_HALVES;
+
+    __device__ unsigned int places_of(unsigned int pair) {
+        unsigned int finite, places;
+        asm("fma.rn.f16x2 %0, %1, %2, %1;" : "=r"(finite) : "r"(pair), "r"(0));
+        asm("min.f16x2 %0, %0, %1;" : "+r"(low) : "r"(finite));
+        asm("max.f16x2 %0, %0, %1;" : "+r"(high) : "r"(finite));
+        asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(one));
+        const unsigned int coarse = (pair >> 2 & 0x1fff * BOTH_HALVES) + SUBNORMALS * 3 / 4 * BOTH_HALVES;
+        // As FP16 numbers, these bits are in the order that they have as integers.
+        asm("min.f16x2 %0, %1, %2;" : "=r"(places) : "r"(pair & 0x7fff * BOTH_HALVES), "r"(coarse));
+        return places + (pair >> 15 & BOTH_HALVES) * PLACES_A_SIGN;
+    }
+
+    __device__ void add_one(unsigned short value, bool present) {
+        const unsigned int place = places_of(value * BOTH_HALVES) >> 16;
+        if (present) atomicAdd(&wide.shared.counts[place], 1u);
+    }
+
+    __device__ void add(const unsigned short (&values)[8]) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const unsigned int places = places_of(((const unsigned int*)values)[i]);
+            atomicAdd(&wide.shared.counts[places & 0xffff], 1u);
+            atomicAdd(&wide.shared.counts[places >> 16], 1u);
+        }
+    }
+
+    // Every thread of a block calls this together.
+    __device__ void hand_over() {
+        wide.low = fminf(widen((unsigned short)low), widen((unsigned short)(low >> 16)));
+        wide.high = fmaxf(widen((unsigned short)high), widen((unsigned short)(high >> 16)));
+        __syncthreads();
+        for (int i = threadIdx.x; i < 2 * PLACES_A_SIGN; i += THREADS) {
+            if (unsigned long long total = wide.shared.counts[i]) {
+                const int place = i % PLACES_A_SIGN, magnitude = max(place, 4 * place - 3 * SUBNORMALS);
+                const float value = widen((unsigned short)(i / PLACES_A_SIGN << 15 | magnitude));
+                atomicAdd(&wide.histogram[wide.canonical(value) >> 15], total);
+                wide.shared.counts[i] = 0;
+            }
+        }
+    }
+};
+#endif
+
+template <typename Value, typename AnyCounter>
+__device__ void count_tiles(AnyCounter& counter, const Segment& segment, unsigned int first, unsigned int end) {
     constexpr int PER_LOAD = 16 / sizeof(Value);
     constexpr int PER_TILE = PER_LOAD * LOADS * THREADS;
     const unsigned int whole_end = min((unsigned long long)end, segment.values / PER_TILE);
@@ -132,21 +192,26 @@ __device__ void count_tiles(Counter& counter, const Segment& segment, unsigned i
 #pragma unroll
         for (int load = 0; load < LOADS; load++) loaded[load].raw = __ldcs(source + load * THREADS);
 #pragma unroll
-        for (int load = 0; load < LOADS; load++) {
-            float values[PER_LOAD];
-#pragma unroll
-            for (int i = 0; i < PER_LOAD; i++) values[i] = widen(loaded[load].values[i]);
-            counter.add(values);
-        }
+        for (int load = 0; load < LOADS; load++) counter.add(loaded[load].values);
     }
     if (whole_end < end) {
 #pragma unroll 1
         for (auto start = (unsigned long long)whole_end * PER_TILE; start < segment.values; start += THREADS) {
             const auto index = start + threadIdx.x;
             const Value value = ((const Value*)segment.data)[min(index, segment.values - 1)];
-            counter.add_one(widen(value), index < segment.values);
+            counter.add_one(value, index < segment.values);
         }
     }
+}
+
+__device__ void count_halves(Counter& counter, const Segment& segment, unsigned int first, unsigned int end) {
+#if HALVES_HAVE_PLACES
+    HalfCounter halves{counter, (unsigned int)counter.one * 0x3c00 * BOTH_HALVES};
+    count_tiles<unsigned short>(halves, segment, first, end);
+    halves.hand_over();
+#else
+    count_tiles<unsigned short>(counter, segment, first, end);
+#endif
 }
 
 // Unsigned integers that are ordered as the floats are, and are all above the 0 that stands for "none".
@@ -159,7 +224,8 @@ __device__ unsigned int rank(float value) {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 count(const __grid_constant__ Segments segments, unsigned int tiles, float one, unsigned long long* histograms,
       unsigned int* extremes) {
-    __shared__ Shared shared;
+    extern __shared__ Shared dynamic[];
+    Shared& shared = dynamic[0];
     unsigned int tile = (unsigned long long)tiles * blockIdx.x / gridDim.x;
     const unsigned int end = (unsigned long long)tiles * (blockIdx.x + 1) / gridDim.x;
     for (int i = threadIdx.x; i < SHARED_ROWS * ROW; i += THREADS) shared.counts[i] = 0;
@@ -176,7 +242,7 @@ count(const __grid_constant__ Segments segments, unsigned int tiles, float one, 
         const float infinity = __uint_as_float(0x7f800000u);
         Counter counter{shared, histograms + (size_t)segment.tensor * BINS, one, infinity, -infinity};
         if (segment.kind == FLOAT32) count_tiles<float>(counter, segment, tile - start, stop - start);
-        else if (segment.kind == FLOAT16) count_tiles<unsigned short>(counter, segment, tile - start, stop - start);
+        else if (segment.kind == FLOAT16) count_halves(counter, segment, tile - start, stop - start);
         else count_tiles<double>(counter, segment, tile - start, stop - start);
         __syncthreads();
 

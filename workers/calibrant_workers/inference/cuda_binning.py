@@ -52,6 +52,8 @@ class Kernels:
         major, minor = device.compute_capability()
         module = cuda.module_from_buffer(kernel_build.build_kernels(10 * major + minor))
         self.count = module.get_function("count").prepare(f"{_SEGMENT.size * kernel_build.MAX_SEGMENTS}sIfPP")
+        self.shared_bytes = kernel_build.shared_bytes(10 * major + minor)
+        self.count.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
         self.find_rows = module.get_function("find_rows").prepare("PP")
         self.drain_rows = module.get_function("drain_rows").prepare("PPPP")
         self.blocks = kernel_build.BLOCKS_PER_SM * device.multiprocessor_count
@@ -83,7 +85,9 @@ class DeviceHistograms:
                 segments.append(_SEGMENT.pack(address, values, tiles, histogram, _KIND_BY_WIDTH[width]))
             grid, block = (min(self._kernels.blocks, tiles), 1), (kernel_build.THREADS, 1, 1)
             arguments = (b"".join(segments), tiles, 1.0, self._histograms, self._extremes)
-            self._kernels.count.prepared_async_call(grid, block, stream, *arguments)
+            self._kernels.count.prepared_async_call(
+                grid, block, stream, *arguments, shared_size=self._kernels.shared_bytes
+            )
 
     def take(self, stream: Any) -> list[TensorStats]:
         """Return the counts and start again from zero. Only occupied bins are copied to the host."""

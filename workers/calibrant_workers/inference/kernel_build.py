@@ -14,6 +14,15 @@ TILE_BYTES = 16 * LOADS * THREADS
 MAX_SEGMENTS = 160  # They are passed as the kernel's arguments, which have 4 KiB in all.
 
 
+def shared_rows(capability: int) -> int:
+    """Every GPU has 48 KiB of shared memory. Those since Ampere have 99, and a data centre's 163 or more."""
+    return 45 if capability < 80 else 128 if capability in (80, 90, 100, 103) else 72
+
+
+def shared_bytes(capability: int) -> int:
+    return 1024 * (shared_rows(capability) + 3)  # The rest is the rows' index.
+
+
 @cache
 def build_kernels(capability: int) -> bytes:
     source = files(__package__).joinpath("binning.cu").read_bytes()
@@ -21,6 +30,8 @@ def build_kernels(capability: int) -> bytes:
         "THREADS": THREADS,
         "BLOCKS_PER_SM": BLOCKS_PER_SM,
         "LOADS": LOADS,
+        "SHARED_ROWS": shared_rows(capability),
+        "SHARED_BYTES": shared_bytes(capability),
         "MAX_SEGMENTS": MAX_SEGMENTS,
     }
     flags = [f"--gpu-architecture=sm_{capability}", "--std=c++17"]
