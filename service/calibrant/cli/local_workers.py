@@ -22,5 +22,9 @@ def add_workers_option(parser: argparse.ArgumentParser, *, least: int, default: 
         return int(text)
 
     parser.add_argument(
-        "--workers", type=count, default=default, metavar="N", help=f"workers to start (default: {default})"
+        "--workers",
+        type=count,
+        default=default,
+        metavar="N",
+        help=f"workers to start, spread over the GPUs (default: {default})",
     )

@@ -29,9 +29,9 @@ def run(args: argparse.Namespace) -> int:
     from calibrant.jobs.ledger import Ledger
     from calibrant.jobs.reconciler import Reconciler
 
-    settings = Settings.load()
+    settings, machine = Settings.load(), None
     if settings.redis_url is None or args.workers:
-        settings = with_runtime_of(this_machine(), settings)
+        settings = with_runtime_of(machine := this_machine(), settings)
     server = load("calibrant_api.server")
     if args.workers:
         require_worker_packages(f"serve --workers {args.workers}")
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     with (
         suppress(KeyboardInterrupt),  # This is how a server is meant to end.
         closing(server.bind(settings, args.host, args.port)) as listener,
-        start_stack(settings, workers=args.workers, on_failure=_interrupt) as stack,
+        start_stack(settings, workers=args.workers, machine=machine, on_failure=_interrupt) as stack,
         closing(Ledger(stack.settings)) as ledger,
         Reconciler(ledger, open_store(str(stack.settings.store_url))),
     ):

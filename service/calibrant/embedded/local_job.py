@@ -115,6 +115,7 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
             start_stack(
                 settings.replace(scratch=folder),
                 workers=workers,
+                machine=machine,
                 private=folder,
                 log=cleanup.enter_context(log.open("ab")),
             )

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from calibrant.embedded.places import server_folder, with_redis, with_store
 from calibrant.embedded.redis_server import RedisServer
-from calibrant.embedded.workers import WorkerProcess
+from calibrant.embedded.workers import WorkerProcess, gpus_in_turn
 from calibrant.errors import CalibrantError
 from calibrant.hardware.machine import Machine
 from calibrant.system.held_folder import lock_folder
@@ -52,11 +53,12 @@ def start_stack(
     settings: Settings,
     *,
     workers: int,
+    machine: Machine | None = None,
     private: Path | None = None,
     log: IO[bytes] | None = None,
     on_failure: Callable[[], None] = lambda: None,
 ) -> Iterator[Stack]:
-    """Start `workers` workers, and Redis unless the settings name one.
+    """Start `workers` workers, spread over the machine's GPUs, and Redis unless the settings name one.
 
     Redis keeps its data under CALIBRANT_HOME for the next time, unless it is given a `private` folder.
     """
@@ -87,8 +89,8 @@ def start_stack(
         try:
             if redis:
                 redis.start()
-            for _ in range(workers):
-                processes.append(WorkerProcess(settings, log))
+            for gpu in islice(gpus_in_turn(machine), workers):
+                processes.append(WorkerProcess(settings, log, gpu))
             threading.Thread(target=keep_alive, daemon=True).start()
             yield stack
         finally:

@@ -5,23 +5,35 @@ import logging
 import os
 import subprocess
 import time
+from collections.abc import Iterator
+from itertools import cycle, repeat
 from typing import IO
 
 from calibrant.errors import CalibrantError
+from calibrant.hardware.machine import Machine
 from calibrant.system.settings import Settings
 from calibrant.system.tether import python_module, tethered
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _EARLY_SECONDS = 10
 _MAX_EARLY_DEATHS = 5
 
 logger = logging.getLogger(__name__)
 
 
+def gpus_in_turn(machine: Machine | None) -> Iterator[str | None]:
+    """A GPU for each worker. Unlike ones would build for other targets, and give other last bits."""
+    numbers = (machine and machine.like_gpus) or []
+    visible = os.environ.get(_VISIBLE, "").split(",")
+    names = [visible[number].strip() if visible[0] else str(number) for number in numbers]
+    return cycle(names) if len(names) > 1 else repeat(None)
+
+
 class WorkerProcess:
     """A `calibrant worker` that is started again if it dies."""
 
-    def __init__(self, settings: Settings, log: IO[bytes] | None) -> None:
-        self._environment = os.environ | settings.environment()
+    def __init__(self, settings: Settings, log: IO[bytes] | None, gpu: str | None = None) -> None:
+        self._environment = os.environ | settings.environment() | ({_VISIBLE: gpu} if gpu else {})
         self._log = log
         self._early_deaths = 0
         self._start()

@@ -16,6 +16,7 @@ class Machine(Record):
     os: str
     architecture: str
     gpu: Gpu | None = None
+    like_gpus: list[int] | None = None  # The numbers of that GPU and of the others of its kind.
     tensorrt: str | None = None
     tensorrt_cuda: str | None = None  # The CUDA that its wheel is built for.
     tensorrt_rtx: str | None = None

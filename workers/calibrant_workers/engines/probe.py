@@ -56,6 +56,19 @@ def find_gpu() -> Gpu | None:
     )
 
 
+def _like_gpus() -> list[int]:
+    """The driver's numbers for the first device and for the others of its kind."""
+    cuda, count, device, names = _cuda_driver(), ctypes.c_int(), ctypes.c_int(), []
+    if cuda is None or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    for number in range(count.value):
+        name = ctypes.create_string_buffer(256)
+        if not cuda.cuDeviceGet(ctypes.byref(device), number):
+            cuda.cuDeviceGetName(name, len(name), device)
+        names.append(name.value)
+    return [number for number, each in enumerate(names) if each == names[0]]
+
+
 def _cuda_driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -65,7 +78,7 @@ def _cuda_driver() -> ctypes.CDLL | None:
 
 def _inspect() -> Machine:
     machine = this_host()
-    found = {"tensorrt_rtx": _rtx_version()}
+    found: dict[str, object] = {"tensorrt_rtx": _rtx_version(), "like_gpus": _like_gpus() or None}
     if machine.gpu and importlib.util.find_spec("tensorrt"):
         found["tensorrt_cuda"] = built_for_cuda("tensorrt")
         try:

@@ -9,7 +9,9 @@ import secrets
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
 
 from calibrant import __version__
@@ -49,12 +51,15 @@ class Stop:
 def work(settings: Settings) -> None:
     """Take tasks until SIGTERM or SIGINT."""
     stopping = Stop()
-    machine = probe_machine()
-    queues = choose_queues(settings.queues, machine)
     with held_folder(workers_folder(settings)) as folder:
         children = ChildPool(settings, folder)
         try:
-            child = children.warm(*(["plan", "collect"] if CONTROL_QUEUE in queues else []))
+            plans = CONTROL_QUEUE in (settings.queues or [CONTROL_QUEUE])
+            child = children.warm(*(["plan", "collect"] if plans else []))
+            with ThreadPoolExecutor(1) as pool:  # The child's imports, the driver's start and ours overlap.
+                probing = pool.submit(probe_machine)
+                import_module("calibrant_workers.fleet.task_queue")
+            queues = choose_queues(settings.queues, machine := probing.result())
             may_use_gpu = settings.device == "auto" and machine.gpu and CALIBRATE_QUEUE in queues
             if settings.device == "cuda" or may_use_gpu:
                 children.settle_device(_find_device(child, stopping))
