@@ -1,6 +1,6 @@
-"""INT8 accuracy with no tuning flags, beside other tools, on data that none of them saw.
+"""INT8 accuracy on data that no tool saw, and the whole command's time, beside other tools.
 
-    python -m benchmarks.accuracy WORKLOAD... --peers PYTHON [options for calibrant run]
+    python -m benchmarks.accuracy WORKLOAD... --peers PYTHON [--against COMMIT] [options for calibrant run]
 
 A WORKLOAD holds model.onnx and the .npz shards calib/, tune/ and test/. Every tool calibrates on calib/,
 Calibrant chooses on tune/, and each result is run on test/, unfused and with FP16 rounded, and compared with
@@ -8,11 +8,13 @@ the float model here, by code that shares nothing with Calibrant's own measureme
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,8 @@ import onnxruntime
 from benchmarks import timing
 from calibrant.system.settings import Settings
 
-PEERS = ("Model Optimizer", "ONNX Runtime")
+PEERS = ("NNCF", "Model Optimizer", "ONNX Runtime")
+QUICK = ["--max-candidates", "2", "--set", "search.samples=64", "--set", "quality.samples=32"]
 FLOAT16 = onnx.TensorProto.FLOAT16
 PEER_SCRIPT = Path(__file__).with_name("accuracy_peers.py")
 
@@ -82,35 +85,38 @@ def quantized_nodes(model):
     return *(f"{quantized[kind]} of {present[kind]}" for kind in ("weighted", "attention")), quantized["adds"]
 
 
-def commands(workload, scratch, peers, options):
-    """For each tool, its command and the model that it writes."""
+def commands(workload, scratch, args, options):
+    """For each tool, its command, the model that it writes, and what it adds to the environment."""
     model, calib = workload / "model.onnx", workload / "calib"
-    ours = [
-        sys.executable,
-        "-m",
-        "calibrant",
-        "run",
-        model,
-        "--data",
-        calib,
-        "--eval-data",
-        workload / "tune",
-    ]
-    ours += ["--target", "t4", "--target", "rtx3080", "--out", scratch / "out", *options]
-    yield "Calibrant", ours, scratch / "out" / "model.int8-fp16.onnx"
-    for name in PEERS if peers else ():
-        yield name, [peers, PEER_SCRIPT, name, model, calib, scratch / "peer.onnx"], scratch / "peer.onnx"
+    ours = [sys.executable, "-m", "calibrant", "run", model, "--data", calib, "--out", scratch / "out"]
+    ours += ["--eval-data", workload / "tune"]
+    built = scratch / "out" / "model.int8-fp16.onnx"
+    yield "Calibrant", ours + options, built, {}
+    yield "Calibrant, quick", ours + QUICK, built, {}
+    if args.against:
+        source = subprocess.run(["git", "archive", args.against], capture_output=True, check=True).stdout
+        subprocess.run(["tar", "-xC", scratch], input=source, check=True)
+        folders = [scratch / name for name in ("service", "workers", "api")]
+        for folder in folders:
+            compileall.compile_dir(folder, quiet=1)
+        yield f"Calibrant at {args.against}", ours, built, {"PYTHONPATH": ":".join(map(str, folders))}
+    for name in (args.peer or PEERS) if args.peers else ():
+        result = scratch / "peer.onnx"
+        yield name, [args.peers, PEER_SCRIPT, name, model, calib, result], result, {}
 
 
-def measure(workload, peers, options):
+def measure(workload, args, options):
     shards = timing.load_shards(workload / "test")
     expected = first_outputs(workload / "model.onnx", shards)
     with tempfile.TemporaryDirectory() as scratch:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("CALIBRANT_")}
-        environment["CALIBRANT_HOME"] = f"{scratch}/home"
-        for tool, command, result in commands(workload, Path(scratch), peers, options):
-            seconds = timing.seconds(lambda command=command: run(command, environment))
+        for tool, command, result, added in commands(workload, Path(scratch), args, options):
+            with tempfile.TemporaryDirectory() as home:  # So that no job reuses another's statistics.
+                seconds = timing.seconds(
+                    partial(run, command, environment | added | {"CALIBRANT_HOME": home})
+                )
             figures = quality(expected, first_outputs(result, shards))
+            print(workload.name, tool, *figures, f"{seconds:.1f} s", file=sys.stderr)
             yield [workload.name, tool, *figures, *quantized_nodes(result), f"{seconds:.0f}"]
 
 
@@ -124,9 +130,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", type=Path, nargs="+")
     parser.add_argument("--peers", type=Path, help="the Python of an environment made from peers.txt")
+    parser.add_argument("--peer", choices=PEERS, action="append", help="only this one; may be repeated")
+    parser.add_argument("--against", metavar="COMMIT", help="also run Calibrant as it was then")
     args, options = parser.parse_known_args()
     timing.print_machine(Settings())
-    rows = [row for workload in args.workloads for row in measure(workload, args.peers, options)]
+    rows = [row for workload in args.workloads for row in measure(workload, args, options)]
     header = ["Model", "Tool", "dB", "Agreement", "Weighted layers", "Attention products", "Adds", "Seconds"]
     timing.print_table(header, rows)
 

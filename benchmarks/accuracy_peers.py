@@ -3,10 +3,12 @@
 Run by the Python of the peers' environment: accuracy_peers.py NAME MODEL SHARDS OUTPUT
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnxruntime import quantization
 from speed_peers import Reader
@@ -45,7 +47,18 @@ def onnx_runtime(model, shards, output):
         )
 
 
+def nncf(model, shards, output):
+    """Its defaults, and for a text model its mode for transformers. It may use unsigned activations."""
+    os.environ["NNCF_CI"] = "1"  # No telemetry.
+    import nncf
+
+    batches = [dict(np.load(shard)) for shard in shards]
+    reads_text = all(array.dtype.kind == "i" for array in batches[0].values())
+    kind = nncf.ModelType.TRANSFORMER if reads_text else None
+    onnx.save(nncf.quantize(onnx.load(model), nncf.Dataset(batches), model_type=kind), output)
+
+
 if __name__ == "__main__":
     name, model, shards, output = sys.argv[1:]
-    tool = {"Model Optimizer": model_optimizer, "ONNX Runtime": onnx_runtime}[name]
+    tool = {"Model Optimizer": model_optimizer, "NNCF": nncf, "ONNX Runtime": onnx_runtime}[name]
     tool(model, sorted(Path(shards).glob("*.npz")), output)

@@ -22,11 +22,11 @@ import onnxruntime
 
 from benchmarks import speed_peers, timing
 from calibrant.system.settings import Settings
-from calibrant_workers.inference.device import thread_count
 from calibrant_workers.inference.providers import release_collector
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.pipeline.driver import read_state
 from calibrant_workers.pipeline.shard_records import PREFIX
+from calibrant_workers.resources import thread_count
 from tests.support.pipeline import InProcessJob
 
 GPU_BATCHES = (32, 64)

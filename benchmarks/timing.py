@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calibrant_workers.inference.device import thread_count
 from calibrant_workers.inference.providers import describe_provider
+from calibrant_workers.resources import thread_count
 
 
 def seconds(work):

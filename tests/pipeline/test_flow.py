@@ -54,7 +54,7 @@ def test_a_job_that_searches_and_recovers_goes_round_every_loop(tmp_path):
     job.run()
     assert " ".join(stage for stage, _ in groupby(job.stages)) == (
         "plan collect merge collect merge sample "
-        "search evaluate search tune search evaluate search collect merge search evaluate search sensitivity "
+        "search evaluate search tune search evaluate search collect merge search evaluate "
         "search quantize sensitivity recover evaluate recover quantize "
         "search quantize assemble publish"
     )

@@ -1,11 +1,13 @@
 import re
 import shutil
+import uuid
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from calibrant.system.settings import Settings
+from calibrant_workers.inference import device_arrays
 from calibrant_workers.search.recovery import enough, next_counts
 from tests.support.devices import needs_cuda
 from tests.support.messages import lacks
@@ -83,7 +85,7 @@ def test_the_search_keeps_to_its_budget(tmp_path, budget):
         tmp_path, model=residual_model(), search={"max_candidates": budget}, **splits(tmp_path, pictures)
     )
     job.run()
-    assert job.stages.count("evaluate") == budget
+    assert sum(bool(re.search(r": [-\d.]+ dB", line)) for line in job.log) == budget
     assert ("tune" in job.stages) == (budget > 1)
 
 
@@ -201,3 +203,22 @@ def test_the_whole_search_runs_on_cuda(tmp_path, name):
     on_cpu = sqnr_db(run_model(build(), **make(77))[0], run_model(out / "model.int8.onnx", **make(77))[0])
     assert on_cpu > 35
     assert manifest.quality.sqnr_db == pytest.approx(on_cpu, abs=4)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs_cuda) for name in MODELS])
+def test_tuning_on_cuda_matches_the_cpu_also_for_layers_that_do_not_fit(tmp_path, monkeypatch, name):
+    build, make = MODELS[name]
+    data, new = splits(tmp_path, make), [make(seed) for seed in range(70, 80)]
+
+    def job_on(device):
+        root = tmp_path / uuid.uuid4().hex
+        settings = Settings(home=root, store_url=str(root / "store"), allow_local_paths=True, device=device)
+        job = InProcessJob(root, settings, model=build(), **data)
+        models = build(), job.finish()[1] / "model.int8.onnx"
+        outputs = [np.concatenate([run_model(model, **each)[0].ravel() for each in new]) for model in models]
+        return sqnr_db(*outputs), any("too large for the GPU" in line for line in job.log)
+
+    on_cpu = pytest.approx(job_on("cpu")[0], abs=0.5)
+    assert job_on("cuda") == (on_cpu, False)
+    monkeypatch.setattr(device_arrays, "_MEMORY_SHARE", 2e-6)
+    assert job_on("cuda") == (on_cpu, True)

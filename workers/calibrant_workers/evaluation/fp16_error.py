@@ -25,10 +25,11 @@ from calibrant_workers.quantization.rewriter import name_of
 from calibrant_workers.quantization.scheme import narrow_to_fp16
 
 SAMPLES = 16
-RUINOUS_DB = 25.0  # A product stays FP32 only below this, since that is slow and sm75 may refuse it.
+_RUINOUS_DB = 25.0  # A product stays FP32 only below this, since that is slow and sm75 may refuse it.
 _HARMLESS_DB = 45.0
 _MOST_ASKED_DB = 55.0  # Or a high gate would turn an FP16 model into an FP32 one.
-_MARGIN_DB = 10  # Noise that is so much weaker than another adds 0.4 dB to it.
+_MARGIN_DB = 10
+HARMLESS_LOSS_DB = 0.4  # What noise adds to another when it is weaker by that margin.
 _WORTH_DB = 3
 _MOST_HALVINGS = 128
 
@@ -96,7 +97,7 @@ class Fp16Trial:
         jumps = any(
             each.entries_axis is not None or each.index_parts or "float" not in each.dtype for each in outputs
         )
-        return max(min(_gate_db(self.limits) + _WORTH_DB, _HARMLESS_DB), 0 if jumps else RUINOUS_DB)
+        return max(min(_gate_db(self.limits) + _WORTH_DB, _HARMLESS_DB), 0 if jumps else _RUINOUS_DB)
 
     def _measure(
         self, simulation: Simulation, batches: list[ReferenceBatch], switches: Arrays | None = None

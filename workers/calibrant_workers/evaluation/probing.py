@@ -78,7 +78,7 @@ class Probe:
                 )
         round_if_quantized(probed)
         seed_random_nodes(probed)
-        save_model(probed, self._path)
+        save_model(probed, self._path, apart=True)
         self._concurrency, self._threads = batches_and_threads(settings)
         self._session = open_session(self._path, settings, threads=self._threads)
 

@@ -20,7 +20,7 @@ def save_simulated(model: ir.Model, scratch: Path) -> Path:
     """Write the graph that stands in for this one, which is spoilt on the way."""
     round_fp16_values(model)
     seed_random_nodes(model)
-    save_model(model, path := scratch / "simulated.onnx")
+    save_model(model, path := scratch / "simulated.onnx", apart=True)
     return path
 
 

@@ -23,6 +23,8 @@ from calibrant_workers.fleet.protocol import Report, Request
 POLL_SECONDS = 0.05
 _TAIL_LINES = 20
 _LONGEST_LINE = 500
+# The child shares out the cores itself, and threads of BLAS would only spin beside its own.
+_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class Child:
         with theirs:
             self._process = subprocess.Popen(
                 tethered(command),
-                env=os.environ | settings.environment() | {"TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1"},
+                env=os.environ | settings.environment() | {"TMPDIR": str(temporary)} | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -1,8 +1,8 @@
-"""Reading and writing ONNX files, holding one weight at a time in memory."""
+"""Reading and writing ONNX files, holding a few weights at a time in memory."""
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -23,6 +23,7 @@ from calibrant_workers.graph.weights import (
     tensor_in_file,
 )
 from calibrant_workers.open_file import OpenFile
+from calibrant_workers.thread_pool import array_threads, in_order
 
 # Protobuf stops at 2 GiB; the margin is for the graph itself.
 SINGLE_FILE_BYTES = 1900 * 2**20
@@ -62,8 +63,11 @@ def load_model(path: Path, *, name: str | None = None, locate: LocateWeights | N
     return model
 
 
-def save_model(model: ir.Model, path: Path) -> None:
-    """Write one file or, near protobuf's limit of 2 GiB, the weights to `<name>.data` beside it."""
+def save_model(model: ir.Model, path: Path, *, apart: bool = False) -> None:
+    """Write one file or, near protobuf's limit of 2 GiB, the weights to `<name>.data` beside it.
+
+    `apart` asks for that at any size, since ONNX Runtime maps such weights where it would copy the others.
+    """
     data = path.with_name(f"{path.name}.data")
     path.parent.mkdir(parents=True, exist_ok=True)
     weights = [
@@ -72,14 +76,14 @@ def save_model(model: ir.Model, path: Path) -> None:
         for value in graph.initializers.values()
         if value.const_value is not None and is_weight(value.const_value)
     ]
-    if sum(tensor.nbytes for _, tensor in weights) <= SINGLE_FILE_BYTES:
+    if sum(tensor.nbytes for _, tensor in weights) <= (0 if apart else SINGLE_FILE_BYTES):
         with _replacing(path) as file:
             _write_whole(model, file)
         data.unlink(missing_ok=True)
         return
     try:
         with _replacing(data) as file:
-            for value, tensor in weights:
+            for (value, _), tensor in zip(weights, _computed(each for _, each in weights), strict=True):
                 offset = file.seek(-file.tell() % _ALIGNMENT, 1)
                 _write_tensor(tensor, file)
                 value.const_value = ir.ExternalTensor(
@@ -139,9 +143,17 @@ def _write_whole(model: ir.Model, file: BinaryIO) -> None:
         headers.append(wire.field_header(wire.GRAPH_INITIALIZER, len(start) + tensor.nbytes) + start)
     size = len(graph) + sum(map(len, headers)) + sum(tensor.nbytes for tensor in weights.values())
     file.write(proto.SerializeToString() + wire.field_header(wire.MODEL_GRAPH, size) + graph)
-    for start, tensor in zip(headers, weights.values(), strict=True):
+    for start, tensor in zip(headers, _computed(weights.values()), strict=True):
         file.write(start)
         _write_tensor(tensor, file)
+
+
+def _computed(tensors: Iterable[ir.TensorProtocol]) -> Iterator[ir.TensorProtocol]:
+    def compute(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        is_lazy = isinstance(tensor, ir.LazyTensor) and tensor.dtype.bitwidth >= 8
+        return ir.Tensor(tensor.numpy(), tensor.dtype) if is_lazy else tensor
+
+    return in_order(compute, tensors, array_threads())
 
 
 def _write_tensor(tensor: ir.TensorProtocol, file: BinaryIO) -> None:

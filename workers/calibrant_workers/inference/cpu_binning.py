@@ -1,19 +1,16 @@
 """The compiled binning loop. It releases the GIL, so threads count side by side."""
 
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from numba import int32, uint32
 from numpy.typing import NDArray
 
+from calibrant_workers.compiling import compiled
 from calibrant_workers.stats.bins import BIN_COUNT, NAN_BIN, SHIFT, floats_of_ranks
 from calibrant_workers.stats.histogram import TensorStats
 from calibrant_workers.stats.merging import merge_tensor
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BLOCK = 1024
 _ROW = 256
@@ -48,15 +45,7 @@ def _count_bits(bits: NDArray[np.uint32]) -> TensorStats:
     return TensorStats.from_bins(bins[:occupied].copy(), counts[:occupied].copy(), low, high)
 
 
-def _compiled(function: Function) -> Function:
-    """Numba caches beside this file or else in the user's cache folder; with neither, compile each time."""
-    try:
-        return cast(Function, numba.njit(function, nogil=True, cache=True))
-    except RuntimeError:
-        return cast(Function, numba.njit(function, nogil=True))
-
-
-@_compiled
+@compiled
 def _count(bits: Any, table: Any, block: Any, bins: Any, counts: Any, ranks: Any) -> int:
     """Write the occupied bins, their counts and the finite extremes' ranks. `table` is left at zero."""
     low, high = uint32(0xFFFFFFFF), uint32(0)

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from calibrant.system.settings import Settings
 from calibrant_workers.inference.collector import Feeds, explain_failure
 from calibrant_workers.inference.cpu_binning import count_values
-from calibrant_workers.inference.device import memory_limit, thread_count
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.resources import memory_limit, thread_count
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 from calibrant_workers.stats.merging import RunningSum
 

@@ -28,8 +28,8 @@ from calibrant_workers.inference.cuda_binning import (
     DeviceTensor,
     Kernels,
 )
-from calibrant_workers.inference.device import thread_count
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.resources import thread_count
 from calibrant_workers.stats.histogram import Statistics
 
 _MOST_AT_ONCE = 8

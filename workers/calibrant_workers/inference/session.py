@@ -10,7 +10,8 @@ import onnx
 import onnxruntime
 
 from calibrant.system.settings import Settings
-from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device, cuda_unavailable, thread_count
+from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device, cuda_unavailable
+from calibrant_workers.resources import thread_count
 
 # The default search picks convolution algorithms by timing them, so it can differ from run to run.
 CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "1"}
@@ -42,6 +43,8 @@ def open_session(
     on_gpu = choose_device(settings) == "cuda"
     providers: list[Any] = ["CPUExecutionProvider"]
     if on_gpu:
+        # A GPU dequantizes the weights for each batch in less time than the CPU takes to do it once.
+        options.add_session_config_entry("session.disable_qdq_constant_folding", "1")
         own_stream = {"has_user_compute_stream": "1", "user_compute_stream": str(stream)} if stream else {}
         providers.insert(0, (CUDA_PROVIDER, CUDA_OPTIONS | own_stream))
 

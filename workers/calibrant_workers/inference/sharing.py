@@ -1,7 +1,8 @@
 """How the cores are shared among the batches of a graph whose outputs are wanted."""
 
 from calibrant.system.settings import Settings
-from calibrant_workers.inference.device import choose_device, thread_count
+from calibrant_workers.inference.device import choose_device
+from calibrant_workers.resources import thread_count
 
 _MOST_AT_ONCE = 4  # Each holds a batch's activations.
 

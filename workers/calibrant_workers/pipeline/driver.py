@@ -3,6 +3,7 @@
 import gc
 import importlib
 import sys
+import time
 from types import ModuleType
 from typing import Any, get_type_hints
 
@@ -16,6 +17,7 @@ from calibrant_workers.pipeline.task import Order, Task
 
 def run_step(task: Task, step: Step, inputs: list[StepResult]) -> Outcome:
     """A stage's `run` is given what its signature asks for: `state`, `order` or both."""
+    started = time.monotonic()
     run, stage = load_stage(task.settings, step.stage).run, FLOW[step.stage]
     takes, given = get_type_hints(run), {}
     if "order" in takes:
@@ -23,14 +25,16 @@ def run_step(task: Task, step: Step, inputs: list[StepResult]) -> Outcome:
     if "state" in takes:
         given["state"] = read_state(task, step, inputs)
     result = run(task, **given)
+    seconds = round(time.monotonic() - started, 2)
 
     if isinstance(stage, Parallel):
-        return Outcome(value=result.model_dump())
+        return Outcome(value=result.model_dump() | {"seconds": seconds})
     if isinstance(result, Ending):
         return Outcome(ending=result)
     route = next(route for route in stage.routes if route.when is None or route.when(result))
     if isinstance(result, Order):
         return Outcome(then=_step(route.then, result, {}))
+    result = result.timed(step.stage, seconds)
     saved = {"state": task.save("state.json", result).model_dump()}
     if route.each is None:
         return Outcome(then=_step(route.then, Order(), saved))
@@ -45,6 +49,7 @@ def read_state(task: Task, step: Step, inputs: list[StepResult]) -> FlowState:
         parallel = load_stage(task.settings, step.payload["joins"])
         kind = get_type_hints(parallel.run)["return"]
         state = parallel.join(task, state, [each.error or kind.model_validate(each.value) for each in inputs])
+        state = state.timed(step.payload["joins"], sum(each.value.get("seconds", 0) for each in inputs))
     return state
 
 

@@ -12,14 +12,18 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar, cast
 
 from calibrant.errors import TransientError
 from calibrant.record import StoredFile
 from calibrant.store.base import Store
 from calibrant.system.held_folder import discard, held_folder, lock_folder
 from calibrant.system.settings import GIB, MIB
+
+Loaded = TypeVar("Loaded")
 
 _MOST_HELD = 256  # Each takes a descriptor. Past this, an entry is safe only as a recently used one.
 
@@ -29,17 +33,14 @@ class FileCache:
         self._root = root
         self._limit = limit
         self._held: dict[Path, int] = {}
+        self._loaded: dict[object, object] = {}
         self._lock = threading.Lock()
         self._added = limit  # Bytes since the last eviction.
         weakref.finalize(self, _close_all, self._held)
 
     def folder(self, files: dict[str, StoredFile], store: Store) -> Path:
         """Return a folder that holds `files` under the given names, and stays until `release`."""
-        identity = repr(sorted((name, stored.sha256) for name, stored in files.items()))
-        size = max(
-            MIB, sum(stored.size for stored in files.values())
-        )  # The floor bounds the entries' number.
-        folder = self._root / f"{hashlib.sha256(identity.encode()).hexdigest()[:40]}-{size}"
+        folder, size = self._entry(files)
         while not self._hold(folder):
             if folder.exists():
                 time.sleep(0.01)  # It is being evicted.
@@ -49,6 +50,21 @@ class FileCache:
         os.utime(folder)
         return folder
 
+    def keep(self, name: str, stored: StoredFile, path: Path) -> None:
+        """Spare the download of a file that was just made here. It must never be written over in place."""
+        folder, size = self._entry({name: stored})
+        with suppress(OSError), held_folder(self._root / "staging") as staging:  # It is only a cache.
+            self._make_room(size)
+            partial = Path(tempfile.mkdtemp(dir=staging))
+            os.link(path, partial / name)
+            partial.rename(folder)
+
+    def loaded(self, path: Path, load: Callable[[Path], Loaded]) -> Loaded:
+        """Keep what was made of the last file that was asked for."""
+        if (path, load) not in self._loaded:
+            self._loaded = {(path, load): load(path)}
+        return cast(Loaded, self._loaded[path, load])
+
     def release(self) -> None:
         with self._lock:
             _close_all(self._held)
@@ -56,6 +72,8 @@ class FileCache:
     def evict(self, down_to: int) -> None:
         """Remove the least recently used entries that nobody holds."""
         entries = []
+        if not down_to:
+            self._loaded = {}  # It may keep a file open, and so on the disk.
         for folder in self._root.glob("[0-9a-f]" * 40 + "-*"):
             with suppress(FileNotFoundError):
                 entries.append((folder.stat().st_mtime, int(folder.name.rpartition("-")[2]), folder))
@@ -67,6 +85,11 @@ class FileCache:
                 finally:
                     os.close(descriptor)
                 total -= size
+
+    def _entry(self, files: dict[str, StoredFile]) -> tuple[Path, int]:
+        identity = repr(sorted((name, stored.sha256) for name, stored in files.items()))
+        size = max(MIB, sum(each.size for each in files.values()))  # The floor bounds the entries' number.
+        return self._root / f"{hashlib.sha256(identity.encode()).hexdigest()[:40]}-{size}", size
 
     def _hold(self, folder: Path) -> bool:
         with self._lock:

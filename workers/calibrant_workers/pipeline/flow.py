@@ -74,11 +74,10 @@ FLOW: dict[str, Stage | Parallel] = {
             Route("candidates", lambda state: state.to_evaluate, each="evaluate", then="search"),
             Route("layers to tune", lambda state: state.to_tune, each="tune", then="search"),
             Route("smoothed model", lambda state: state.to_collect, each="collect", then="merge"),
-            Route("layers to rank", lambda state: state.to_rank, each="sensitivity", then="search"),
             Route(then="quantize"),
         ],
     ),
-    # Score one candidate.
+    # Race a few candidates, or score one.
     "evaluate": Parallel(CALIBRATE_QUEUE),
     # Fit smoothing, weights and biases for a group of layers.
     "tune": Parallel(CALIBRATE_QUEUE),

@@ -1,6 +1,6 @@
 """Writing the graphs of one precision, and measuring the one that gets built."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,7 +12,8 @@ from calibrant_workers.evaluation.gate import Verdict
 from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.pipeline.measuring import measure
-from calibrant_workers.pipeline.recipes import best_recipe, quantizer_for
+from calibrant_workers.pipeline.recipes import best_recipe
+from calibrant_workers.pipeline.standard_noise import StandardNoise
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.fp16 import fp32_products
@@ -23,6 +24,7 @@ from calibrant_workers.search.account import Account
 from calibrant_workers.search.ranges_file import describe_quantized, describe_statistics
 from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.stats.histogram import Statistics
+from calibrant_workers.thread_pool import side_by_side
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Written:
     fp32_products: list[str]
     account: Account
     ranges: Ranges | None
+    choosing_db: float | None = None  # On the samples that the search ran on.
+    noise: list[list[float]] = field(default_factory=list)
 
 
 def write_unquantized(task: Task, state: FlowState, findings: Findings) -> Written:
@@ -54,15 +58,18 @@ def write_unquantized(task: Task, state: FlowState, findings: Findings) -> Writt
     )
 
 
-def write_quantized(task: Task, state: FlowState, findings: Findings) -> Written:
+def write_quantized(task: Task, state: FlowState, quantizer: Quantizer, findings: Findings) -> Written:
     progress, recipe = state.search, best_recipe(task, state)
-    quantizer = quantizer_for(task, state, recipe)
     placement, precision = quantizer.placement, recipe.precision
     _require_layers(placement, precision)
     built, fp32_nodes = quantizer.fp16_graph(findings.peaks, findings.fragile)
-    paths = [_save(task, quantizer.graph(), precision), _save(task, built, f"{precision}-fp16")]
+    graphs = {precision: quantizer.graph(), f"{precision}-fp16": built}
+    paths, noise = (
+        side_by_side(lambda name: _save(task, graphs[name], name), graphs),
+        StandardNoise(task, state),
+    )
 
-    verdict, changed = measure(task, state, precision, paths[-1], was_chosen=progress.has_chosen)
+    verdict, changed = measure(task, state, precision, paths[-1], progress.has_chosen, noise.add)
     quality = with_counts(verdict.quality, recipe, quantizer, findings)
     original = {new: old for old, new in quantizer.renamed.items()}
     account = Account(
@@ -71,6 +78,7 @@ def write_quantized(task: Task, state: FlowState, findings: Findings) -> Written
         chosen=progress.best,
         layers={layer.name: original.get(layer.input, layer.input) for layer in placement.layers},
         sensitivity=progress.sensitivity,
+        layer_db=recipe.layer_db,
         multiply_adds=findings.multiply_adds,
         float_layers=placement.float_layers,
         fp32_nodes=fp32_nodes,
@@ -80,7 +88,15 @@ def write_quantized(task: Task, state: FlowState, findings: Findings) -> Written
     ranges = describe_quantized(
         _in_graph_order(task, state), progress.plain_method or recipe.method, recipe, quantizer
     )
-    return Written(paths, replace(verdict, quality=quality), fp32_products(built), account, ranges)
+    return Written(
+        paths,
+        replace(verdict, quality=quality),
+        fp32_products(built),
+        account,
+        ranges,
+        noise.comparison.sqnr_db,
+        noise.powers,
+    )
 
 
 def with_counts(

@@ -1,12 +1,13 @@
 """Measuring the graph that gets built, and what its verdict has to own up to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import QualityReport
 from calibrant.record import Problem
+from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.changes import MostChanged
 from calibrant_workers.evaluation.gate import NO_SAMPLES, Verdict, checks_of, judge
 from calibrant_workers.evaluation.metrics.choosing import as_flag, suggest_metric
@@ -23,7 +24,12 @@ _DOUBTFUL_DB = 25
 
 
 def measure(
-    task: Task, state: FlowState, precision: Precision, model: Path, *, was_chosen: bool
+    task: Task,
+    state: FlowState,
+    precision: Precision,
+    model: Path,
+    was_chosen: bool,
+    on_choosing: Callable[[ReferenceBatch, Arrays], None] | None = None,
 ) -> tuple[Verdict, list[ChangedSample]]:
     """A chosen graph's figures come from the samples that had no say. It must pass on all samples too."""
     limits = task.spec.quality
@@ -37,6 +43,8 @@ def measure(
         changed.add(batch, whole.add(batch, actual))
         if was_chosen and not chose:
             apart.add(batch, actual)
+        if on_choosing and chose:
+            on_choosing(batch, actual)
 
     own = apart.report(precision)
     report = whole.report(precision, with_intervals=not own.measured)

@@ -1,17 +1,29 @@
 """Recipes in the store: proposing them, and turning one into its graphs."""
 
+import onnx_ir as ir
+
 from calibrant_workers.graph.files import load_model
-from calibrant_workers.pipeline.state import Candidate, FlowState
+from calibrant_workers.pipeline.state import FlowState, Heat
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.scheme import Quantizer
 from calibrant_workers.search.recipe import Recipe
 
 
-def propose(task: Task, state: FlowState, recipes: list[Recipe]) -> FlowState:
-    stored = [
-        Candidate(label=r.label, recipe=task.save(f"recipe-{n}.json", r)) for n, r in enumerate(recipes)
+def propose(task: Task, state: FlowState, *heats: list[Recipe], patience: int | None = None) -> FlowState:
+    orders = [
+        Heat(
+            label=heat[0].label if len(heat) == 1 else f"{len(heat)} candidates",
+            recipes=[task.save(f"recipe-{number}-{n}.json", recipe) for n, recipe in enumerate(heat)],
+            patience=patience,
+        )
+        for number, heat in enumerate(heats)
     ]
-    return state.replace(to_evaluate=stored)
+    return state.replace(to_evaluate=orders)
+
+
+def float_model(task: Task, state: FlowState) -> ir.Model:
+    """It serves the next tasks too, with what is known of its weights, so only a clone may be changed."""
+    return task.cache.loaded(task.fetch_model(state.plan.model), load_model)
 
 
 def best_recipe(task: Task, state: FlowState) -> Recipe:
@@ -21,4 +33,4 @@ def best_recipe(task: Task, state: FlowState) -> Recipe:
 
 def quantizer_for(task: Task, state: FlowState, recipe: Recipe) -> Quantizer:
     scheme = recipe.scheme(map(task.fetch, recipe.tuned), task.spec.keep_float)
-    return Quantizer(load_model(task.fetch_model(state.plan.model)), scheme)
+    return Quantizer(float_model(task, state), scheme)

@@ -1,7 +1,8 @@
 """The samples that a job sets aside. Of its evaluation samples, some choose while the others report."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import compress, pairwise
+from types import ModuleType
 from typing import Literal
 
 import numpy as np
@@ -11,24 +12,25 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calibrant.record import StoredFile
 from calibrant.sources.reader import Sources
 from calibrant_workers.collection.collected import Collected, ShardList
-from calibrant_workers.evaluation import fp16_error
-from calibrant_workers.evaluation.batches import DEFAULT_BYTES, Arrays, ReferenceBatch, read_batches, take
+from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch, read_batches
 from calibrant_workers.evaluation.labels.finding import LabelPlan, Labels
 from calibrant_workers.evaluation.metrics.base import Signature
-from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.evaluation.scoring import Yardstick
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
+from calibrant_workers.inference.device_arrays import run_on_device
+from calibrant_workers.inference.providers import describe_provider
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
-from calibrant_workers.quantization.fp16 import is_fp16
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.thread_pool import in_order
 
 Part = Literal["all", "choosing"]
 LEAST_TO_SPLIT = 64
 _LEAST_SHARDS = 16
+_LEAST_BATCHES = 6  # Halves and races go by batches.
+_GRAPH_OVERHEAD = 2  # A simulated graph, or one whose tensors are watched, takes more memory than collection.
 
 
 def yardstick(task: Task, state: FlowState) -> Yardstick:
@@ -40,7 +42,9 @@ def read_shards(
 ) -> Iterator[ReferenceBatch]:
     """Draw so many samples at random, since a file is often sorted, or all from one camera."""
     sources, kept = Sources(task.store, task.settings), task.load(collected.kept, ShardList)
-    reader = ShardReader(state.plan.inputs, task.spec, traces=True)
+    scale = max(describe_provider(task.settings)["batch_scale"] // _GRAPH_OVERHEAD, 1)
+    largest = min(samples, sum(kept.samples)) // _LEAST_BATCHES
+    reader = ShardReader(state.plan.inputs, task.spec, batch_scale=scale, scaled_up_to=largest, traces=True)
     finding = Labels(task.load(labels, LabelPlan) if labels else LabelPlan(), sources, task.scratch)
     starts = np.cumsum([0, *kept.samples])
     # The shards are in the order of their hashes, so the first few are as good as any.
@@ -72,6 +76,10 @@ def reference_batches(task: Task, state: FlowState, part: Part) -> Iterator[Refe
     return (batch for batch, chooses in batches if part == "all" or chooses)
 
 
+def choosing_sizes(state: FlowState) -> list[int]:
+    return list(compress(state.reference_samples, choosing_batches(state)))
+
+
 def choosing_batches(state: FlowState) -> list[bool]:
     """About half of the samples choose, or all of them, where too few would be left for the figures."""
     halves, choosing = [0, 0], []
@@ -83,7 +91,7 @@ def choosing_batches(state: FlowState) -> list[bool]:
 
 
 def activations(
-    task: Task, model: ir.Model, names: list[str], batches: Iterable[ReferenceBatch]
+    task: Task, model: ir.Model, names: list[str], batches: Iterable[ReferenceBatch], xp: ModuleType = np
 ) -> Iterator[Arrays]:
     """Run only as much of the model as these tensors need."""
     front, path = model.clone(), task.scratch / "front.onnx"
@@ -92,18 +100,9 @@ def activations(
     front.graph.outputs.extend(values[name] for name in names)
     RemoveUnusedNodesPass()(front)
     seed_random_nodes(front)
-    save_model(front, path)
+    save_model(front, path, apart=True)
     session = open_session(path, task.settings)
-    for results in in_order(lambda batch: session.run(names, batch.inputs), batches, 1):
-        yield dict(zip(names, results, strict=True))
-
-
-def with_fragile_nodes(
-    task: Task, state: FlowState, model: ir.Model, findings: Findings, wanted_db: float
-) -> Findings:
-    if is_fp16(model):
-        return findings
-    batches = list(take(reference_batches(task, state, "choosing"), fp16_error.SAMPLES, DEFAULT_BYTES))
-    signature, limits = yardstick(task, state).signature, task.spec.quality
-    trial = fp16_error.Fp16Trial(batches, signature, limits, task.settings, task.scratch, task.progress)
-    return findings.replace(fragile=trial.fragile_nodes(model, findings.peaks, wanted_db))
+    feeds = (batch.inputs for batch in batches)
+    if xp is not np:
+        return run_on_device(session, names, feeds)
+    return in_order(lambda each: dict(zip(names, session.run(names, each), strict=True)), feeds, 1)

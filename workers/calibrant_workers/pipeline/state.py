@@ -53,8 +53,11 @@ class MergeRequest(Record):
     selection: Selection | None = None
 
 
-class Candidate(Order):
-    recipe: StoredFile
+class Heat(Order):
+    """Candidates that are tried in turn, the likeliest first."""
+
+    recipes: list[StoredFile]
+    patience: int | None = None  # After so many samples, any lead decides.
 
 
 class TuneRequest(Record):
@@ -76,6 +79,7 @@ class AdaptRequest(Record):
     plain_method: str
     was_chosen: bool
     tuned: list[StoredFile]  # A TuneResult for each group of layers.
+    noise: list[list[float]]  # The standard graph's NoisePowers, after each of the first batches.
 
 
 class Publication(Order):
@@ -102,11 +106,12 @@ class FlowState(Record):
     account: StoredFile | None = None  # How the quantization was chosen, for the report.
     warnings: list[Problem] = []
     error: Problem | None = None  # A failure that still publishes its report, such as a missed gate.
+    seconds: dict[str, float] = {}  # By stage, over all its tasks.
 
     # Work for parallel tasks. Whoever takes in their results clears it.
     to_collect: list[CollectRequest] = []
     to_merge: MergeRequest | None = None
-    to_evaluate: list[Candidate] = []
+    to_evaluate: list[Heat] = []
     to_tune: TuneRequest | None = None
     to_rank: RankRequest | None = None
     to_adapt: AdaptRequest | None = None
@@ -121,6 +126,9 @@ class FlowState(Record):
 
     def with_search(self, **changes: Any) -> Self:
         return self.replace(search=self.search.replace(**changes))
+
+    def timed(self, stage: str, seconds: float) -> Self:
+        return self.replace(seconds=self.seconds | {stage: round(self.seconds.get(stage, 0) + seconds, 2)})
 
     def warn(self, *warnings: Problem) -> Self:
         return self.replace(warnings=[*self.warnings, *(w for w in warnings if w not in self.warnings)])

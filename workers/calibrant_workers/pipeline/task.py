@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -63,17 +64,24 @@ class Task:
         if isinstance(content, BaseModel):
             content = content.model_dump_json().encode()
         if isinstance(content, Path):
-            with content.open("rb") as file:
-                sha256, size = hashlib.file_digest(file, "sha256").hexdigest(), content.stat().st_size
-        else:
-            sha256, size = hashlib.sha256(content).hexdigest(), len(content)
-        key = self.key(name)
-        self.store.write(key, content)
-        return StoredFile(key=key, sha256=sha256, size=size)
+            stored = self._upload(name, content)
+            self.cache.keep("content", stored, content)
+            return stored
+        self.store.write(key := self.key(name), content)
+        return StoredFile(key=key, sha256=hashlib.sha256(content).hexdigest(), size=len(content))
 
     def save_model(self, path: Path) -> StoredModel:
         parts = [part for part in (path, path.with_name(f"{path.name}.data")) if part.exists()]
-        return StoredModel(name=path.name, files={part.name: self.save(part.name, part) for part in parts})
+        files = {part.name: self._upload(part.name, part) for part in parts}
+        if len(files) == 1:  # ONNX refuses external weights that have two names.
+            self.cache.keep(path.name, files[path.name], path)
+        return StoredModel(name=path.name, files=files)
+
+    def _upload(self, name: str, path: Path) -> StoredFile:
+        with path.open("rb") as file, ThreadPoolExecutor(1) as pool:
+            digest = pool.submit(hashlib.file_digest, file, "sha256")
+            self.store.write(key := self.key(name), path)
+            return StoredFile(key=key, sha256=digest.result().hexdigest(), size=path.stat().st_size)
 
     def load(self, stored: StoredFile, kind: type[Document]) -> Document:
         return kind.model_validate_json(self.store.read(stored.key))

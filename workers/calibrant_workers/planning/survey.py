@@ -211,8 +211,8 @@ def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, s
     try:
         if random_nodes(survey.model):
             raise RuntimeRefusalError("it has random operators")
-        save_model(original, paths[0])
-        save_model(survey.model, paths[1])
+        save_model(original, paths[0], apart=True)
+        save_model(survey.model, paths[1], apart=True)
         with memory_cap(survey.allowance):
             feeds = example.arrays if example else made_up_feeds(survey.inputs, _first_profile(survey, spec))
         with memory_cap(survey.allowance + _ACTIVATIONS_PER_INPUT * sum(f.nbytes for f in feeds.values())):

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from calibrant_workers.arrays import library_of, on_host, reduced
 from calibrant_workers.graph.editing import replace_node
 from calibrant_workers.graph.tensors import is_op, only_consumer
 from calibrant_workers.quantization.attention_blocks import Block
 from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
-from calibrant_workers.quantization.rewriter import Array, Rewriter, input_of, is_constant
+from calibrant_workers.quantization.rewriter import Array, Rewriter, input_of, is_constant, peak
 
 _HEAD_SIZES = (16, 32, 64)
 _LONGEST = 512
@@ -21,7 +22,7 @@ _QUERIES, _KEYS, _VALUES = 0, 1, 3
 _PROBABILITY_RANGES = np.array([1, 0.9, 0.8, 0.7, 0.5, 0.35, 0.25, 0.125, 0.06, 0.03])
 _SAFE_RANGES = 4  # The others would clip the greater probabilities of a text shorter than any in the data.
 _VALUE_RANGES = 2 ** (np.arange(-8, 3) / 4)  # Times the first batch's peak.
-_SEARCHED_VALUES = 1 << 20
+_SEARCHED_VALUES = 1 << 19
 
 
 class Attention(OptionalPairs):
@@ -45,13 +46,13 @@ class Attention(OptionalPairs):
 
     def watch(self, activations: Mapping[str, Array]) -> None:
         query, key, chances, value, merged = operands = [
-            activations[name].astype(np.float32) for name in self.watched
+            activations[name].astype(np.float32, copy=False) for name in self.watched
         ]
         self._fits &= (
             query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
             and query.shape[-1] == value.shape[-1] in _HEAD_SIZES
             and 1 < min(chances.shape[1:]) <= max(chances.shape[-2:]) * self._growth <= _LONGEST
-            and all(np.isfinite(each).all() for each in operands)
+            and all(np.isfinite(reduced(each, "sum")) for each in operands)
         )
         by_head = query.ndim == 4 and query.shape[1] * query.shape[3] == self._block.reader.input_channels
         self._fits &= by_head or not (self._block.smoothing or any(self._block.splits))
@@ -60,21 +61,24 @@ class Attention(OptionalPairs):
             self._pins_layout &= by_head and merged.shape[:-1] == (len(query), query.shape[2])
         if not self._fits:
             return
-        axes = (0, 2) if by_head else None
-        seen = [
-            np.stack([each.min(axes).ravel(), each.max(axes).ravel()])
+        # Each head's channels side by side, as they are before the split.
+        rows = [
+            each.swapaxes(1, 2).reshape(-1, each.shape[1] * each.shape[3]) if by_head else each.reshape(-1, 1)
             for each in (query, key.swapaxes(-1, -2))
         ]
+        seen = [np.stack([reduced(each, "min", 1), reduced(each, "max", 1)]) for each in rows]
         self._extremes = [
             np.stack([np.minimum(old[0], new[0]), np.maximum(old[1], new[1])])
             for old, new in zip(self._extremes or seen, seen, strict=True)
         ]
         self._head_size = value.shape[-1]
         for _, op, constant in self._block.smoothing:
-            value = (np.multiply if op == "Mul" else np.add)(value, constant.reshape(-1, 1, self._head_size))
-        self._peak = max(self._peak, float(np.abs(value).max()))
+            by_channel = library_of(value).asarray(constant.reshape(-1, 1, self._head_size))
+            value = value * by_channel if op == "Mul" else value + by_channel
+        self._peak = max(self._peak, peak(value))
         if self._searched < _SEARCHED_VALUES and self._peak:
-            self._search(chances, value)
+            rows = -(-(_SEARCHED_VALUES - self._searched) // value[0].size)
+            self._search(chances[:rows], value[:rows])
 
     def _search(self, chances: Array, value: Array) -> None:
         """A token that draws all the attention often has values near zero, so clipping may gain much."""
@@ -83,10 +87,11 @@ class Attention(OptionalPairs):
 
         def error(values: Array, amax: float) -> Array:
             step = np.float32(amax / INT8.limit)
-            return np.asarray(INT8.snap(values / step) * step - values)
+            errors: Array = INT8.snap(values / step) * step - values
+            return errors
 
-        self._errors[0] += [np.square(error(chances, amax) @ value).sum() for amax in self._chance_ranges]
-        self._errors[1] += [np.square(chances @ error(value, amax)).sum() for amax in self._value_ranges]
+        self._errors[0] += [_power(error(chances, amax) @ value) for amax in self._chance_ranges]
+        self._errors[1] += [_power(chances @ error(value, amax)) for amax in self._value_ranges]
 
     def prepare(self, rewriter: Rewriter, grid: Grid) -> dict[str, float]:
         for name, op, constant in self._block.smoothing:  # Each row of probabilities adds up to 1.
@@ -137,10 +142,15 @@ class Attention(OptionalPairs):
         )
 
 
+def _power(errors: Array) -> float:
+    return float(reduced(errors * errors, "sum"))
+
+
 def _keeps_channels(result: Array, merged: Array) -> bool:
     """Whether the next layer's channels are each head's in turn, however the exporter wrote that."""
-    by_head = np.square(result).sum((0, 2)).ravel()
-    return bool(np.allclose(np.square(merged).reshape(-1, by_head.size).sum(0), by_head, rtol=0.01))
+    by_head = on_host((result * result).sum((0, 2))).ravel()
+    by_channel = on_host((merged * merged).reshape(-1, by_head.size).sum(0))
+    return bool(np.allclose(by_channel, by_head, rtol=0.01))
 
 
 def _pin_layout(rewriter: Rewriter, block: Block) -> None:

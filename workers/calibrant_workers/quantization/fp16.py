@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibrant_workers.quantization.grids import FP16_MAX
 from calibrant_workers.quantization.layers import TENSOR_PRODUCTS
-from calibrant_workers.quantization.rewriter import Array, Rewriter, is_constant, name_of
+from calibrant_workers.quantization.rewriter import Array, Rewriter, is_constant, name_of, peak
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _NEVER = {
@@ -81,6 +81,8 @@ def _convert(editor: Rewriter, graph: ir.Graph, nodes: list[ir.Node], opset: int
 
 
 def _saturate(array: Array) -> Array:
+    if peak(array) <= FP16_MAX:
+        return array
     return np.where(np.isinf(array), array, array.clip(-FP16_MAX, FP16_MAX))
 
 

@@ -11,9 +11,17 @@ import onnx_ir as ir
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.graph.coordinates import MOVING_OPS, coordinate_nodes
+from calibrant_workers.graph.tensors import FLOAT_TYPES
 from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
 from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
-from calibrant_workers.quantization.rewriter import constant_of, is_constant, name_of, peak
+from calibrant_workers.quantization.rewriter import (
+    constant_of,
+    constant_peak,
+    input_of,
+    is_constant,
+    name_of,
+    peak,
+)
 
 OVERFLOW_MARGIN = 4
 _EXTREME = "it has a constant that FP16 cannot hold"
@@ -89,8 +97,10 @@ def _is_lookup(node: ir.Node) -> bool:
     """An embedding's rows are ordinary values, whatever chose them, unlike those of a table of ids."""
     if not node.op_type.startswith("Gather") or not is_constant(node.inputs[0]):
         return False
-    table = constant_of(node.inputs[0])
-    return table.dtype.kind != "f" or peak(table) <= _EXACT_IN_FP16 or bool((table % 1).any())
+    table = input_of(node, 0)
+    if table.dtype not in FLOAT_TYPES:
+        return True
+    return constant_peak(table) <= _EXACT_IN_FP16 or bool((constant_of(table) % 1).any())
 
 
 def _squares(node: ir.Node) -> bool:
@@ -105,14 +115,17 @@ def _accumulates(node: ir.Node) -> bool:
 def _has_extreme_constant(node: ir.Node) -> bool:
     if node.op_type == "Clip":  # Its bounds saturate harmlessly.
         return False
-    constants = {index: constant_of(value) for index, value in enumerate(node.inputs) if is_constant(value)}
+    constants = {
+        index: (constant_peak(value), value.const_value.size)
+        for index, value in enumerate(node.inputs)
+        if value and value.const_value is not None and is_constant(value) and _is_float(value)
+    }
     if node.op_type == "ConstantOfShape" and "value" in node.attributes:
-        constants = {0: node.attributes["value"].as_tensor().numpy()}
-    for index, constant in constants.items():
-        if constant.dtype == np.float32:
-            magnitude = peak(constant)
-            # A tiny epsilon or factor matters; a bias that is tiny throughout does not.
-            is_bias = constant.size > 1 and (node.op_type == "Add" or index == 2)
-            if magnitude > FP16_MAX or (0 < magnitude < FP16_SMALLEST_NORMAL and not is_bias):
-                return True
+        filling = node.attributes["value"].as_tensor().numpy()
+        constants = {0: (peak(filling), 1)} if filling.dtype == np.float32 else {}
+    for index, (magnitude, size) in constants.items():
+        # A tiny epsilon or factor matters; a bias that is tiny throughout does not.
+        is_bias = size > 1 and (node.op_type == "Add" or index == 2)
+        if magnitude > FP16_MAX or (0 < magnitude < FP16_SMALLEST_NORMAL and not is_bias):
+            return True
     return False

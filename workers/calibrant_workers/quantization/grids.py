@@ -25,8 +25,10 @@ class Grid:
 
     def rounding_errors(self, values: Array, scale: float) -> Array:
         """What rounding takes from each value, with clipping left aside."""
-        scaled = np.clip(values / np.float32(max(scale, 1e-37)), -self.limit, self.limit)
-        return np.asarray((scaled - self.nearest(scaled)) * np.float32(scale))
+        scaled = (values / np.float32(max(scale, 1e-37))).clip(-self.limit, self.limit)
+        errors: Array = scaled - self.nearest(scaled)
+        errors *= np.float32(scale)
+        return errors
 
 
 def _nearest_e4m3(values: Array) -> Array:

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.quantization.rewriter import Array, constant_of, input_of, is_constant, name_of
+from calibrant_workers.quantization.rewriter import (
+    Array,
+    channel_peaks,
+    constant_of,
+    input_of,
+    is_constant,
+    name_of,
+)
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
@@ -52,6 +59,10 @@ class Layer:
 
     def weight(self, node: ir.Node) -> Array:
         return constant_of(node.inputs[self.weight_index])
+
+    def peaks(self, node: ir.Node) -> Array:
+        """Of the weight, by output channel."""
+        return channel_peaks(input_of(node, self.weight_index), self.output_axis)
 
     def along(self, axis: int, values: Array) -> Array:
         """Shape a vector so that it broadcasts along one axis of the weight."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 import onnx_ir as ir
-from numpy.lib.stride_tricks import sliding_window_view
 
+from calibrant_workers.arrays import library_of
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.rewriter import Array
 
@@ -20,7 +20,7 @@ def per_column(layer: Layer, by_channel: Array) -> Array:
 
 
 def as_matrix(layer: Layer, weight: Array) -> Array:
-    outputs_first = np.moveaxis(weight, layer.output_axis, 0)
+    outputs_first: Array = library_of(weight).moveaxis(weight, layer.output_axis, 0)
     return outputs_first.reshape(layer.groups, layer.output_channels // layer.groups, -1)
 
 
@@ -31,22 +31,24 @@ def from_matrix(layer: Layer, matrix: Array) -> Array:
 
 def input_rows(layer: Layer, node: ir.Node, activation: Array, most: int, rng: np.random.Generator) -> Array:
     """Return up to `most` of the vectors that the layer multiplies by its weight."""
+    xp = library_of(activation)
     if layer.op == "Conv":
         vectors, position_axes = _patches(layer, node, activation), activation.ndim - 1
     else:
-        vectors = np.moveaxis(np.atleast_2d(activation), layer.channel_axis, -1)
+        vectors = xp.moveaxis(xp.atleast_2d(activation), layer.channel_axis, -1)
         position_axes = vectors.ndim - 1
     positions = vectors.shape[:position_axes]
     count = int(np.prod(positions))
     chosen = np.arange(count) if count <= most else np.sort(rng.choice(count, most, replace=False))
-    rows = vectors[np.unravel_index(chosen, positions)].astype(np.float32, copy=False)
+    indices = xp.asarray(np.stack(np.unravel_index(chosen, positions)))
+    rows: Array = vectors[tuple(indices)].astype(np.float32, copy=False)
     width = layer.size // layer.output_channels
     return rows.reshape(len(chosen), layer.groups, width).swapaxes(0, 1)
 
 
 def _patches(layer: Layer, node: ir.Node, activation: Array) -> Array:
     """A view of shape [N, *positions, C, *kernel]."""
-    kernel = layer.weight_shape[2:]
+    xp, kernel = library_of(activation), layer.weight_shape[2:]
     rank = len(kernel)
     strides = node.attributes.get_ints("strides", [1] * rank)
     dilations = node.attributes.get_ints("dilations", [1] * rank)
@@ -55,7 +57,8 @@ def _patches(layer: Layer, node: ir.Node, activation: Array) -> Array:
     if node.attributes.get_string("auto_pad", "").startswith("SAME"):
         pads = [(span - 1) // 2 for span in reach] + [span // 2 for span in reach]
     if any(pads):
-        activation = np.pad(activation, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
-    windows = sliding_window_view(activation, reach, axis=tuple(range(2, 2 + rank)))
+        activation = xp.pad(activation, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+    windows = xp.lib.stride_tricks.sliding_window_view(activation, reach, axis=tuple(range(2, 2 + rank)))
     steps = [slice(None, None, step) for step in (1, 1, *strides, *dilations)]
-    return np.moveaxis(windows[tuple(steps)], 1, 1 + rank)
+    patches: Array = xp.moveaxis(windows[tuple(steps)], 1, 1 + rank)
+    return patches

@@ -21,7 +21,8 @@ from calibrant_workers.quantization.layers import (
     find_layer,
     find_layers,
 )
-from calibrant_workers.quantization.rewriter import input_of, is_constant, name_of
+from calibrant_workers.quantization.rewriter import input_of, is_constant, name_of, nodes_by_name
+from calibrant_workers.thread_pool import side_by_side
 
 NARROW_CHANNELS = 16
 # In a model that is narrow throughout, leaving narrow layers out would leave nothing to quantize.
@@ -62,17 +63,17 @@ def place(
     reasons = matching(graph, keep_float) | dict(float_layers or {})
     kept = dict(_unquantizable(graph))
     layers = []
-    for node in graph:
-        if (layer := find_layer(node)) is None:
-            continue
-        reason = reasons.get(layer.name) or _obstacle(layer, node)
+    nodes, every_layer = nodes_by_name(model), find_layers(model)
+    obstacles = side_by_side(lambda layer: _obstacle(layer, nodes[layer.name]), every_layer)
+    for layer, obstacle in zip(every_layer, obstacles, strict=True):
+        reason = reasons.get(layer.name) or obstacle
         if not reason and layer.input in float_tensors:
             reason = f"its input {float_tensors[layer.input]}"
         if reason:
             kept[layer.name] = reason
         else:
             layers.append(layer)
-    narrow = _narrow(find_layers(model))
+    narrow = _narrow(every_layer)
     without_kernel = {layer.name: why for layer in layers if fp8 and (why := _no_fp8_kernel(layer))}
     if any(layer.name not in narrow | without_kernel for layer in layers):  # Or nothing would be left.
         narrow |= without_kernel
@@ -124,10 +125,11 @@ def _unquantizable(graph: ir.Graph) -> Iterator[tuple[str, str]]:
 
 
 def _obstacle(layer: Layer, node: ir.Node) -> str | None:
-    weight = layer.weight(node)
-    if weight.dtype not in (np.float32, np.float16):
-        return f"its weight is {weight.dtype}"
-    if not np.isfinite(weight).all():
+    weight = input_of(node, layer.weight_index).const_value
+    assert weight is not None
+    if weight.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        return f"its weight is {weight.dtype.numpy()}"
+    if not np.isfinite(layer.peaks(node)).all():
         return "its weight holds NaN or infinity"
     if layer.op == "ConvTranspose" and layer.groups > 1:
         return "a grouped transposed convolution has no axis of output channels to scale along"

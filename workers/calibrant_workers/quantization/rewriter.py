@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from calibrant_workers.arrays import reduced
 from calibrant_workers.graph.editing import Editor
 
 Array = NDArray[Any]
@@ -35,8 +36,27 @@ def constant_of(value: ir.Value | None) -> Array:
 
 def peak(array: Array) -> float:
     """The greatest finite magnitude."""
-    highest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    highest = max(float(reduced(array, "max")), -float(reduced(array, "min"))) if array.size else 0.0
     return highest if np.isfinite(highest) else peak(array[np.isfinite(array)])
+
+
+def channel_peaks(constant: ir.Value, axis: int | None) -> Array:
+    """The greatest magnitude along an axis of floats, finite or not. A weight is read for it only once."""
+    assert constant.const_value is not None
+    known: dict[int | None, Array] = constant.const_value.meta.setdefault("channel_peaks", {})
+    if axis is None and known:
+        return np.asarray(next(iter(known.values())).max(initial=0))
+    if axis not in known:
+        array = constant_of(constant)
+        others = tuple(each for each in range(array.ndim) if each != axis)
+        known[axis] = np.maximum(array.max(others, initial=0), -array.min(others, initial=0))
+    return known[axis]
+
+
+def constant_peak(constant: ir.Value) -> float:
+    """The greatest finite magnitude of a constant of floats."""
+    highest = float(channel_peaks(constant, None))
+    return highest if np.isfinite(highest) else peak(constant_of(constant))
 
 
 def nodes_by_name(model: ir.Model) -> dict[str, ir.Node]:

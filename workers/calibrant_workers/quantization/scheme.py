@@ -1,6 +1,7 @@
 """From a float model and a set of choices to the graphs that are evaluated and built."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -13,15 +14,16 @@ from calibrant_workers.quantization.algorithms.regions import Region, find_regio
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_smoothing, smooth
 from calibrant_workers.quantization.bias import add_bias
 from calibrant_workers.quantization.fp16 import convert_to_fp16, is_fp16
-from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes
+from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes, is_outside_fp16
 from calibrant_workers.quantization.grids import FP8, Grid
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.product_factors import factor_products
 from calibrant_workers.quantization.qdq import activation_scales, insert_qdq
-from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, nodes_by_name
+from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, nodes_by_name, peak
 from calibrant_workers.quantization.rounding import QuantizedWeight, round_layers, weight_scales
+from calibrant_workers.thread_pool import side_by_side
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Scheme:
 class Quantizer:
     def __init__(self, model: ir.Model, scheme: Scheme) -> None:
         self.model, self._scheme = model.clone(), scheme  # The float model, smoothed.
+        self.grid = scheme.grid
         self.renamed: dict[str, str] = {}
         ranges = dict(scheme.ranges)
         self.regions: list[Region] = []  # The smoothed ones.
@@ -62,13 +65,32 @@ class Quantizer:
             self.renamed = smooth(self.model, self.regions, scheme.rescalings)
             ranges = {self.renamed.get(name, name): amax for name, amax in ranges.items()}
         self.placement = self._place(ranges, scheme.float_layers)
-        self.smoothing_nodes = nodes_by_name(self.model).keys() - nodes_by_name(model).keys()
         self.scales = activation_scales(self.placement, ranges, scheme.grid)
         self._nodes = nodes_by_name(self.model)
         self._weights: dict[str, QuantizedWeight] = {}
+        self._lost: dict[str, Array] = {}
+
+    def writing(self, scheme: Scheme) -> Self:
+        """For a scheme that differs only in how the graph is written."""
+        other = copy.copy(self)
+        other._scheme = scheme
+        return other
+
+    def stays_in_fp16(self, peaks: Mapping[str, float]) -> bool:
+        """Whether what smoothing changes is sure to fit FP16, given the peaks before it."""
+        for region in self.regions:
+            rescaling = self._scheme.rescalings[region.name]
+            shift = 0 if rescaling.centres is None else peak(rescaling.centres)
+            least, most = float(rescaling.divisors.min()), float(rescaling.divisors.max())
+            before = [peaks.get(name, math.inf) for name in region.changed]
+            after = [bound for each in before for bound in ((each + shift) / least, each / most)]
+            results = [2 * peaks.get(layer.output, math.inf) for layer in region.readers]
+            if any(map(is_outside_fp16, (*before, *after, *results))):
+                return False
+        return True
 
     def with_pairs(self, groups: Sequence[OptionalPairs]) -> Self:
-        other, grid = copy.copy(self), self._scheme.grid
+        other, grid = copy.copy(self), self.grid
         other.model = self.model.clone()
         rewriter = Rewriter(other.model)
         ranges = {name: amax for group in groups for name, amax in group.prepare(rewriter, grid).items()}
@@ -107,11 +129,16 @@ class Quantizer:
     def correct(self, model: ir.Model, layers: list[Layer]) -> None:
         """Correct the biases of those layers that were tuned."""
         rewriter, weights = Rewriter(model), self._weights_of(layers)
-        for layer in layers:
-            if tuned := self._scheme.tuned.get(layer.name):
-                weight = layer.weight(self._nodes[layer.name])
-                errors = self._scheme.grid.rounding_errors(tuned.rows, self.scales[layer.input])
-                add_bias(rewriter, layer, lost_mean(layer, weight, weights[layer.name], tuned.mean, errors))
+
+        def find(layer: Layer) -> None:
+            tuned, weight = self._scheme.tuned[layer.name], layer.weight(self._nodes[layer.name])
+            errors = self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
+            self._lost[layer.name] = lost_mean(layer, weight, weights[layer.name], tuned.mean, errors)
+
+        tuned = [layer for layer in layers if layer.name in self._scheme.tuned]
+        side_by_side(find, [layer for layer in tuned if layer.name not in self._lost])
+        for layer in tuned:
+            add_bias(rewriter, layer, self._lost[layer.name])
         rewriter.finish()
 
     def quantize(
@@ -153,7 +180,7 @@ class Quantizer:
         )
         for layer in missing:
             if layer.name in tuned:
-                scales = weight_scales(layer, layer.weight(self._nodes[layer.name]), grid, nearest=True)
+                scales = weight_scales(layer.peaks(self._nodes[layer.name]), grid, nearest=True)
                 self._weights[layer.name] = QuantizedWeight(tuned[layer.name].codes, scales)
         return self._weights
 

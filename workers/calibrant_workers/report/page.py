@@ -29,6 +29,7 @@ class _Tensor:
 class _Layer:
     name: str
     output_db: float | None
+    own_db: float | None
     input_db: float | None
     share: float | None
     quantized: bool
@@ -93,7 +94,7 @@ def _tensors(
 
 
 def _layers(account: Account, tensors: dict[str, _Tensor]) -> list[_Layer]:
-    """The most sensitive first: by the output where that was measured, or else by the input."""
+    """The most sensitive first: by the output where that was measured, or else by the layer's own figures."""
     total, layers = sum(account.multiply_adds.values()), []
     for name in account.sensitivity | account.layers:
         tensor = tensors.get(account.layers.get(name, ""))
@@ -101,6 +102,7 @@ def _layers(account: Account, tensors: dict[str, _Tensor]) -> list[_Layer]:
             _Layer(
                 name,
                 account.sensitivity.get(name),
+                account.layer_db.get(name),
                 tensor.chart.sqnr_db if tensor and tensor.chart else None,
                 account.multiply_adds.get(name, 0) / total if total else None,
                 name in account.layers,
@@ -108,4 +110,6 @@ def _layers(account: Account, tensors: dict[str, _Tensor]) -> list[_Layer]:
         )
     if account.sensitivity:
         return layers
-    return sorted(layers, key=lambda layer: math.inf if layer.input_db is None else layer.input_db)
+    return sorted(
+        layers, key=lambda each: next(db for db in (each.own_db, each.input_db, math.inf) if db is not None)
+    )

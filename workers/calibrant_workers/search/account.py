@@ -18,6 +18,7 @@ class Account(Record):
     chosen: StoredFile | None = None  # The recipe of one of those trials.
     layers: dict[str, str] = {}  # The quantized ones, each with the tensor that it reads.
     sensitivity: dict[str, float] = {}
+    layer_db: dict[str, float] = {}  # Estimated, at each tuned layer's own output.
     multiply_adds: dict[str, int] = {}
     float_layers: dict[str, str] = {}  # The reason, by node name.
     fp32_nodes: dict[str, str] = {}

@@ -18,6 +18,7 @@ class Trial(Record):
     is_sure: bool  # No limit lies within its figure's confidence interval.
     margin_db: float  # Of the output that is nearest to its limit.
     closeness: float | None  # To the float model, in what the task's limits rest on, in dB.
+    dropped: bool = False  # It fell behind, and its figures are of the samples until then.
 
     @property
     def score_db(self) -> float:
@@ -34,6 +35,7 @@ class Progress(Record):
     plain_method: str | None = None  # The best for the model as it is, which ranges.json reports.
     trials: list[Trial] = []
     tuned: list[StoredFile] = []  # A TuneResult for each group of layers.
+    tuning_samples: int = 0
     renamed: dict[str, str] = {}  # The name of each smoothed tensor in the smoothed model.
     findings: StoredFile | None = None  # Of the winning recipe's float model.
     sensitivity: dict[str, float] = {}  # The worst output's dB with one layer alone quantized, worst first.
@@ -46,9 +48,13 @@ class Progress(Record):
         """Whether evaluation samples had a say."""
         return len(self.trials) > 1 or self.recovery is not None
 
+    @property
+    def best_db(self) -> float | None:
+        return next((each.quality.sqnr_db for each in self.trials if each.recipe == self.best), None)
+
     def with_trials(self, trials: list[Trial]) -> Self:
         if self.recovery is not None:
             return self.replace(recovery=self.recovery + trials)
         trials = self.trials + trials
-        best = max(trials, key=lambda trial: trial.rank)
+        best = max((trial for trial in trials if not trial.dropped), key=lambda trial: trial.rank)
         return self.replace(trials=trials, best=best.recipe, plain_method=self.plain_method or best.method)

@@ -22,6 +22,7 @@ class Recipe(Record):
     tuned: list[StoredFile] = []
     smoothing: str | None = None  # How the strengths were chosen.
     strengths: dict[str, float] = {}  # By region.
+    layer_db: dict[str, float] = {}  # What tuning expects at each layer's own output.
 
     @classmethod
     def from_statistics(cls, precision: Precision, method: str, statistics: Statistics) -> Self:
@@ -48,6 +49,11 @@ class Recipe(Record):
         if count := len(self.float_layers):
             parts.append(f"{count} layer{'s' * (count > 1)} kept in FP16")
         return ", ".join(parts)
+
+    def differs_in_scales(self, other: Self) -> bool:
+        """And in nothing else. A tuned recipe's biases follow its scales."""
+        is_alike = self.replace(method=other.method, ranges=other.ranges) == other
+        return is_alike and not self.tuned and self.ranges.keys() == other.ranges.keys()
 
     def scheme(self, tuned_files: Iterable[Path], keep_float: Sequence[str]) -> Scheme:
         grid = GRIDS[self.precision]

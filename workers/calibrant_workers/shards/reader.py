@@ -37,13 +37,19 @@ _WORKER_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.
 
 
 class ShardReader:
-    """`batch_scale` multiplies the default batch size, for a device with memory to spare.
+    """`batch_scale` multiplies the default batch size, up to `scaled_up_to`, for a device with room.
 
     With `traces`, each batch says where its samples came from, and has their labels for task metrics.
     """
 
     def __init__(
-        self, inputs: list[TensorSpec], spec: DataOptions, *, batch_scale: int = 1, traces: bool = False
+        self,
+        inputs: list[TensorSpec],
+        spec: DataOptions,
+        *,
+        batch_scale: int = 1,
+        scaled_up_to: float = math.inf,
+        traces: bool = False,
     ) -> None:
         if not inputs:
             raise CalibrantError("data_mismatch", "the model has no inputs, so it takes no data")
@@ -52,7 +58,7 @@ class ShardReader:
         self.layout = Layout(inputs)
         self.traces = traces
         self.class_keys = (spec.label_key,) if spec.label_key else LABEL_NAMES
-        self._batch_scale = batch_scale
+        self._batch_scale, self._scaled_up_to = batch_scale, scaled_up_to
 
     def read(
         self, file: Path | BinaryIO, name: str, batch_size: int | None = None, allocate: Allocate = np.empty
@@ -72,9 +78,8 @@ class ShardReader:
             math.prod(column.shape[1:]) * (_VALUES_PER_TOKEN if kinds[name].name in ("int32", "int64") else 1)
             for name, column in rows.items()
         )
-        fitting = min(
-            max(_BATCH_VALUES * self._batch_scale // max(size, 1), 1), _MAX_DEFAULT_BATCH * self._batch_scale
-        )
+        plain = min(_BATCH_VALUES / max(size, 1), _MAX_DEFAULT_BATCH)
+        fitting = int(max(min(plain * self._batch_scale, self._scaled_up_to), plain, 1))
         return 1 << (fitting.bit_length() - 1)
 
 

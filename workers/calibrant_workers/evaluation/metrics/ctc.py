@@ -3,7 +3,6 @@
 import unicodedata
 
 import numpy as np
-from rapidfuzz.distance import Levenshtein
 
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer, class_numbers
@@ -54,6 +53,8 @@ class Ctc(Scorer):
 
     def count(self, result: Array, truth: Text) -> Array:
         answer = self.answer(result)
+        from rapidfuzz.distance import Levenshtein  # Most jobs never need it.
+
         edits = Levenshtein.distance(self.words(answer) if isinstance(truth, str) else answer, truth)
         return np.array([len(truth) - edits, len(truth)])
 

@@ -9,9 +9,6 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
-from pycocotools import mask
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import (
@@ -94,6 +91,8 @@ class Detection(Scorer):
 
     def distance(self, expected: Array, actual: Array) -> float:
         """How far each sure detection of either model is from its likest in the other."""
+        from pycocotools import mask  # Most jobs never need it.
+
         errors = []
         for own, other in ((expected, actual), (actual, expected)):
             sure = own[own[:, SCORE] >= self.spec.min_score]
@@ -118,6 +117,9 @@ def _sized(boxes: Array) -> Array:
 
 
 def _evaluated(truth: Array, result: Array, classes: list[int], most: int) -> Any:
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
     def dataset(boxes: Array, fifth: str) -> Any:
         coco = COCO()
         annotations = [

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from calibrant.hardware.targets import Runtime, candidates, incompatibility
 from calibrant.spec.engines import request_engines
 from calibrant_workers.evaluation.probing import Findings
-from calibrant_workers.graph.files import load_model, save_model
+from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.profiles import growth
 from calibrant_workers.pipeline.affordable_pairs import affordable
 from calibrant_workers.pipeline.graphs import with_counts
 from calibrant_workers.pipeline.measuring import measure
+from calibrant_workers.pipeline.recipes import float_model
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.algorithms.regions import Region
@@ -88,7 +89,7 @@ class Adapter:
         self._task, self._state, self._request = task, state, state.to_adapt
         self.recipe = task.load(self._request.recipe, Recipe)
         self._standard = state.graphs[self.recipe.precision]
-        self._model = load_model(task.fetch_model(state.plan.model))
+        self._model = float_model(task, state)
         self._scheme = self.recipe.scheme(map(task.fetch, self.recipe.tuned), task.spec.keep_float)
         self._quantizer = Quantizer(self._model, self._scheme)
         # A form may smooth less than the standard graph, so a tensor may have either peak.
@@ -133,7 +134,7 @@ class Adapter:
                     float_layers=dict(changes.float_layers),
                 )
             why = "; ".join(verdict.misses) or f"it loses {loss:.1f} dB"
-            task.log(f"a graph for {name} is given up: {why}")
+            task.log(f"a graph for {name} with {len(pairs)} optional groups of pairs is given up: {why}")
         return None
 
     def _attempts(self, changes: Changes) -> Iterator[tuple[Quantizer, list[OptionalPairs], float]]:
@@ -144,15 +145,17 @@ class Adapter:
             scaled_after=changes.scaled_after,
             centres_in_fp32=changes.attention == "tensorrt-rtx",
         )
-        quantizer = Quantizer(self._model, scheme)
+        is_alike = float_layers == self._scheme.float_layers
+        quantizer = self._quantizer.writing(scheme) if is_alike else Quantizer(self._model, scheme)
         groups = self._attention(quantizer, changes.attention) if changes.attention else []
         if changes.classic_convolutions:
             groups += self._allowed(quantizer, around_convolutions(quantizer.model, quantizer.placement))
-        pairs = affordable(self._task, self._state, quantizer, self._standard, groups)
+        pairs = affordable(self._task, self._state, quantizer, groups)
         if changes.classic_convolutions and (regions := self._unfused(quantizer)):
             yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, _UNSMOOTHING_DB
-        if pairs:
-            yield quantizer, pairs, _MISJUDGED_DB
+        # They come cheapest first, and the last few hold most of the cost.
+        for count in sorted({len(pairs), len(pairs) * 5 // 6, len(pairs) // 2} - {0}, reverse=True):
+            yield quantizer, pairs[:count], _MISJUDGED_DB
         if changes.float_layers or changes.scaled_after:
             yield quantizer, [], float("inf")
 

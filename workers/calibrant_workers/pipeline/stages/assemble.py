@@ -89,6 +89,7 @@ def _provenance(task: Task, state: FlowState) -> dict[str, Any]:
         **state.plan.model_dump(include={"inputs", "outputs", "profiles"}),
         "spans": {name: span.model_dump() for name, span in state.spans.items()},
         "fp32_products": {precision: graph.fp32_products for precision, graph in state.graphs.items()},
+        "seconds": state.seconds,
     }
     if forms := {
         precision: described_forms(graph) for precision, graph in state.graphs.items() if graph.forms

@@ -10,11 +10,13 @@ from calibrant_workers.collection.collected import CollectedGroup, ShardList
 from calibrant_workers.collection.grouping import group_shards
 from calibrant_workers.collection.measuring import ShardMeter
 from calibrant_workers.collection.summary import ShardResult, ShardSummary
-from calibrant_workers.inference.device import thread_count
+from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.providers import describe_provider, warm_collector
 from calibrant_workers.pipeline.shard_records import ShardRecords
 from calibrant_workers.pipeline.state import FlowState, MergeRequest
 from calibrant_workers.pipeline.task import Order, Task
+from calibrant_workers.pipeline.warm_up import start_warming_up
+from calibrant_workers.resources import thread_count
 from calibrant_workers.shards.reader import Batch, ShardReader, UnreadableShard
 from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.stats.merging import RunningSum
@@ -64,6 +66,8 @@ def _open_meter(task: Task, state: FlowState, batch_scale: int) -> tuple[ShardMe
     request, reader = state.to_collect[0], ShardReader(state.plan.inputs, task.spec, batch_scale=batch_scale)
     if not request.tensors:
         return ShardMeter(reader, None), min(thread_count(task.settings), _STORE_THREADS)
+    if task.spec.method == "auto" and choose_device(task.settings) == "cuda":
+        start_warming_up()
     collector = warm_collector(task.fetch_model(request.model), request.tensors, task.settings)
     return ShardMeter(reader, collector), collector.concurrency
 

@@ -1,41 +1,102 @@
-"""Try one candidate on the evaluation samples."""
+"""Try candidates on the evaluation samples, each for as long as it keeps up with the best before it."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from itertools import islice
 
 from calibrant.artifacts.figures import metric_title
+from calibrant.record import Record, StoredFile
+from calibrant_workers.evaluation.batches import Arrays
 from calibrant_workers.evaluation.gate import checks_of
 from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.evaluation.scoring import Comparison
 from calibrant_workers.evaluation.simulation import Simulation, save_simulated
+from calibrant_workers.evaluation.switches import switchable_scales
+from calibrant_workers.inference.device import choose_device
 from calibrant_workers.pipeline.recipes import quantizer_for
-from calibrant_workers.pipeline.samples import reference_batches, yardstick
-from calibrant_workers.pipeline.state import Candidate, FlowState
+from calibrant_workers.pipeline.samples import choosing_sizes, reference_batches, yardstick
+from calibrant_workers.pipeline.state import FlowState, Heat
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.search.progress import Trial
+from calibrant_workers.search.race import Split, legs
 from calibrant_workers.search.recipe import Recipe
+from calibrant_workers.thread_pool import array_threads, in_order
 
 
-def split(task: Task, state: FlowState) -> list[Candidate]:
+class Trials(Record):
+    trials: list[Trial]
+
+
+def split(task: Task, state: FlowState) -> list[Heat]:
     return state.to_evaluate
 
 
-def run(task: Task, state: FlowState, order: Candidate) -> Trial:
-    recipe, progress, limits = task.load(order.recipe, Recipe), state.search, task.spec.quality
-    quantizer, stored = quantizer_for(task, state, recipe), progress.findings or state.findings
-    assert stored is not None
-    findings = task.load(stored, Findings)
-    # What smoothing adds is measured in FP16 only once a candidate has won.
-    unmeasured = {} if progress.findings else dict.fromkeys(quantizer.smoothing_nodes, "")
-    path = save_simulated(
-        quantizer.fp16_graph(findings.peaks, findings.fragile | unmeasured)[0], task.scratch
-    )
-    del quantizer  # Its weights need not stay in memory beside the session's.
-    comparison = Comparison(yardstick(task, state))
-    for batch, actual in Simulation(path, task.settings).run(reference_batches(task, state, "choosing")):
-        comparison.add(batch, actual)
-    report = comparison.report(recipe.precision, with_intervals=progress.recovery is not None)
-    checks = checks_of(report, limits)
-    trial = Trial(
+def run(task: Task, state: FlowState, order: Heat) -> Trials:
+    recipes, lengths = [task.load(each, Recipe) for each in order.recipes], legs(choosing_sizes(state))
+    simulations = _simulations(task, state, recipes)
+    trials: list[Trial] = []
+    leader: list[Split] = []
+    for stored, recipe in zip(order.recipes, recipes, strict=True):
+        simulation, switches = next(simulations)
+        comparison, batches = Comparison(yardstick(task, state)), reference_batches(task, state, "choosing")
+        splits: list[Split] = []
+        sqnr_db: list[float] = []
+        for leg, length in enumerate(lengths):
+            for batch, actual in simulation.run(islice(batches, length), switches):
+                sqnr_db += comparison.add(batch, actual).sqnr_db
+            if (is_last := leg == len(lengths) - 1) or len(recipes) > 1:
+                trial = _trial(task, state, stored, recipe, comparison)
+                splits.append(Split(trial.rank, (*sqnr_db,)))
+            if leader and not is_last and splits[leg].is_beaten_by(leader[leg], order.patience or math.inf):
+                trial = trial.replace(dropped=True)
+                break
+        else:
+            leader = max(leader or splits, splits, key=lambda each: each[-1].rank)
+        del simulation  # Two sessions need not be in memory at once.
+        trials.append(trial)
+        task.log(_in_words(trial))
+    return Trials(trials=trials)
+
+
+def join(task: Task, state: FlowState, results: list[Trials]) -> FlowState:
+    trials = [trial for each in results for trial in each.trials]
+    return state.replace(to_evaluate=[], search=state.search.with_trials(trials))
+
+
+def _simulations(task: Task, state: FlowState, recipes: list[Recipe]) -> Iterator[tuple[Simulation, Arrays]]:
+    """Recovery has to meet the gate, so only its graphs round to FP16. The search just compares."""
+    if len(recipes) > 1 and all(map(recipes[0].differs_in_scales, recipes)):
+        model, scales_for = switchable_scales(quantizer_for(task, state, recipes[0]))
+        simulation = Simulation(save_simulated(model, task.scratch), task.settings)
+        del model
+        yield from ((simulation, scales_for(recipe.ranges)) for recipe in recipes)
+        return
+
+    def prepare(number: int) -> tuple[Simulation, Arrays]:
+        quantizer, folder = quantizer_for(task, state, recipes[number]), task.scratch / str(number)
+        if stored := state.search.findings:
+            findings = task.load(stored, Findings)
+            path = save_simulated(quantizer.fp16_graph(findings.peaks, findings.fragile)[0], folder)
+        else:
+            path = save_simulated(quantizer.graph(), folder)
+        del quantizer  # Its weights need not stay in memory beside the session's.
+        simulation = Simulation(path, task.settings)
+        shutil.rmtree(folder)
+        return simulation, {}
+
+    numbers = range(len(recipes))
+    # A GPU worker's cores are idle, and its sessions hold their weights in 8 bits.
+    on_gpu = choose_device(task.settings) == "cuda"
+    yield from in_order(prepare, numbers, array_threads()) if on_gpu else map(prepare, numbers)
+
+
+def _trial(task: Task, state: FlowState, stored: StoredFile, recipe: Recipe, comparison: Comparison) -> Trial:
+    report = comparison.report(recipe.precision, with_intervals=state.search.recovery is not None)
+    checks = checks_of(report, task.spec.quality)
+    return Trial(
         label=recipe.label,
-        recipe=order.recipe,
+        recipe=stored,
         method=recipe.method,
         float_layers=len(recipe.float_layers),
         quality=report.replace(outputs={}),
@@ -44,13 +105,12 @@ def run(task: Task, state: FlowState, order: Candidate) -> Trial:
         margin_db=min((check.margin for check in checks if check.is_sqnr), default=0),
         closeness=comparison.closeness([check.key for check in checks if not check.is_sqnr]),
     )
+
+
+def _in_words(trial: Trial) -> str:
+    report = trial.quality
+    if not report.measured:
+        return f"{trial.label}: no output"
     figures = [f"{each.value:.2f}% {metric_title(each.type)}" for each in report.metrics]
-    task.log(
-        f"{trial.label}: "
-        + (", ".join([*figures, f"{report.sqnr_db:.1f} dB"]) if report.measured else "no output")
-    )
-    return trial
-
-
-def join(task: Task, state: FlowState, results: list[Trial]) -> FlowState:
-    return state.replace(to_evaluate=[], search=state.search.with_trials(results))
+    dropped = [f"dropped after {report.samples} samples"] * trial.dropped
+    return f"{trial.label}: {', '.join([*figures, f'{report.sqnr_db:.1f} dB', *dropped])}"

@@ -5,6 +5,7 @@ published, and every attempt copies those: a late or repeated one changes nothin
 """
 
 import hashlib
+from functools import partial
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.jobs.steps import Ending
@@ -14,6 +15,7 @@ from calibrant.store.index import add_entry
 from calibrant.store.published import artifact_key
 from calibrant_workers.pipeline.state import Publication
 from calibrant_workers.pipeline.task import Order, Task
+from calibrant_workers.thread_pool import side_by_side
 
 
 def run(task: Task, order: Publication) -> Ending | Order:
@@ -33,8 +35,7 @@ def _put_in_place(task: Task, own: Publication) -> None:
     chosen = own if is_own else Publication.model_validate_json(task.store.read(decision))
     assert chosen.manifest is not None
     try:
-        for number, stored in enumerate([chosen.manifest, *chosen.files.values()]):
-            _verify(task, stored, number / (2 * len(chosen.files) + 1))
+        side_by_side(partial(_verify, task), [chosen.manifest, *chosen.files.values()])
     except CalibrantError as error:
         if error.code in ("not_found", "corrupt_object"):
             task.store.delete(decision)  # Nobody can carry it out, so the job starts again.
@@ -47,10 +48,10 @@ def _put_in_place(task: Task, own: Publication) -> None:
     task.store.create(artifact_key(task.job), content)
 
 
-def _verify(task: Task, stored: StoredFile, progress: float) -> None:
+def _verify(task: Task, stored: StoredFile) -> None:
     digest = hashlib.sha256()
     for chunk in task.store.stream(stored.key):
-        task.progress(progress)
+        task.progress(0)
         digest.update(chunk)
     if digest.hexdigest() != stored.sha256:
         raise TransientError("corrupt_object", f"{stored.key} in the store does not match its SHA-256")

@@ -1,28 +1,24 @@
 """Write the graphs of one precision and apply the gate, or ask for recovery after a first miss."""
 
-import onnx_ir as ir
-
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
-from calibrant_workers.evaluation.fp16_error import wanted_db
-from calibrant_workers.evaluation.probing import Findings, Probe
-from calibrant_workers.graph.files import load_model
+from calibrant_workers.evaluation.fp16_error import HARMLESS_LOSS_DB
+from calibrant_workers.evaluation.probing import Findings
+from calibrant_workers.pipeline.fp16_findings import with_fragile_nodes, with_peaks
 from calibrant_workers.pipeline.graphs import Written, write_quantized, write_unquantized
 from calibrant_workers.pipeline.recipes import best_recipe, quantizer_for
-from calibrant_workers.pipeline.samples import reference_batches, with_fragile_nodes
 from calibrant_workers.pipeline.state import AdaptRequest, BuildableGraph, FlowState, RankRequest
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.search.progress import Progress
 from calibrant_workers.search.recovery import LEAST_RANKING_SAMPLES, RANKING_SAMPLES
+from calibrant_workers.thread_pool import side_by_side
 
 _BLAMED_LAYERS = 3
 
 
 def run(task: Task, state: FlowState) -> FlowState:
-    findings = state.search.findings or task.save("findings.json", _findings(task, state))
-    write = write_quantized if state.search.best else write_unquantized
     try:
-        written = write(task, state, task.load(findings, Findings))
+        written, found = _write(task, state)
     except CalibrantError as error:
         if (
             error.code != "nothing_to_quantize"
@@ -30,6 +26,7 @@ def run(task: Task, state: FlowState) -> FlowState:
         ):
             raise
         return _passed_over(state)
+    findings = task.save("findings.json", found)
     missed, words = written.verdict.missed, "; ".join(written.verdict.misses)
     if missed and state.search.last_resort:
         task.log(f"{words}: keeping more layers in FP16")
@@ -50,6 +47,7 @@ def run(task: Task, state: FlowState) -> FlowState:
             plain_method=progress.plain_method or "max",
             was_chosen=progress.has_chosen,
             tuned=progress.tuned,
+            noise=written.noise,
         )
     return _record(task, state, written).replace(search=Progress(), to_adapt=adapting)
 
@@ -63,31 +61,31 @@ def _passed_over(state: FlowState) -> FlowState:
     return state.replace(plan=plan, search=Progress())
 
 
-def _findings(task: Task, state: FlowState) -> Findings:
-    findings = task.load(state.findings, Findings) if state.findings else Findings()
-    if state.reference is None or state.plan.already_quantized or state.waiting_precisions[0] == "fp32":
-        return findings
-    if state.search.best and (recipe := best_recipe(task, state)).smoothing:
-        model = quantizer_for(task, state, recipe).model
-        findings = _probed(task, state, model)  # Smoothing changes the activations.
-    else:
-        model = load_model(task.fetch_model(state.plan.model))
-    quantized_db = next(
-        (each.quality.sqnr_db for each in state.search.trials if each.recipe == state.search.best), None
-    )
-    return with_fragile_nodes(task, state, model, findings, wanted_db(task.spec.quality, quantized_db))
+def _write(task: Task, state: FlowState) -> tuple[Written, Findings]:
+    progress = state.search
+    quantizer = quantizer_for(task, state, best_recipe(task, state)) if progress.best else None
 
+    def write(findings: Findings) -> tuple[Written, Findings]:
+        if quantizer:
+            return write_quantized(task, state, quantizer, findings), findings
+        return write_unquantized(task, state, findings), findings
 
-def _probed(task: Task, state: FlowState, model: ir.Model) -> Findings:
-    probe = Probe(model, task.settings, task.scratch)
-    for _ in probe.run(reference_batches(task, state, "all")):
-        pass
-    return probe.findings
+    if progress.findings:
+        return write(task.load(progress.findings, Findings))
+    findings = with_peaks(task, state, quantizer)
+    if progress.best_db is None:
+        return write(with_fragile_nodes(task, state, quantizer, findings))
+    # The search ran without FP16, so its figure tells whether FP16 has done any harm.
+    written, _ = write(findings)
+    if not written.verdict.missed and (written.choosing_db or 0) >= progress.best_db - HARMLESS_LOSS_DB:
+        return written, findings
+    findings = with_fragile_nodes(task, state, quantizer, findings)
+    return write(findings) if findings.fragile else (written, findings)
 
 
 def _record(task: Task, state: FlowState, written: Written) -> FlowState:
     verdict, progress, precision = written.verdict, state.search, state.waiting_precisions[0]
-    models = [task.save_model(path) for path in written.paths]
+    models = side_by_side(task.save_model, written.paths)
     graph = BuildableGraph(model=models[-1], quality=verdict.quality, fp32_products=written.fp32_products)
     state = state.warn(*verdict.warnings).replace(graphs=state.graphs | {precision: graph})
     artifacts = dict(state.artifacts)

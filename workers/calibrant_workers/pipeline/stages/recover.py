@@ -15,7 +15,7 @@ def run(task: Task, state: FlowState) -> FlowState:
     trusted = enough(tried.values())
     if wanted := next_counts(trusted, len(ranked)):
         base = best_recipe(task, state)
-        return propose(task, state, [keeping(base, ranked[:count], sensitivity) for count in wanted])
+        return propose(task, state, *([keeping(base, ranked[:count], sensitivity)] for count in wanted))
     best = max(tried.values(), key=lambda trial: trial.rank)
     chosen = next((tried[count] for count in sorted(tried) if trusted[count]), best)
     return state.with_search(best=chosen.recipe, last_resort=None if chosen is best else best.recipe)

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant_workers.evaluation.batches import DEFAULT_BYTES, ReferenceBatch, take, write_batches
-from calibrant_workers.evaluation.fp16_error import RUINOUS_DB
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison
-from calibrant_workers.graph.files import load_model
-from calibrant_workers.pipeline.samples import fitting, read_shards, with_fragile_nodes, yardstick
+from calibrant_workers.pipeline.recipes import float_model
+from calibrant_workers.pipeline.samples import fitting, read_shards, yardstick
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
-from calibrant_workers.planning.survey import quantizes
 from calibrant_workers.signature import join_spans
 
 DEFAULT_SAMPLES = 512
@@ -24,7 +22,7 @@ _SUSPECT_VALUE = 10
 def run(task: Task, state: FlowState) -> FlowState:
     if (source := state.evaluation or state.calibration) is None:
         return state
-    model, limits = load_model(task.fetch_model(state.plan.model)), task.spec.quality
+    model, limits = float_model(task, state), task.spec.quality
     probe, with_itself = Probe(model, task.settings, task.scratch), Comparison(yardstick(task, state))
     samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if limits.metrics else DEFAULT_BYTES
 
@@ -60,7 +58,4 @@ def run(task: Task, state: FlowState) -> FlowState:
                 "labels belong to these samples and classes, and that the samples are prepared as in training"
             )
             state = state.warn(Problem(code="labels_suspect", message=message))
-    if state.plan.observed and quantizes(task.spec) and task.spec.method == "auto":
-        # Lesser harm does not hide which candidate is best, and is looked for once one has won.
-        findings = with_fragile_nodes(task, state, model, findings, RUINOUS_DB)
     return state.replace(findings=task.save("findings.json", findings))

@@ -6,22 +6,27 @@ Each phase of `auto` starts from the best candidate so far, and asks for work or
 from collections.abc import Callable
 from functools import partial
 
+from calibrant.system.settings import MIB
 from calibrant_workers.evaluation.batches import DEFAULT_BYTES, take, write_batches
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
+from calibrant_workers.inference.device import choose_device
 from calibrant_workers.pipeline.recipes import best_recipe, propose, quantizer_for
 from calibrant_workers.pipeline.samples import fitting, read_shards
-from calibrant_workers.pipeline.state import CollectRequest, FlowState, RankRequest, TuneRequest
+from calibrant_workers.pipeline.state import CollectRequest, FlowState, TuneRequest
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.algorithms.tuning import find_units
 from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.search.variants import UNSMOOTHED, VARIANTS, TuneResult, group_units, tuned_recipes
 from calibrant_workers.stats.methods import derive_amax
+from calibrant_workers.thread_pool import side_by_side
 
 # Likeliest first, since a small budget takes only the first few.
 METHODS = ("mse", "max", "percentile:99.999", "percentile:99.99", "entropy")
 SMOOTHED_METHODS = ("max", "percentile:99.999", "mse")
-_SURVEY_SAMPLES = 16
+_ENOUGH_SHARE = 1 / 8
+_METHOD_SAMPLES = 32  # Tuning replaces most of their ranges, so a near thing is not worth settling.
+_GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}  # Each group runs the model again, up to its layers.
 
 
 def run(task: Task, state: FlowState) -> FlowState:
@@ -50,23 +55,28 @@ def try_methods(task: Task, state: FlowState, budget: int) -> FlowState:
     statistics, precision = task.statistics(state.calibration), state.waiting_precisions[0]
     # Tuning gains more than any method, so most of a small budget is kept for it.
     methods = METHODS[: max(budget // 3, 1)]
-    return propose(task, state, [Recipe.from_statistics(precision, method, statistics) for method in methods])
+    recipes = side_by_side(lambda method: Recipe.from_statistics(precision, method, statistics), methods)
+    return propose(task, state, recipes, patience=_METHOD_SAMPLES)
 
 
 def tune_layers(task: Task, state: FlowState, budget: int) -> FlowState | None:
     recipe, path = best_recipe(task, state), task.scratch / "tuning.batches"
     quantizer = quantizer_for(task, state, recipe)
-    groups = group_units(find_units(quantizer.model, quantizer.placement))
+    groups = group_units(
+        find_units(quantizer.model, quantizer.placement), _GROUP_BYTES[choose_device(task.settings)]
+    )
     if not groups or state.calibration is None:
         return None
     draw = partial(read_shards, task, state, state.calibration)
     samples = fitting(draw(1), task.spec.search.samples, DEFAULT_BYTES)
     batches = take(draw(samples), samples, 2 * DEFAULT_BYTES)
-    count = len(write_batches(path, batches))
+    counts = write_batches(path, batches)
     # FP8 is as precise for a quiet channel as for a loud one, so it has no use for smoothing.
     variants = list(VARIANTS[:budget]) if recipe.precision == "int8" else [UNSMOOTHED]
-    request = TuneRequest(samples=task.save(path.name, path), batches=count, groups=groups, variants=variants)
-    return state.replace(to_tune=request)
+    request = TuneRequest(
+        samples=task.save(path.name, path), batches=len(counts), groups=groups, variants=variants
+    )
+    return state.replace(to_tune=request).with_search(tuning_samples=sum(counts))
 
 
 def try_tuned(task: Task, state: FlowState, budget: int) -> FlowState | None:
@@ -75,9 +85,12 @@ def try_tuned(task: Task, state: FlowState, budget: int) -> FlowState | None:
 
 
 def collect_smoothed(task: Task, state: FlowState, budget: int) -> FlowState | None:
-    """The smoothed ranges so far rest on the tuning samples alone."""
+    """The smoothed ranges so far rest on the tuning samples alone, which may be too small a part of all."""
     recipe, path = best_recipe(task, state), task.scratch / "smoothed.onnx"
     if not recipe.smoothing or state.calibration is None:
+        return None
+    is_enough = state.search.tuning_samples >= _ENOUGH_SHARE * state.calibration.samples
+    if is_enough and any(trial.passed for trial in state.search.trials if not trial.dropped):
         return None
     quantizer = quantizer_for(task, state, recipe)
     seed_random_nodes(quantizer.model)
@@ -102,18 +115,10 @@ def try_smoothed_methods(task: Task, state: FlowState, budget: int) -> FlowState
     return propose(task, state, recipes)
 
 
-def rank_layers(task: Task, state: FlowState, budget: int) -> FlowState:
-    """Measure sensitivity for the report, in about as many forward passes as the candidates took."""
-    layers = [layer.name for layer in quantizer_for(task, state, best_recipe(task, state)).placement.layers]
-    affordable = sum(trial.quality.samples for trial in state.search.trials) // max(len(layers), 1)
-    return state.replace(to_rank=RankRequest(layers=layers, samples=min(max(affordable, 1), _SURVEY_SAMPLES)))
-
-
 PHASES: tuple[Callable[[Task, FlowState, int], FlowState | None], ...] = (
     try_methods,
     tune_layers,
     try_tuned,
     collect_smoothed,
     try_smoothed_methods,
-    rank_layers,
 )

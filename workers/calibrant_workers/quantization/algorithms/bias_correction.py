@@ -13,8 +13,9 @@ def lost_mean(layer: Layer, weight: Array, quantized: QuantizedWeight, mean: Arr
 
     Clipping is left aside: it hits rare values, and making up for it would shift the rest.
     """
-    exact = as_matrix(layer, weight).astype(np.float32)
-    scales = quantized.scales.reshape(layer.groups, -1, 1)
-    rounded = as_matrix(layer, quantized.codes).astype(np.float32) * scales
-    lost = per_column(layer, errors.mean(0))
-    return np.ravel((exact - rounded) @ mean[..., None] + rounded @ lost[..., None])
+    exact = as_matrix(layer, weight).astype(np.float32, copy=False)
+    codes = as_matrix(layer, quantized.codes).astype(np.float32)
+    seen = mean - per_column(layer, errors.mean(0))
+    # Not BLAS, whose last bits depend on the number of threads.
+    wanted, got = np.einsum("gok,gk->go", exact, mean), np.einsum("gok,gk->go", codes, seen)
+    return np.asarray(wanted.ravel() - got.ravel() * quantized.scales)

@@ -1,7 +1,13 @@
-"""What the tuning samples show of one tensor's channels, and of one layer's inputs."""
+"""What the tuning samples show of one tensor's channels, and of one layer's inputs.
+
+What has a value for each channel lies on the host. Anything larger lies where `xp` puts it.
+"""
+
+from types import ModuleType
 
 import numpy as np
 
+from calibrant_workers.arrays import library_of, on_host, reduced
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.rewriter import Array
 
@@ -12,9 +18,10 @@ _BLOCK = 512
 
 def finite_rows(rows: Array) -> Array:
     """Drop the rows, along the last axis but one, that hold NaN or infinity."""
-    if np.isfinite(rows.sum()):
+    xp = library_of(rows)
+    if np.isfinite(reduced(rows, "sum")):
         return rows
-    usable = np.isfinite(rows).all(-1).reshape(-1, rows.shape[-2]).all(0)
+    usable = xp.isfinite(rows).all(-1).reshape(-1, rows.shape[-2]).all(0)
     return rows[..., usable, :]
 
 
@@ -24,13 +31,13 @@ class Channels:
     Alternate batches count to two halves, so that each can show how far new data overshoots the other.
     """
 
-    def __init__(self, count: int, axis: int) -> None:
+    def __init__(self, count: int, axis: int, xp: ModuleType = np) -> None:
         self.halves = np.tile(np.array([[np.inf], [-np.inf]], np.float32), (2, 1, count))
         self.positions = [0, 0]
-        self.rows = np.empty((0, count), np.float32)
-        self._axis = axis
+        self._rows = xp.empty((KEPT_ROWS, count), np.float32)
+        self._axis, self._xp = axis, xp
         self._batches = 0
-        self._draws = np.empty(0)
+        self._draws = np.full(KEPT_ROWS, np.inf)
         self._rng = np.random.default_rng(0)
 
     @property
@@ -38,82 +45,95 @@ class Channels:
         """Each channel's least and greatest value, as two rows."""
         return np.stack([self.halves[:, 0].min(0), self.halves[:, 1].max(0)])
 
+    @property
+    def rows(self) -> Array:
+        """In random order."""
+        rows: Array = self._rows[self._xp.asarray(np.argsort(self._draws)[: sum(self.positions)])]
+        return rows
+
     def add(self, activation: Array) -> None:
-        vectors = np.moveaxis(np.atleast_2d(activation), self._axis, -1)
-        if not np.isfinite(vectors.sum(dtype=np.float32)):
-            vectors = finite_rows(vectors.reshape(-1, vectors.shape[-1]).astype(np.float32))
+        xp = self._xp
+        vectors = xp.moveaxis(xp.atleast_2d(activation), self._axis, -1)
         if not vectors.size:
             return
-        axes, half = tuple(range(vectors.ndim - 1)), self._batches % 2
-        low, high = self.halves[half]
-        self.halves[half] = np.minimum(low, vectors.min(axes)), np.maximum(high, vectors.max(axes))
+        low, high = (reduced(xp.atleast_2d(activation), how, self._axis) for how in ("min", "max"))
+        if not np.isfinite([low, high]).all():
+            usable = finite_rows(vectors.reshape(-1, vectors.shape[-1]).astype(np.float32))
+            self.add(xp.moveaxis(usable, -1, self._axis))
+            return
+        half = self._batches % 2
+        self.halves[half] = np.minimum(self.halves[half, 0], low), np.maximum(self.halves[half, 1], high)
         self.positions[half] += vectors.size // vectors.shape[-1]
         self._batches += 1
         # Keeping the rows that drew the lowest numbers gives every position the same chance.
-        draws = self._rng.random(vectors.size // vectors.shape[-1])
-        chosen = np.argsort(draws)[:KEPT_ROWS]
-        rows = np.concatenate([self.rows, vectors[np.unravel_index(chosen, vectors.shape[:-1])]])
-        draws = np.concatenate([self._draws, draws[chosen]])
-        kept = np.argsort(draws)[:KEPT_ROWS]
-        self.rows, self._draws = rows[kept], draws[kept]
+        draws = np.concatenate([self._draws, self._rng.random(vectors.size // vectors.shape[-1])])
+        kept, dropped = np.split(np.argpartition(draws, KEPT_ROWS), [KEPT_ROWS])
+        new, places = kept[kept >= KEPT_ROWS], dropped[dropped < KEPT_ROWS]
+        self._draws[places] = draws[new]
+        indices = xp.asarray(np.stack([places, *np.unravel_index(new - KEPT_ROWS, vectors.shape[:-1])]))
+        self._rows[indices[0]] = vectors[tuple(indices[1:])]
 
 
 class Moments:
     """The mean and covariance of the vectors that a layer multiplies by its weight."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, xp: ModuleType = np) -> None:
         width = layer.size // layer.output_channels
         self.rows = 0
-        self._origin = np.zeros((layer.groups, 1, width), np.float32)
+        self._xp = xp
+        self._origin: Array | None = None
         self._sum = np.zeros((layer.groups, width))
         self._squares = np.zeros((layer.groups, width))
         self._products = (
-            np.zeros((layer.groups, width, width), np.float32) if covariance_bytes(layer) else None
+            xp.zeros((layer.groups, width, width), np.float32) if covariance_bytes(layer) else None
         )
-        self._blocks = [slice(start, start + _BLOCK) for start in range(0, width, _BLOCK)]
+        size = _BLOCK if xp is np else width  # A GPU does twice the work sooner than more calls.
+        self._blocks = [slice(start, start + size) for start in range(0, width, size)]
         self._waiting: list[Array] = []
 
     def add(self, rows: Array) -> None:
-        rows = finite_rows(rows)
-        if not rows.size:
-            return
-        if not self.rows:  # Sums about a point near the mean lose little to cancellation.
-            self._origin = rows.mean(1, keepdims=True)
-        rows = rows - self._origin
-        self.rows += rows.shape[1]
-        self._sum += rows.sum(1)
-        self._squares += np.einsum("grk,grk->gk", rows, rows)
-        self._waiting.append(rows)
+        if (rows := finite_rows(rows)).size:
+            self.rows += rows.shape[1]
+            self._waiting.append(rows)
         if sum(each.shape[1] for each in self._waiting) >= _BLOCK:
-            self._multiply()
+            self._add_waiting()
 
     @property
     def mean(self) -> Array:
-        return np.asarray(self._origin[:, 0] + self._sum / self.rows, np.float32)
+        self._add_waiting()
+        return np.asarray(on_host(self._origin)[:, 0] + self._sum / self.rows, np.float32)
 
     @property
     def variances(self) -> Array:
+        self._add_waiting()
         return np.maximum(self._squares / self.rows - np.square(self._sum / self.rows), 0)
 
     def take_covariance(self) -> Array | None:
         """Finish it in place and hand it over, since it is large."""
-        self._multiply()
-        products, self._products = self._products, None
+        self._add_waiting()
+        products: Array | None = self._products
+        self._products = None
         if products is not None:
-            offsets = (self._sum / self.rows).astype(np.float32)
+            offsets = self._xp.asarray((self._sum / self.rows).astype(np.float32))
             for block in self._blocks:
                 band = products[:, block, : block.stop]
-                band /= self.rows
+                band /= np.float32(self.rows)
                 band -= offsets[:, block, None] * offsets[:, None, : block.stop]
                 products[:, : block.start, block] = band[..., : block.start].swapaxes(1, 2)
         return products
 
-    def _multiply(self) -> None:
-        """Only the blocks on and below the diagonal."""
+    def _add_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        if waiting and self._products is not None:
-            rows = np.concatenate(waiting, axis=1)
-            for block in self._blocks:
+        if not waiting:
+            return
+        rows = self._xp.concatenate(waiting, axis=1)
+        if self._origin is None:  # Sums about a point near the mean lose little to cancellation.
+            self._origin = rows.sum(1, keepdims=True) / np.float32(rows.shape[1])
+        rows -= self._origin
+        self._sum += on_host(rows.sum(1))
+        self._squares += on_host((rows * rows).sum(1))
+        if self._products is not None:
+            for block in self._blocks:  # Only those on and below the diagonal.
                 self._products[:, block, : block.stop] += (
                     rows[..., block].swapaxes(1, 2) @ rows[..., : block.stop]
                 )

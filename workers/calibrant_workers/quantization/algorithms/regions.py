@@ -33,6 +33,11 @@ class Region:
     tensors: list[str]  # The quantized ones.
     readers: list[Layer] = field(default_factory=list)
     constants: list[Divided] = field(default_factory=list)  # None of them, where it takes a Mul.
+    between: list[str] = field(default_factory=list)  # The other tensors that are rescaled.
+
+    @property
+    def changed(self) -> list[str]:
+        return [*self.tensors, *self.between]
 
     @property
     def name(self) -> str:
@@ -95,6 +100,7 @@ class _Walk:
                 self._downstream(node, index, value)
         names = {name_of(value) for value in self._axes}
         self._region.tensors = [tensor for tensor in self._quantized if tensor in names]
+        self._region.between = sorted(names - {*self._region.tensors})
         return self._region
 
     def _join(self, value: ir.Value, axis: int) -> None:

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import library_of
 from calibrant_workers.quantization.algorithms.regions import Region
 from calibrant_workers.quantization.bias import add_bias, add_to_constant
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix
 from calibrant_workers.quantization.rewriter import Array, Rewriter, constant_of, input_of, name_of
+from calibrant_workers.thread_pool import side_by_side
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Rescaling:
     centres: Array | None = None
 
     def __call__(self, rows: Array) -> Array:
-        result: Array = (rows if self.centres is None else rows - self.centres) / self.divisors
+        near = library_of(rows).asarray
+        result: Array = (rows if self.centres is None else rows - near(self.centres)) / near(self.divisors)
         return result
 
 
@@ -37,9 +40,13 @@ def smooth(model: ir.Model, regions: list[Region], rescalings: Mapping[str, Resc
     chosen = [(region, rescalings[region.name]) for region in regions if region.name in rescalings]
     for region, rescaling in chosen:
         _divide(rewriter, region, rescaling.divisors)
-    for region, rescaling in chosen:  # Only now are the weights final.
-        if rescaling.centres is not None:
-            _centre(rewriter, region, rescaling.centres / rescaling.divisors)
+    centred = [(region, each.centres / each.divisors) for region, each in chosen if each.centres is not None]
+    # Only now are the weights final.
+    shifts = side_by_side(lambda pair: _shifts(rewriter, *pair), centred)
+    for (region, centres), by_reader in zip(centred, shifts, strict=True):
+        for layer, shift in zip(region.readers, by_reader, strict=True):
+            add_bias(rewriter, layer, shift)
+        _centre(rewriter, region, centres)
     rewriter.finish()
     return {
         layer.input: name_of(rewriter.nodes[layer.name].inputs[layer.input_index])
@@ -67,9 +74,13 @@ def _divide(rewriter: Rewriter, region: Region, divisors: Array) -> None:
         _insert(rewriter, region, "Mul", _spread(1 / divisors, first.channel_axis, len(first.weight_shape)))
 
 
+def _shifts(rewriter: Rewriter, region: Region, centres: Array) -> list[Array]:
+    """What centring takes from each reader's result."""
+    matrices = (as_matrix(layer, layer.weight(rewriter.nodes[layer.name]))[0] for layer in region.readers)
+    return [np.einsum("ok,k->o", matrix, centres) for matrix in matrices]
+
+
 def _centre(rewriter: Rewriter, region: Region, centres: Array) -> None:
-    for layer in region.readers:
-        add_bias(rewriter, layer, as_matrix(layer, layer.weight(rewriter.nodes[layer.name]))[0] @ centres)
     first = region.readers[0]
     source = input_of(rewriter.nodes[first.name], first.input_index)
     producer = source.producer()

@@ -1,5 +1,6 @@
 """Fitting smoothing and weights to the tuning samples, one region at a time."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import library_of, on_host
 from calibrant_workers.quantization.algorithms.gptq import Gptq
 from calibrant_workers.quantization.algorithms.observations import Channels, Moments
 from calibrant_workers.quantization.algorithms.regions import Region, find_regions, shares_weight
@@ -26,6 +28,8 @@ _WORTH_A_NODE_DB = 1.0
 _CLIPPING_RISK_DB = 3.0
 # Only a channel's extreme is kept, but its neighbours in a picture or a text overshoot with it.
 _OVERSHOOTS_TOGETHER = 4
+# So many random mixtures of a product's outputs have nearly the noise power of them all.
+_MIXTURES = 128
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Unit:
         """For each quantized tensor, the number of its channels and their axis."""
         of_region = dict.fromkeys(self.region.tensors, (self.region.channels, 1)) if self.region else {}
         return of_region | {layer.input: (layer.input_channels, layer.channel_axis) for layer in self.layers}
+
+    @property
+    def distinct_readers(self) -> list[Layer]:
+        return list({input_key(layer): layer for layer in self.layers}.values())
 
     @property
     def can_centre(self) -> bool:
@@ -68,32 +76,53 @@ def find_units(model: ir.Model, placement: Placement) -> list[Unit]:
     return units + [Unit([layer]) for layer in tunable if layer.name not in taken]
 
 
+def input_key(layer: Layer) -> tuple[str, int]:
+    """Layers with one key, such as attention's three projections, multiply the same vectors."""
+    return layer.name if layer.op == "Conv" else layer.input, layer.channel_axis
+
+
 class _Fitted:
-    def __init__(self, layer: Layer, weight: Array, moments: Moments) -> None:
-        self.layer = layer
-        self.matrix = as_matrix(layer, weight).astype(np.float32)
-        self.mean = moments.mean
-        self.gptq = Gptq(moments)
-        by_channel = self.matrix.reshape(
-            layer.groups, self.matrix.shape[1], layer.input_channels // layer.groups, -1
-        )
-        self.peaks = np.abs(by_channel).max(3)  # [groups, outputs, channels]
-        self.energy = np.square(by_channel).sum((1, 3)).ravel()  # How much each channel's noise counts.
+    def __init__(self, layer: Layer, weight: Array, moments: Moments, gptq: Gptq) -> None:
+        self.layer, self.mean, self.gptq = layer, moments.mean, gptq
+        self._xp = xp = library_of(weight)
+        self.matrix = as_matrix(layer, weight).astype(np.float32, copy=False)
+        groups, outputs, _ = self.matrix.shape
+        by_channel = self.matrix.reshape(groups, outputs, layer.input_channels // groups, -1)
+        self._peaks = abs(by_channel).max(3)  # [groups, outputs, channels]
+        self.loudest = on_host(self._peaks.max(1)).ravel()
+        # How much each channel's noise counts.
+        self.energy = on_host((self.matrix * self.matrix).sum(1)).reshape(layer.input_channels, -1).sum(1)
         self.signal = float(self.energy @ moments.variances.reshape(layer.input_channels, -1).mean(1)) + 1e-30
+        self._mixed = self.matrix[0]
+        if layer.op != "Conv" and outputs > _MIXTURES:
+            signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (_MIXTURES, outputs))
+            self._mixed = xp.asarray(signs / math.sqrt(_MIXTURES)) @ self._mixed
 
     def steps(self, divisors: Array, grid: Grid) -> Array:
-        peaks = (self.peaks * divisors.reshape(self.layer.groups, 1, -1)).max(2)
-        return np.asarray(np.maximum(peaks / grid.limit, np.finfo(np.float32).tiny))
+        peaks = (self._peaks * self._xp.asarray(divisors.reshape(self.layer.groups, 1, -1))).max(2)
+        return np.asarray(np.maximum(on_host(peaks) / grid.limit, np.finfo(np.float32).tiny))
 
     def noise(self, errors: Array, clipped: Array, divisors: Array) -> float:
         """The share of the output's power that clipping and rounding add, after bias correction."""
         if self.layer.op == "Conv":
-            from_inputs = float(self.energy @ errors.var(0))
+            from_inputs = float(self.energy @ _variances(errors))
         else:  # Errors of small values that all round alike are correlated, and the product shows it.
-            from_inputs = float((errors @ self.matrix[0].T).var(0).sum())
+            from_inputs = float(_variances(errors @ self._mixed.T).sum())
         spread = (self.gptq.residuals / np.square(per_column(self.layer, divisors))).sum(1)
         from_weights = float(np.square(self.steps(divisors, INT8)).sum(1) @ spread) / 12
         return (from_inputs + float(self.energy @ clipped) + from_weights) / self.signal
+
+
+def _decibels(power: float) -> float:
+    return float(10 * np.log10(power + 1e-30))
+
+
+def _mean_squares(rows: Array) -> Array:
+    return np.asarray(on_host((rows * rows).sum(0)) / len(rows))
+
+
+def _variances(rows: Array) -> Array:
+    return _mean_squares(rows - rows.sum(0) / np.float32(len(rows)))
 
 
 class Tuner:
@@ -102,14 +131,18 @@ class Tuner:
     def __init__(
         self,
         unit: Unit,
-        nodes: Mapping[str, ir.Node],
+        weights: Mapping[str, Array],
         channels: Mapping[str, Channels],
-        moments: Mapping[str, Moments],
+        moments: Mapping[tuple[str, int], Moments],
         shrink_only: bool,
     ) -> None:
         self._unit, self._channels, self._shrink_only = unit, channels, shrink_only
+        self.rows = {name: seen.rows for name, seen in channels.items()}
+        self._known_noises: dict[tuple[float | None, bool], list[float]] = {}
+        factored = {key: Gptq(each) for key, each in moments.items()}
         self._fitted = [
-            _Fitted(layer, layer.weight(nodes[layer.name]), moments[layer.name]) for layer in unit.layers
+            _Fitted(layer, weights[layer.name], moments[input_key(layer)], factored[input_key(layer)])
+            for layer in unit.layers
         ]
 
     def choose(self, wanted: float | None) -> tuple[float, bool] | None:
@@ -144,7 +177,7 @@ class Tuner:
         if strength is None:
             return unscaled
         reach = _relative([np.abs(unscaled(each)).max(0) for each in extremes])
-        weight = _relative([fitted.peaks.max(1).ravel() for fitted in self._fitted])
+        weight = _relative([fitted.loudest for fitted in self._fitted])
         divisors = reach**strength / weight ** (1 - strength)
         divisors /= divisors.min() if self._shrink_only else np.exp(np.log(divisors).mean())
         return Rescaling(divisors.astype(np.float32), unscaled.centres)
@@ -163,23 +196,37 @@ class Tuner:
             codes = fitted.gptq.round(fitted.matrix, fitted.steps(divisors, grid), columns, grid)
             centred = rescaling is not None and rescaling.centres is not None
             mean = rescaling(fitted.mean) if rescaling and centred else fitted.mean / columns
-            tuned[layer.name] = from_matrix(layer, codes).astype(grid.dtype.numpy()), mean
+            tuned[layer.name] = from_matrix(layer, codes), mean
         return tuned
 
+    def layer_db(self, choice: tuple[float, bool] | None) -> dict[str, float]:
+        """The signal to noise that is expected at each layer's own output, in INT8."""
+        noises = self._noises(*choice or (None, False))
+        return {
+            layer.name: -_decibels(noise) for layer, noise in zip(self._unit.layers, noises, strict=False)
+        }
+
     def _noise_db(self, strength: float | None, centred: bool) -> float:
+        return _decibels(sum(self._noises(strength, centred)))
+
+    def _noises(self, strength: float | None, centred: bool) -> list[float]:
+        """Of each layer, then of each skip connection."""
+        if (strength, centred) in self._known_noises:
+            return self._known_noises[strength, centred]
         rescaling, errors = self.rescaling(strength, centred), {}
         for name, amax in self.ranges(rescaling).items():
-            rows = rescaling(self._channels[name].rows)
-            errors[name] = INT8.rounding_errors(rows, amax / INT8.limit) * rescaling.divisors
+            errors[name] = INT8.rounding_errors(rows := rescaling(self.rows[name]), amax / INT8.limit)
+            errors[name] *= library_of(rows).asarray(rescaling.divisors)
         clipped = self._clipping(strength, centred)
-        noise = sum(
+        noises = [
             fitted.noise(errors[fitted.layer.input], clipped[fitted.layer.input], rescaling.divisors)
             for fitted in self._fitted
-        )
+        ]
         for name in self._unit.skips:
-            power = np.square(self._channels[name].rows).mean(0).sum() + 1e-30
-            noise += float((np.square(errors[name]).mean(0) + clipped[name]).sum() / power)
-        return float(10 * np.log10(noise + 1e-30))
+            power = _mean_squares(self.rows[name]).sum() + 1e-30
+            noises.append(float((_mean_squares(errors[name]) + clipped[name]).sum() / power))
+        self._known_noises[strength, centred] = noises
+        return noises
 
     def _clipping(self, strength: float | None, centred: bool) -> dict[str, Array]:
         """Each channel's mean squared error from clipping on new data, as one half is to the other.
@@ -187,7 +234,7 @@ class Tuner:
         A neuron that fires for one kind of input is quiet on most samples, and must not be scaled as if it
         always were.
         """
-        clipped = {name: np.zeros(seen.rows.shape[1]) for name, seen in self._channels.items()}
+        clipped = {name: np.zeros(seen.halves.shape[2]) for name, seen in self._channels.items()}
         for half in (0, 1) if all(all(seen.positions) for seen in self._channels.values()) else ():
             rescaling = self.rescaling(strength, centred, half)
             for name, seen in self._channels.items():

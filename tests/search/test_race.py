@@ -1,0 +1,69 @@
+import math
+import re
+
+import numpy as np
+import pytest
+
+from calibrant_workers.search.race import Split, legs
+from tests.support.models import normal, parse_model
+from tests.support.pipeline import InProcessJob
+from tests.support.quantizing import pictures, residual_model, write_shards
+
+
+def split(sqnr_db, passed=True):
+    return Split((passed, 0, float(np.mean(sqnr_db))), (*sqnr_db,))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "lengths"),
+    [([2] * 16, [4, 4, 8]), ([32] * 5, [2, 2, 1]), ([1] * 9, [8, 1]), ([3], [1]), ([], [])],
+)
+def test_legs_double_and_cover_every_batch(sizes, lengths):
+    assert legs(sizes) == lengths
+
+
+def test_only_a_lead_beyond_chance_ends_a_race_early():
+    hardness, luck = normal(16, scale=10), np.tile([6, -6], 8)
+    leader = split(hardness)
+    assert split(hardness - 1 + luck / 10).is_beaten_by(leader, math.inf)
+    assert not split(hardness - 1 + luck).is_beaten_by(leader, math.inf)
+    assert split(hardness - 1 + luck).is_beaten_by(leader, 16)
+    assert not split(hardness + 1).is_beaten_by(leader, 16)
+    assert not split(hardness[:4] - 9).is_beaten_by(split(hardness[:4]), math.inf)
+    assert not split(hardness - 9).is_beaten_by(split(hardness, passed=False), math.inf)
+
+
+def searched(tmp_path, model, make, **spec):
+    data = {split: write_shards(tmp_path / split, make, 16) for split in ("data", "eval_data")}
+    job = InProcessJob(tmp_path, model=model, **data, **spec)
+    return job, *job.finish()
+
+
+def test_losers_are_dropped_and_the_winner_has_seen_every_choosing_sample(tmp_path):
+    job, manifest, out = searched(tmp_path, residual_model(), pictures)
+    rows = re.findall(
+        r'<td class="number">(\d+)\s+<td>(chosen|fell behind)', (out / "report.html").read_text()
+    )
+    assert [samples for samples, fate in rows if fate == "chosen"] == ["128"]
+    assert max(int(samples) for samples, fate in rows if fate == "fell behind") < 128
+    assert (job.stages.count("evaluate"), "sensitivity" in job.stages) == (2, False)
+    assert set(manifest.provenance["seconds"]) == set(job.stages) - {"assemble", "publish"}
+
+
+def test_methods_that_share_a_session_score_as_they_do_alone(tmp_path):
+    model = parse_model("g (float[N,64] x) => (float[N,32] y) { y = MatMul(x, w) }", w=normal(64, 32))
+    data = write_shards(tmp_path / "data", lambda seed: {"x": normal(32, 64, seed=seed) ** 3}, 1)
+    job = InProcessJob(tmp_path, model=model, data=data, quality={"min_sqnr_db": 0})
+    job.run()
+    raced = dict(re.findall(r"^([\w:.]+): ([\d.]+) dB$", "\n".join(job.log), re.MULTILINE))
+    assert len(raced) == 5
+    for method, db in raced.items():
+        alone = InProcessJob(tmp_path, model=model, data=data, method=method, quality={"min_sqnr_db": 0})
+        assert alone.finish()[0].quality.sqnr_db == pytest.approx(float(db), abs=0.15)
+    assert len(set(raced.values())) > 1
+
+
+@pytest.mark.parametrize(("tuning_samples", "rounds"), [(32, 1), (31, 2)])
+def test_all_shards_are_read_again_only_if_tuning_saw_few(tmp_path, tuning_samples, rounds):
+    _, manifest, _ = searched(tmp_path, residual_model(), pictures, search={"samples": tuning_samples})
+    assert manifest.provenance["calibration"]["rounds"] == rounds
