@@ -11,6 +11,7 @@ from tests.support.servers import wait_for
 DRIVER = """
     #include <string.h>
     int cuInit(int flags) { return 0; }
+    int cuDeviceGetCount(int *count) { *count = 1; return 0; }
     int cuDeviceGet(int *device, int number) { *device = 0; return 0; }
     int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Tesla V100-SXM2-16GB"); return 0; }
     int cuDeviceGetAttribute(int *value, int which, int device) { *value = which == 75 ? 7 : 0; return 0; }

@@ -29,7 +29,8 @@ def run_over_http(fleet, server):
 
 def answers_celery(fleet):
     with closing(create_celery(fleet.settings)) as app:
-        return len(app.control.ping(timeout=2, limit=1))
+        # A worker is listed a moment before it listens, and a ping is sent only once.
+        return len(wait_for(lambda: app.control.ping(timeout=2, limit=1)))
 
 
 def test_all_leave_a_demoted_primary_behind_a_stable_address(tmp_path, gate):
@@ -79,7 +80,7 @@ def test_all_follow_sentinel_when_the_primary_dies(tmp_path, gate):
                 gate.open()
                 wait_for(lambda: httpx.get(f"{server.url}/readyz", timeout=30).is_success)
                 assert (fleet.wait(job).state, run_over_http(fleet, server)) == ("succeeded", "succeeded")
-                wait_for(lambda: answers_celery(fleet))
+                assert answers_celery(fleet) == 1
 
 
 def test_tls_is_checked_against_the_given_authority(tmp_path):

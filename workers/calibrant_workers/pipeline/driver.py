@@ -49,7 +49,8 @@ def read_state(task: Task, step: Step, inputs: list[StepResult]) -> FlowState:
         parallel = load_stage(task.settings, step.payload["joins"])
         kind = get_type_hints(parallel.run)["return"]
         state = parallel.join(task, state, [each.error or kind.model_validate(each.value) for each in inputs])
-        state = state.timed(step.payload["joins"], sum(each.value.get("seconds", 0) for each in inputs))
+        for each in inputs:
+            state = state.timed(step.payload["joins"], each.value.get("seconds", 0))
     return state
 
 
