@@ -164,9 +164,10 @@ def test_an_old_upload_that_comes_into_use_during_gc_is_spared(api, gc, monkeypa
 
 def test_a_run_with_a_redis_of_its_own_keeps_its_files_and_the_job_that_it_builds_on(api, gc, tmp_path):
     old = publish(api.store).job
-    settings = Settings(home=tmp_path, store_url=api.settings.store_url)
+    settings = Settings(home=tmp_path, store_url=api.settings.store_url, redis_url=None)
     with local_job(JobSpec(model=f"job://{old}"), settings, workers=0) as running:
         api.store.write(f"work/{running.id}/1/1/state.json", b"x")
         age(api, 1000)
         assert gc("--published-days", "0") == {}
-    assert gc("--published-days", "0") == {"published_files": 2, "working_files": 1}
+    assert gc("--published-days", "0") == {"published_files": 2}
+    assert not any(api.store.list("work/"))

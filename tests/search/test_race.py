@@ -67,3 +67,19 @@ def test_methods_that_share_a_session_score_as_they_do_alone(tmp_path):
 def test_all_shards_are_read_again_only_if_tuning_saw_few(tmp_path, tuning_samples, rounds):
     _, manifest, _ = searched(tmp_path, residual_model(), pictures, search={"samples": tuning_samples})
     assert manifest.provenance["calibration"]["rounds"] == rounds
+
+
+def test_a_winner_that_fp16_spoils_loses_a_second_race(tmp_path):
+    """The background lies just under a step, and in FP16 on it, so its corrected bias doubles the error."""
+
+    def page(seed):
+        x = np.full((8, 16, 32, 32), 31.499 / 128, np.float32)
+        x[:, :, :16] = np.random.default_rng(seed).integers(-127, 128, (8, 16, 16, 32)) / 128
+        x[:, :, :2] = 127 / 128
+        return {"x": x}
+
+    text = "g (float[N,16,32,32] x) => (float[N,16,32,32] y) { y = Conv(x, w) }"
+    model = parse_model(text, w=np.ones((16, 16, 1, 1), np.float32))
+    job, manifest, _ = searched(tmp_path, model, page)
+    assert "FP16 leaves the winner 37.2 dB: racing again, with FP16" in job.log
+    assert manifest.quality.sqnr_db == pytest.approx(40.6, abs=0.2)

@@ -87,6 +87,7 @@ FLOW: dict[str, Stage | Parallel] = {
     "quantize": Stage(
         CALIBRATE_QUEUE,
         [
+            Route("winner spoilt", lambda state: state.to_evaluate, each="evaluate", then="quantize"),
             Route("gate missed", lambda state: state.to_rank, each="sensitivity", then="recover"),
             Route("quantized", lambda state: state.to_adapt, then="adapt"),
             Route("another precision", lambda state: state.waiting_precisions, then="search"),

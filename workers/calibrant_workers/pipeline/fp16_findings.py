@@ -1,5 +1,7 @@
 """What has to stay FP32 in the graph of a job's chosen recipe."""
 
+from pathlib import Path
+
 from calibrant_workers.evaluation import fp16_error
 from calibrant_workers.evaluation.batches import DEFAULT_BYTES, take
 from calibrant_workers.evaluation.probing import Findings, Probe
@@ -11,12 +13,12 @@ from calibrant_workers.quantization.fp16 import is_fp16
 from calibrant_workers.quantization.scheme import Quantizer
 
 
-def with_peaks(task: Task, state: FlowState, quantizer: Quantizer | None) -> Findings:
+def with_peaks(task: Task, state: FlowState, quantizer: Quantizer | None, scratch: Path) -> Findings:
     """Smoothing changes the activations, so they are measured again if it may have moved one too far."""
     findings = task.load(state.findings, Findings) if state.findings else Findings()
     if quantizer is None or state.reference is None or quantizer.stays_in_fp16(findings.peaks):
         return findings
-    probe = Probe(quantizer.model, task.settings, task.scratch)
+    probe = Probe(quantizer.model, task.settings, scratch)
     for _ in probe.run(reference_batches(task, state, "all")):
         pass
     return probe.findings

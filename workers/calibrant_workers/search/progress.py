@@ -5,6 +5,8 @@ from typing import Self
 from calibrant.manifest import QualityReport
 from calibrant.record import Record, StoredFile
 
+_UPSET_DB = 1.5
+
 
 class Trial(Record):
     """How one recipe did on the evaluation samples."""
@@ -37,6 +39,7 @@ class Progress(Record):
     tuned: list[StoredFile] = []  # A TuneResult for each group of layers.
     tuning_samples: int = 0
     renamed: dict[str, str] = {}  # The name of each smoothed tensor in the smoothed model.
+    rounds_fp16: bool = False  # The race has been run again, on the graphs as they are built.
     findings: StoredFile | None = None  # Of the winning recipe's float model.
     sensitivity: dict[str, float] = {}  # The worst output's dB with one layer alone quantized, worst first.
     missed: list[str] = []  # The keys of the figures that recovery works toward.
@@ -51,6 +54,18 @@ class Progress(Record):
     @property
     def best_db(self) -> float | None:
         return next((each.quality.sqnr_db for each in self.trials if each.recipe == self.best), None)
+
+    def rivals(self, built_db: float | None) -> list[Trial]:
+        """The candidates that may beat the winner, if FP16 has cost it much of its figure.
+
+        Where one value fills a tensor, as a background does, FP16 can tip all of it into the next code.
+        """
+        is_settled = self.rounds_fp16 or self.recovery is not None
+        if is_settled or built_db is None or built_db >= (self.best_db or built_db) - _UPSET_DB:
+            return []
+        others = (each for each in self.trials if each.recipe != self.best)
+        ahead = (each for each in others if (each.quality.sqnr_db or built_db) > built_db)
+        return sorted(ahead, key=lambda trial: trial.rank, reverse=True)
 
     def with_trials(self, trials: list[Trial]) -> Self:
         if self.recovery is not None:

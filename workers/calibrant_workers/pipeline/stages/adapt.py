@@ -1,5 +1,6 @@
 """Write the graph again for each kind of builder that fuses another form better, and gate each of them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -125,7 +126,9 @@ class Adapter:
                 task, self._state, standard.precision, path, was_chosen=self._request.was_chosen
             )
             loss = (standard.sqnr_db or 0) - (verdict.quality.sqnr_db or 0)
-            if not verdict.missed and loss <= most_db:
+            # A classifier's figure rests on a few hard samples, and moves by several dB by chance.
+            _, at_best = verdict.quality.intervals.get("sqnr_db", (0, -math.inf))
+            if not verdict.missed and (loss <= most_db or at_best >= (standard.sqnr_db or 0)):
                 return BuildableGraph(
                     model=task.save_model(path),
                     quality=with_counts(verdict.quality, self.recipe, quantizer, self._findings),
@@ -157,7 +160,7 @@ class Adapter:
         for count in sorted({len(pairs), len(pairs) * 5 // 6, len(pairs) // 2} - {0}, reverse=True):
             yield quantizer, pairs[:count], _MISJUDGED_DB
         if changes.float_layers or changes.scaled_after:
-            yield quantizer, [], float("inf")
+            yield quantizer, [], math.inf
 
     def _attention(self, quantizer: Quantizer, runtime: Runtime) -> list[OptionalPairs]:
         """Not blocks that share an operand, since a tensor has one scale."""

@@ -14,6 +14,7 @@ from calibrant_workers.evaluation.scoring import Comparison
 from calibrant_workers.evaluation.simulation import Simulation, save_simulated
 from calibrant_workers.evaluation.switches import switchable_scales
 from calibrant_workers.inference.device import choose_device
+from calibrant_workers.pipeline.fp16_findings import with_peaks
 from calibrant_workers.pipeline.recipes import quantizer_for
 from calibrant_workers.pipeline.samples import choosing_sizes, reference_batches, yardstick
 from calibrant_workers.pipeline.state import FlowState, Heat
@@ -65,8 +66,9 @@ def join(task: Task, state: FlowState, results: list[Trials]) -> FlowState:
 
 
 def _simulations(task: Task, state: FlowState, recipes: list[Recipe]) -> Iterator[tuple[Simulation, Arrays]]:
-    """Recovery has to meet the gate, so only its graphs round to FP16. The search just compares."""
-    if len(recipes) > 1 and all(map(recipes[0].differs_in_scales, recipes)):
+    """Rounding to FP16 is slow and seldom changes the order, so the search first does without."""
+    rounds_fp16 = state.search.rounds_fp16 or state.search.findings
+    if not rounds_fp16 and len(recipes) > 1 and all(map(recipes[0].differs_in_scales, recipes)):
         model, scales_for = switchable_scales(quantizer_for(task, state, recipes[0]))
         simulation = Simulation(save_simulated(model, task.scratch), task.settings)
         del model
@@ -75,8 +77,9 @@ def _simulations(task: Task, state: FlowState, recipes: list[Recipe]) -> Iterato
 
     def prepare(number: int) -> tuple[Simulation, Arrays]:
         quantizer, folder = quantizer_for(task, state, recipes[number]), task.scratch / str(number)
-        if stored := state.search.findings:
-            findings = task.load(stored, Findings)
+        if rounds_fp16:
+            stored = state.search.findings
+            findings = task.load(stored, Findings) if stored else with_peaks(task, state, quantizer, folder)
             path = save_simulated(quantizer.fp16_graph(findings.peaks, findings.fragile)[0], folder)
         else:
             path = save_simulated(quantizer.graph(), folder)

@@ -7,9 +7,9 @@ from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.pipeline.fp16_findings import with_fragile_nodes, with_peaks
 from calibrant_workers.pipeline.graphs import Written, write_quantized, write_unquantized
 from calibrant_workers.pipeline.recipes import best_recipe, quantizer_for
-from calibrant_workers.pipeline.state import AdaptRequest, BuildableGraph, FlowState, RankRequest
+from calibrant_workers.pipeline.state import AdaptRequest, BuildableGraph, FlowState, Heat, RankRequest
 from calibrant_workers.pipeline.task import Task
-from calibrant_workers.search.progress import Progress
+from calibrant_workers.search.progress import Progress, Trial
 from calibrant_workers.search.recovery import LEAST_RANKING_SAMPLES, RANKING_SAMPLES
 from calibrant_workers.thread_pool import side_by_side
 
@@ -26,6 +26,9 @@ def run(task: Task, state: FlowState) -> FlowState:
         ):
             raise
         return _passed_over(state)
+    if rivals := state.search.rivals(written.choosing_db):
+        task.log(f"FP16 leaves the winner {written.choosing_db:.1f} dB: racing again, with FP16")
+        return _racing_again(state, rivals)
     findings = task.save("findings.json", found)
     missed, words = written.verdict.missed, "; ".join(written.verdict.misses)
     if missed and state.search.last_resort:
@@ -52,6 +55,14 @@ def run(task: Task, state: FlowState) -> FlowState:
     return _record(task, state, written).replace(search=Progress(), to_adapt=adapting)
 
 
+def _racing_again(state: FlowState, rivals: list[Trial]) -> FlowState:
+    assert state.search.best is not None
+    recipes = [*(each.recipe for each in rivals), state.search.best]
+    others = [each for each in state.search.trials if each.recipe not in recipes]
+    heat = Heat(label=f"{len(recipes)} candidates", recipes=recipes)
+    return state.replace(to_evaluate=[heat]).with_search(trials=others, rounds_fp16=True)
+
+
 def _passed_over(state: FlowState) -> FlowState:
     plan, precision = state.plan, state.waiting_precisions[0]
     not_tried = plan.not_tried | {precision: "no layer can be quantized"}
@@ -72,8 +83,8 @@ def _write(task: Task, state: FlowState) -> tuple[Written, Findings]:
 
     if progress.findings:
         return write(task.load(progress.findings, Findings))
-    findings = with_peaks(task, state, quantizer)
-    if progress.best_db is None:
+    findings = with_peaks(task, state, quantizer, task.scratch)
+    if progress.best_db is None or progress.rounds_fp16:
         return write(with_fragile_nodes(task, state, quantizer, findings))
     # The search ran without FP16, so its figure tells whether FP16 has done any harm.
     written, _ = write(findings)
