@@ -25,12 +25,19 @@ def test_legs_double_and_cover_every_batch(sizes, lengths):
 def test_only_a_lead_beyond_chance_ends_a_race_early():
     hardness, luck = normal(16, scale=10), np.tile([6, -6], 8)
     leader = split(hardness)
-    assert split(hardness - 1 + luck / 10).is_beaten_by(leader, math.inf)
-    assert not split(hardness - 1 + luck).is_beaten_by(leader, math.inf)
-    assert split(hardness - 1 + luck).is_beaten_by(leader, 16)
-    assert not split(hardness + 1).is_beaten_by(leader, 16)
-    assert not split(hardness[:4] - 9).is_beaten_by(split(hardness[:4]), math.inf)
-    assert not split(hardness - 9).is_beaten_by(split(hardness, passed=False), math.inf)
+    assert split(hardness - 1 + luck / 10).drops_out(leader, math.inf)
+    assert not split(hardness - 1 + luck).drops_out(leader, math.inf)
+    assert not split(hardness[:4] - 9).drops_out(split(hardness[:4]), math.inf)
+    assert not split(hardness - 9).drops_out(split(hardness, passed=False), math.inf)
+
+
+def test_in_the_end_the_leader_gives_way_only_to_a_clear_lead():
+    hardness, luck = normal(16, scale=10), np.tile([6, -6], 8)
+    leader = split(hardness)
+    assert split(hardness + 1 + luck).drops_out(leader, 16)
+    assert not split(hardness + 3 + luck).drops_out(leader, 16)
+    assert not split(hardness + 0.1).drops_out(leader, 16)
+    assert not split(hardness - 9).drops_out(split(hardness, passed=False), 16)
 
 
 def searched(tmp_path, model, make, **spec):
@@ -41,11 +48,9 @@ def searched(tmp_path, model, make, **spec):
 
 def test_losers_are_dropped_and_the_winner_has_seen_every_choosing_sample(tmp_path):
     job, manifest, out = searched(tmp_path, residual_model(), pictures)
-    rows = re.findall(
-        r'<td class="number">(\d+)\s+<td>(chosen|fell behind)', (out / "report.html").read_text()
-    )
+    rows = re.findall(r'<td class="number">(\d+)\s+<td>(chosen|dropped)', (out / "report.html").read_text())
     assert [samples for samples, fate in rows if fate == "chosen"] == ["128"]
-    assert max(int(samples) for samples, fate in rows if fate == "fell behind") < 128
+    assert min(int(samples) for samples, fate in rows if fate == "dropped") < 128
     assert (job.stages.count("evaluate"), "sensitivity" in job.stages) == (2, False)
     assert set(manifest.provenance["seconds"]) == set(job.stages) - {"assemble", "publish"}
 
@@ -55,7 +60,7 @@ def test_methods_that_share_a_session_score_as_they_do_alone(tmp_path):
     data = write_shards(tmp_path / "data", lambda seed: {"x": normal(32, 64, seed=seed) ** 3}, 1)
     job = InProcessJob(tmp_path, model=model, data=data, quality={"min_sqnr_db": 0})
     job.run()
-    raced = dict(re.findall(r"^([\w:.]+): ([\d.]+) dB$", "\n".join(job.log), re.MULTILINE))
+    raced = dict(re.findall(r"^([\w:.]+): ([\d.]+) dB", "\n".join(job.log), re.MULTILINE))
     assert len(raced) == 5
     for method, db in raced.items():
         alone = InProcessJob(tmp_path, model=model, data=data, method=method, quality={"min_sqnr_db": 0})

@@ -51,16 +51,20 @@ def test_a_layer_is_its_rows_times_its_matrix(xp, node, x_shape, w_shape):
 
 
 def test_moments_equal_numpys_far_from_zero_and_skip_rows_that_are_not_finite(xp):
-    moments, rows = Moments(one_layer("MatMul", (1, 600), (600, 4))[1], xp), normal(900, 600) + 1000
+    moments, rows = Moments(one_layer("MatMul", (1, 1201), (1201, 4))[1], xp), normal(900, 1201) + 1000
     for batch in np.split(rows, 3):
-        moments.add(xp.asarray(np.vstack([batch, np.full((1, 600), np.nan, np.float32)])[None]))
+        moments.add(xp.asarray(np.vstack([batch, np.full((1, 1201), np.nan, np.float32)])[None]))
     np.testing.assert_allclose(moments.mean[0], rows.mean(0, dtype=float), rtol=1e-6)
-    np.testing.assert_allclose(on_host(moments.take_covariance())[0], np.cov(rows.T, bias=True), atol=1e-4)
+    np.testing.assert_allclose(moments.variances[0], rows.var(0, dtype=float), rtol=1e-4)
+    bands = moments.take_covariances()
+    assert [band for band, _ in bands] == [slice(0, 600), slice(600, 1201)]
+    for band, covariance in bands:
+        np.testing.assert_allclose(on_host(covariance)[0], np.cov(rows.T[band], bias=True), atol=1e-4)
 
 
-def test_a_covariance_is_given_up_by_its_size_over_all_groups():
-    assert covariance_bytes(one_layer("Conv", (1, 48, 128), (16, 48, 128))[1]) == 4 * 6144**2
-    assert covariance_bytes(one_layer("Conv<group=16>", (1, 768, 128), (16, 48, 128))[1]) == 0
+def test_the_covariances_of_a_wide_layer_grow_only_with_its_width():
+    assert covariance_bytes(one_layer("Conv", (1, 48, 128), (16, 48, 128))[1]) == 4 * 6 * 1024**2
+    assert covariance_bytes(one_layer("MatMul", (1, 23040), (23040, 2))[1]) == 4 * 20 * 1152**2
 
 
 def test_channel_extremes_are_exact_and_rows_come_from_every_batch(xp):
@@ -75,10 +79,11 @@ def test_channel_extremes_are_exact_and_rows_come_from_every_batch(xp):
 
 
 @pytest.mark.parametrize("grid", [INT8, FP8], ids=lambda grid: grid.name)
-def test_compensated_rounding_halves_the_error_on_new_correlated_inputs(xp, grid):
-    _, layer, _, weight = one_layer("MatMul", (1, 150), (150, 20))
-    mixing, divisors = normal(15, 150, seed=1), np.exp(normal(1, 150, seed=2, scale=0.3))
-    seen, new = (normal(4000, 15, seed=s) @ mixing + normal(4000, 150, seed=s + 1, scale=0.3) for s in (3, 5))
+@pytest.mark.parametrize("k", [150, 1201])
+def test_compensated_rounding_halves_the_error_on_new_correlated_inputs(xp, grid, k):
+    _, layer, _, weight = one_layer("MatMul", (1, k), (k, 20))
+    mixing, divisors = normal(15, k, seed=1), np.exp(normal(1, k, seed=2, scale=0.3))
+    seen, new = (normal(4000, 15, seed=s) @ mixing + normal(4000, k, seed=s + 1, scale=0.3) for s in (3, 5))
     moments = Moments(layer, xp)
     moments.add(xp.asarray(seen[None]))
     matrix = as_matrix(layer, weight)

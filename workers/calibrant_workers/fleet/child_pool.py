@@ -11,7 +11,7 @@ from calibrant_workers.fleet.child import Child
 from calibrant_workers.fleet.protocol import Request
 
 # Above this a child has grown. CUDA's libraries alone take gigabytes, and seconds to load again.
-_ROOMY = {"cpu": 400 * MIB, "cuda": 6144 * MIB}
+_ROOMY = {"cpu": 512 * MIB, "cuda": 6144 * MIB}
 
 
 def is_build(step: Step) -> bool:

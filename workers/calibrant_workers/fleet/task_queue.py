@@ -47,7 +47,7 @@ class TaskQueue:
     def close(self) -> None:
         self._closed.set_result([])
         state.should_stop = 0
-        self._thread.join(1)  # Time to say goodbye to the monitors, unless Redis is away.
+        self._thread.join(0.3)  # Time to say goodbye to the monitors, but not to wait out a blocking read.
 
     def _consume(self, settings: Settings, worker: Worker) -> None:
         app = create_celery(settings)

@@ -29,7 +29,7 @@ def affordable(
 ) -> list[OptionalPairs]:
     """They are measured in the float model, where no other rounding blurs them.
 
-    Each is tried alone on a quarter of the samples, and then the cheapest together on all.
+    Unless all are affordable, each is tried alone on a quarter of the samples, and the cheapest on all.
     """
     assert state.to_adapt is not None
     standard = state.to_adapt.noise
@@ -58,6 +58,8 @@ def affordable(
         return np.asarray(np.divide(noise.powers, standard[count - 1]) / (10 ** (_BUDGET_DB / 10) - 1))
 
     few = next((n for n in range(-(-len(samples) // 4), len(samples)) if standard[n - 1]), len(samples))
+    if all(cost(range(len(usable)), count).max(initial=0) <= 1 for count in (few, len(samples))):
+        return usable
     costs = np.array([cost([number], few) for number in range(len(usable))])
     cheapest = np.argsort(costs.max(1, initial=0), kind="stable").tolist()
     spent, allowed = costs[cheapest].cumsum(0).max(1, initial=0), _SLACK

@@ -21,6 +21,7 @@ from calibrant_workers.graph.files import save_model
 from calibrant_workers.inference.device_arrays import run_on_device
 from calibrant_workers.inference.providers import describe_provider
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.inference.sharing import batches_and_threads
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.shards.reader import ShardReader
@@ -101,8 +102,9 @@ def activations(
     RemoveUnusedNodesPass()(front)
     seed_random_nodes(front)
     save_model(front, path, apart=True)
-    session = open_session(path, task.settings)
+    concurrency, threads = batches_and_threads(task.settings)
+    session = open_session(path, task.settings, threads=threads)
     feeds = (batch.inputs for batch in batches)
     if xp is not np:
         return run_on_device(session, names, feeds)
-    return in_order(lambda each: dict(zip(names, session.run(names, each), strict=True)), feeds, 1)
+    return in_order(lambda each: dict(zip(names, session.run(names, each), strict=True)), feeds, concurrency)

@@ -57,7 +57,7 @@ class Heat(Order):
     """Candidates that are tried in turn, the likeliest first."""
 
     recipes: list[StoredFile]
-    patience: int | None = None  # After so many samples, any lead decides.
+    patience: int | None = None  # After so many samples, only one with a clear lead goes on.
 
 
 class TuneRequest(Record):

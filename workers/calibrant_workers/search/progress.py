@@ -5,7 +5,7 @@ from typing import Self
 from calibrant.manifest import QualityReport
 from calibrant.record import Record, StoredFile
 
-_UPSET_DB = 1.5
+_UPSET_DB = 3  # Less happens by chance, since FP16 rounds every sample's noise anew.
 
 
 class Trial(Record):
@@ -20,7 +20,7 @@ class Trial(Record):
     is_sure: bool  # No limit lies within its figure's confidence interval.
     margin_db: float  # Of the output that is nearest to its limit.
     closeness: float | None  # To the float model, in what the task's limits rest on, in dB.
-    dropped: bool = False  # It fell behind, and its figures are of the samples until then.
+    dropped: bool = False  # It fell behind or had no clear lead. Its figures are of the samples until then.
 
     @property
     def score_db(self) -> float:

@@ -32,7 +32,7 @@ from calibrant_workers.search.variants import UNSMOOTHED, TuneResult
 
 _USUAL_CAPABILITY = 86
 _UNSMOOTHING_DB = 1.0
-_MISJUDGED_DB = 1.5  # The pairs were chosen to cost half of this.
+_MISJUDGED_DB = 3.0  # The pairs were chosen to cost far less, but a classifier's figure moves by chance.
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,7 @@ class Adapter:
                 task, self._state, standard.precision, path, was_chosen=self._request.was_chosen
             )
             loss = (standard.sqnr_db or 0) - (verdict.quality.sqnr_db or 0)
-            # A classifier's figure rests on a few hard samples, and moves by several dB by chance.
-            _, at_best = verdict.quality.intervals.get("sqnr_db", (0, -math.inf))
-            if not verdict.missed and (loss <= most_db or at_best >= (standard.sqnr_db or 0)):
+            if not verdict.missed and loss <= most_db:
                 return BuildableGraph(
                     model=task.save_model(path),
                     quality=with_counts(verdict.quality, self.recipe, quantizer, self._findings),
@@ -156,7 +154,7 @@ class Adapter:
         pairs = affordable(self._task, self._state, quantizer, groups)
         if changes.classic_convolutions and (regions := self._unfused(quantizer)):
             yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, _UNSMOOTHING_DB
-        # They come cheapest first, and the last few hold most of the cost.
+        # Where any was left out, they come cheapest first.
         for count in sorted({len(pairs), len(pairs) * 5 // 6, len(pairs) // 2} - {0}, reverse=True):
             yield quantizer, pairs[:count], _MISJUDGED_DB
         if changes.float_layers or changes.scaled_after:

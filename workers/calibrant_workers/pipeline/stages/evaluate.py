@@ -49,11 +49,11 @@ def run(task: Task, state: FlowState, order: Heat) -> Trials:
             if (is_last := leg == len(lengths) - 1) or len(recipes) > 1:
                 trial = _trial(task, state, stored, recipe, comparison)
                 splits.append(Split(trial.rank, (*sqnr_db,)))
-            if leader and not is_last and splits[leg].is_beaten_by(leader[leg], order.patience or math.inf):
+            if leader and splits[leg].drops_out(leader[leg], 0 if is_last else order.patience or math.inf):
                 trial = trial.replace(dropped=True)
                 break
         else:
-            leader = max(leader or splits, splits, key=lambda each: each[-1].rank)
+            leader = splits
         del simulation  # Two sessions need not be in memory at once.
         trials.append(trial)
         task.log(_in_words(trial))

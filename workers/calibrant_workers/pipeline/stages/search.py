@@ -25,7 +25,8 @@ from calibrant_workers.thread_pool import side_by_side
 METHODS = ("mse", "max", "percentile:99.999", "percentile:99.99", "entropy")
 SMOOTHED_METHODS = ("max", "percentile:99.999", "mse")
 _ENOUGH_SHARE = 1 / 8
-_METHOD_SAMPLES = 32  # Tuning replaces most of their ranges, so a near thing is not worth settling.
+_METHOD_SAMPLES = 8  # Tuning replaces most of their ranges, so a near thing is not worth settling.
+_TUNED_SAMPLES = 64
 _GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}  # Each group runs the model again, up to its layers.
 
 
@@ -81,7 +82,9 @@ def tune_layers(task: Task, state: FlowState, budget: int) -> FlowState | None:
 
 def try_tuned(task: Task, state: FlowState, budget: int) -> FlowState | None:
     results = [task.load(stored, TuneResult) for stored in state.search.tuned]
-    return propose(task, state, tuned_recipes(best_recipe(task, state), results)) if results else None
+    if not results:
+        return None
+    return propose(task, state, tuned_recipes(best_recipe(task, state), results), patience=_TUNED_SAMPLES)
 
 
 def collect_smoothed(task: Task, state: FlowState, budget: int) -> FlowState | None:

@@ -19,24 +19,37 @@ _FACTOR_BLOCK = 128
 
 
 class Gptq:
-    """Factors the inputs' covariance once, as U D U', for any weights and any rescalings of those inputs."""
+    """Factors the inputs' covariance once, for any weights and any rescalings of those inputs."""
 
     def __init__(self, moments: Moments) -> None:
-        variances, covariance = moments.variances, moments.take_covariance()
-        self._order = np.argsort(-variances.sum(0), kind="stable")
-        self._feedback = None
+        variances = moments.variances
+        self._bands = [
+            (columns, _Band(covariance, variances[:, columns], moments.rows))
+            for columns, covariance in moments.take_covariances()
+        ]
         # Of each input's variance, the part that no later one can stand in for: [groups, K].
-        self.residuals = variances
-        if covariance is not None:
-            with suppress(np.linalg.LinAlgError):  # The weights are then simply rounded.
-                residuals = _factor(covariance, variances, self._order, moments.rows)
-                self._feedback, self.residuals = covariance, residuals[:, np.argsort(self._order)]
+        self.residuals = np.concatenate([band.residuals for _, band in self._bands], 1)
 
     def round(self, weights: Array, steps: Array, divisors: Array, grid: Grid) -> Array:
         """Return codes for [groups, outputs, K] weights, whose inputs are to be divided by `divisors`.
 
         `steps` has the scale of each output channel, for the weights multiplied by those divisors.
         """
+        codes = [band.round(weights[..., its], steps, divisors[:, its], grid) for its, band in self._bands]
+        return np.concatenate(codes, 2)
+
+
+class _Band:
+    """Neighbouring inputs, which make up for each other's errors. Their covariance is factored as U D U'."""
+
+    def __init__(self, covariance: Array, variances: Array, rows: int) -> None:
+        self._order = np.argsort(-variances.sum(0), kind="stable")
+        self._feedback, self.residuals = None, variances
+        with suppress(np.linalg.LinAlgError):  # The weights are then simply rounded.
+            residuals = _factor(covariance, variances, self._order, rows)
+            self._feedback, self.residuals = covariance, residuals[:, np.argsort(self._order)]
+
+    def round(self, weights: Array, steps: Array, divisors: Array, grid: Grid) -> Array:
         xp, feedback = library_of(weights), self._feedback
         if feedback is None:
             scaled = on_host(weights) * divisors[:, None] / steps[..., None]

@@ -3,6 +3,8 @@
 What has a value for each channel lies on the host. Anything larger lies where `xp` puts it.
 """
 
+import math
+from functools import cached_property
 from types import ModuleType
 
 import numpy as np
@@ -12,8 +14,9 @@ from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.rewriter import Array
 
 KEPT_ROWS = 512
-_GREATEST_COVARIANCE_BYTES = 256 * 2**20  # A layer that needs more has its weights simply rounded.
-_BLOCK = 512
+_WIDEST_BAND = 1152
+_BLOCK = 256
+_ROWS_AT_ONCE = 512
 
 
 def finite_rows(rows: Array) -> Array:
@@ -75,7 +78,7 @@ class Channels:
 
 
 class Moments:
-    """The mean and covariance of the vectors that a layer multiplies by its weight."""
+    """The mean of the vectors that a layer multiplies by its weight, and their covariance in bands."""
 
     def __init__(self, layer: Layer, xp: ModuleType = np) -> None:
         width = layer.size // layer.output_channels
@@ -83,19 +86,14 @@ class Moments:
         self._xp = xp
         self._origin: Array | None = None
         self._sum = np.zeros((layer.groups, width))
-        self._squares = np.zeros((layer.groups, width))
-        self._products = (
-            xp.zeros((layer.groups, width, width), np.float32) if covariance_bytes(layer) else None
-        )
-        size = _BLOCK if xp is np else width  # A GPU does twice the work sooner than more calls.
-        self._blocks = [slice(start, start + size) for start in range(0, width, size)]
+        self._products = [(band, xp.zeros(_square(layer, band), np.float32)) for band in _bands(layer)]
         self._waiting: list[Array] = []
 
     def add(self, rows: Array) -> None:
         if (rows := finite_rows(rows)).size:
             self.rows += rows.shape[1]
             self._waiting.append(rows)
-        if sum(each.shape[1] for each in self._waiting) >= _BLOCK:
+        if sum(each.shape[1] for each in self._waiting) >= _ROWS_AT_ONCE:
             self._add_waiting()
 
     @property
@@ -103,24 +101,30 @@ class Moments:
         self._add_waiting()
         return np.asarray(on_host(self._origin)[:, 0] + self._sum / self.rows, np.float32)
 
-    @property
+    @cached_property
     def variances(self) -> Array:
+        """To be read after the last rows, and before the covariances are taken."""
         self._add_waiting()
-        return np.maximum(self._squares / self.rows - np.square(self._sum / self.rows), 0)
+        squares = np.concatenate([on_host(each.diagonal(0, 1, 2)) for _, each in self._products], 1)
+        return np.asarray(np.maximum(squares / self.rows - np.square(self._sum / self.rows), 0), np.float64)
 
-    def take_covariance(self) -> Array | None:
-        """Finish it in place and hand it over, since it is large."""
+    def take_covariances(self) -> list[tuple[slice, Array]]:
+        """Finish them in place and hand them over, since they are large."""
         self._add_waiting()
-        products: Array | None = self._products
-        self._products = None
-        if products is not None:
-            offsets = self._xp.asarray((self._sum / self.rows).astype(np.float32))
-            for block in self._blocks:
-                band = products[:, block, : block.stop]
-                band /= np.float32(self.rows)
-                band -= offsets[:, block, None] * offsets[:, None, : block.stop]
-                products[:, : block.start, block] = band[..., : block.start].swapaxes(1, 2)
-        return products
+        taken, self._products = self._products, []
+        for band, products in taken:
+            offsets = self._xp.asarray((self._sum[:, band] / self.rows).astype(np.float32))
+            for block in self._blocks(products):
+                strip = products[:, block, : block.stop]
+                strip /= np.float32(self.rows)
+                strip -= offsets[:, block, None] * offsets[:, None, : block.stop]
+                products[:, : block.start, block] = strip[..., : block.start].swapaxes(1, 2)
+        return taken
+
+    def _blocks(self, products: Array) -> list[slice]:
+        width = products.shape[1]
+        size = _BLOCK if self._xp is np else width  # A GPU does twice the work sooner than more calls.
+        return [slice(start, start + size) for start in range(0, width, size)]
 
     def _add_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
@@ -131,15 +135,22 @@ class Moments:
             self._origin = rows.sum(1, keepdims=True) / np.float32(rows.shape[1])
         rows -= self._origin
         self._sum += on_host(rows.sum(1))
-        self._squares += on_host((rows * rows).sum(1))
-        if self._products is not None:
-            for block in self._blocks:  # Only those on and below the diagonal.
-                self._products[:, block, : block.stop] += (
-                    rows[..., block].swapaxes(1, 2) @ rows[..., : block.stop]
-                )
+        for band, products in self._products:
+            own = rows[..., band]
+            for block in self._blocks(products):  # Only those on and below the diagonal.
+                products[:, block, : block.stop] += own[..., block].swapaxes(1, 2) @ own[..., : block.stop]
+
+
+def _bands(layer: Layer) -> list[slice]:
+    """A wide covariance costs the square of its width, and a few thousand rows leave most of it to chance."""
+    width = layer.size // layer.output_channels
+    count = -(-width // _WIDEST_BAND)
+    return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]
+
+
+def _square(layer: Layer, band: slice) -> tuple[int, int, int]:
+    return layer.groups, band.stop - band.start, band.stop - band.start
 
 
 def covariance_bytes(layer: Layer) -> int:
-    width = layer.size // layer.output_channels
-    needed = 4 * layer.groups * width**2
-    return needed if needed <= _GREATEST_COVARIANCE_BYTES else 0
+    return 4 * sum(math.prod(_square(layer, band)) for band in _bands(layer))
