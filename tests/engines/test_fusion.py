@@ -128,12 +128,11 @@ def test_a_form_that_misses_the_gate_is_not_built(tmp_path):
     first, _, (own,) = built(tmp_path, families.transformer(sharpness=(3, 3)))
     assert own["quality"]["sqnr_db"] < first.quality.sqnr_db - 0.02
     between = {"min_sqnr_db": (first.quality.sqnr_db + own["quality"]["sqnr_db"]) / 2}
-    fewer = built(tmp_path, families.transformer(sharpness=(3, 3)), quality=between)[2][0]
-    assert fewer["quality"]["sqnr_db"] >= between["min_sqnr_db"]
-    assert fewer["kernels"]["attention"]["int8"] < own["kernels"]["attention"]["int8"]
+    again = built(tmp_path, families.transformer(sharpness=(3, 3)), quality=between)[0]
     later = run_job(tmp_path, model=f"job://{first.job}", targets=["rtx3080"], quality=between)[0]
-    assert later.engines[0].details["graph"] == "model.int8-fp16.onnx"
-    assert [file.path for file in later.files if "rtx" in file.path] == []
+    for manifest in again, later:
+        assert manifest.engines[0].details["graph"] == "model.int8-fp16.onnx"
+        assert [file.path for file in manifest.files if "rtx" in file.path] == []
 
 
 def test_a_later_job_builds_the_form_that_one_without_targets_wrote(tmp_path):

@@ -55,6 +55,8 @@ def test_it_is_the_celery_message_that_wakes_an_idle_worker(tmp_path, redis_url,
     ):
         fleet.start_workers()
         wait_for(lambda: listeners(fleet) == 1)
+        wait_for(lambda: any(tmp_path.rglob("held-*/ready")))  # It looks for tasks when its checkup ends.
+        assert len(app.control.ping(timeout=1)) == 1
         monkeypatch.setattr(fleet.ledger.dispatcher, "top_up", lambda: None)
         job = fleet.submit(scripted())
         assert len(app.control.ping(timeout=1)) == 1  # Which leaves it a second in which to look.

@@ -25,6 +25,7 @@ _TAIL_LINES = 20
 _LONGEST_LINE = 500
 # The child shares out the cores itself, and threads of BLAS would only spin beside its own.
 _ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1"}
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Each session touches its weights' memory anew.
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +39,11 @@ class Child:
         self._unsent, self._unread, self._unlogged = b"", bytearray(), b""
         self._channel, theirs = socket.socketpair()
         command = python_module("calibrant_workers.fleet.child_main", str(theirs.fileno()), *warm_stages)
+        environment = _HUGE_PAGES | os.environ | settings.environment() | _ENVIRONMENT
         with theirs:
             self._process = subprocess.Popen(
                 tethered(command),
-                env=os.environ | settings.environment() | {"TMPDIR": str(temporary)} | _ENVIRONMENT,
+                env=environment | {"TMPDIR": str(temporary)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -1,7 +1,8 @@
 """Calibrating the optional pairs, and choosing those that together cost little quality."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from operator import methodcaller
 
 import numpy as np
@@ -48,23 +49,24 @@ def affordable(
     model, switches = switchable_pairs(quantizer, usable)
     simulation = Simulation(save_simulated(model, task.scratch), task.settings)
 
-    def cost(chosen: Collection[int], count: int) -> Array:
-        """As a share of the budget, on so many batches."""
+    def costs_so_far(chosen: Collection[int], *counts: int) -> Iterator[Array]:
+        """As shares of the budget, after each of these numbers of batches."""
         noise = NoisePowers(task, state)
         positions = {switch: np.array(number in chosen) for number, switch in enumerate(switches)}
-        for batch, actual in simulation.run(samples[:count], positions):
-            task.progress(0.5)
-            noise.add(batch, actual)
-        return np.asarray(np.divide(noise.powers, standard[count - 1]) / (10 ** (_BUDGET_DB / 10) - 1))
+        for start, stop in pairwise([0, *counts]):
+            for batch, actual in simulation.run(samples[start:stop], positions):
+                task.progress(0.5)
+                noise.add(batch, actual)
+            yield np.divide(noise.powers, standard[stop - 1]) / (10 ** (_BUDGET_DB / 10) - 1)
 
     few = next((n for n in range(-(-len(samples) // 4), len(samples)) if standard[n - 1]), len(samples))
-    if all(cost(range(len(usable)), count).max(initial=0) <= 1 for count in (few, len(samples))):
+    if all(each.max(initial=0) <= 1 for each in costs_so_far(range(len(usable)), few, len(samples))):
         return usable
-    costs = np.array([cost([number], few) for number in range(len(usable))])
+    costs = np.array([next(costs_so_far([number], few)) for number in range(len(usable))])
     cheapest = np.argsort(costs.max(1, initial=0), kind="stable").tolist()
     spent, allowed = costs[cheapest].cumsum(0).max(1, initial=0), _SLACK
     while count := np.count_nonzero(spent < allowed):
-        if (together := cost(cheapest[:count], len(samples)).max(initial=0)) <= 1:
+        if (together := next(costs_so_far(cheapest[:count], len(samples))).max(initial=0)) <= 1:
             break
         allowed = spent[count - 1] / together
     return [usable[number] for number in cheapest[:count]]

@@ -154,9 +154,8 @@ class Adapter:
         pairs = affordable(self._task, self._state, quantizer, groups)
         if changes.classic_convolutions and (regions := self._unfused(quantizer)):
             yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, _UNSMOOTHING_DB
-        # Where any was left out, they come cheapest first.
-        for count in sorted({len(pairs), len(pairs) * 5 // 6, len(pairs) // 2} - {0}, reverse=True):
-            yield quantizer, pairs[:count], _MISJUDGED_DB
+        if pairs:
+            yield quantizer, pairs, _MISJUDGED_DB
         if changes.float_layers or changes.scaled_after:
             yield quantizer, [], math.inf
 

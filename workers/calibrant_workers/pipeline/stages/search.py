@@ -12,7 +12,7 @@ from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.pipeline.recipes import best_recipe, propose, quantizer_for
-from calibrant_workers.pipeline.samples import fitting, read_shards
+from calibrant_workers.pipeline.samples import choosing_sizes, fitting, read_shards
 from calibrant_workers.pipeline.state import CollectRequest, FlowState, TuneRequest
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.algorithms.tuning import find_units
@@ -26,7 +26,7 @@ METHODS = ("mse", "max", "percentile:99.999", "percentile:99.99", "entropy")
 SMOOTHED_METHODS = ("max", "percentile:99.999", "mse")
 _ENOUGH_SHARE = 1 / 8
 _METHOD_SAMPLES = 8  # Tuning replaces most of their ranges, so a near thing is not worth settling.
-_TUNED_SAMPLES = 64
+_TUNED_SAMPLES = 16, 64  # Half of those that choose, within these.
 _GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}  # Each group runs the model again, up to its layers.
 
 
@@ -84,7 +84,8 @@ def try_tuned(task: Task, state: FlowState, budget: int) -> FlowState | None:
     results = [task.load(stored, TuneResult) for stored in state.search.tuned]
     if not results:
         return None
-    return propose(task, state, tuned_recipes(best_recipe(task, state), results), patience=_TUNED_SAMPLES)
+    patience = min(max(sum(choosing_sizes(state)) // 2, _TUNED_SAMPLES[0]), _TUNED_SAMPLES[1])
+    return propose(task, state, tuned_recipes(best_recipe(task, state), results), patience=patience)
 
 
 def collect_smoothed(task: Task, state: FlowState, budget: int) -> FlowState | None:
