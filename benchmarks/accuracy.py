@@ -25,7 +25,7 @@ from benchmarks import timing
 from calibrant.system.settings import Settings
 
 PEERS = ("NNCF", "Model Optimizer", "ONNX Runtime")
-QUICK = ["--max-candidates", "2", "--set", "search.samples=32", "--set", "quality.samples=16"]
+QUICK = ["--max-candidates", "2", "--set", "search.samples=64", "--set", "quality.samples=32"]
 FLOAT16 = onnx.TensorProto.FLOAT16
 PEER_SCRIPT = Path(__file__).with_name("accuracy_peers.py")
 
