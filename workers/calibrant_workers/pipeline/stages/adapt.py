@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from calibrant.hardware.targets import Runtime, candidates, incompatibility
+from calibrant.manifest import QualityReport
 from calibrant.spec.engines import request_engines
 from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.graph.files import save_model
@@ -32,7 +33,7 @@ from calibrant_workers.search.variants import UNSMOOTHED, TuneResult
 
 _USUAL_CAPABILITY = 86
 _UNSMOOTHING_DB = 1.0
-_MISJUDGED_DB = 3.0  # The pairs were chosen to cost far less, but a classifier's figure moves by chance.
+_MISJUDGED_DB = 3.0  # Under the standard graph's confidence interval. The pairs were chosen to cost far less.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,12 @@ def _forms(task: Task, recipe: Recipe) -> list[Form]:
         for each in (wanted if task.spec.targets else [(runtime, _USUAL_CAPABILITY, None)])
     }
     return sorted(forms, key=lambda form: form.name)
+
+
+def _chance_db(quality: QualityReport) -> float:
+    """A few hard samples hold most of a classifier's error, so its figure may be high by luck."""
+    interval = quality.intervals.get("sqnr_db")
+    return (quality.sqnr_db or 0) - interval[0] if interval else 0
 
 
 class Adapter:
@@ -155,7 +162,7 @@ class Adapter:
         if changes.classic_convolutions and (regions := self._unfused(quantizer)):
             yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, _UNSMOOTHING_DB
         if pairs:
-            yield quantizer, pairs, _MISJUDGED_DB
+            yield quantizer, pairs, _MISJUDGED_DB + _chance_db(self._standard.quality)
         if changes.float_layers or changes.scaled_after:
             yield quantizer, [], math.inf
 
