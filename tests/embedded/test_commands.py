@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import psutil
@@ -88,6 +88,22 @@ def test_run_publishes_what_it_can_build_and_says_what_the_rest_needs(start, tmp
     assert missed["error"]["message"] in errors
     assert (tmp_path / "out" / built["path"]).read_bytes().startswith(b"vtrt")
     assert not list(home.glob("store/work/*")) + list(home.glob("runs/*"))
+
+
+def test_run_adds_a_worker_for_its_second_target_and_stops_it_too(start, tmp_path):
+    write_model(conv_model(), tmp_path / "m.onnx")
+    options = ["--precision", "fp16", "--target", "t4", "--target", "rtx3080", "--opt-shapes", "x:2x16x8x8"]
+    run = start("run", "m.onnx", *options, "--out", "out", CALIBRANT_THREADS="2")
+
+    def two_workers():
+        with suppress(psutil.Error):
+            found = [each.pid for each in psutil.Process(run.pid).children() if "worker" in each.cmdline()]
+            return len(found) == 2 and found
+
+    workers = wait_for(two_workers)
+    _, errors = run.communicate(timeout=200)
+    assert run.returncode == 0, errors
+    assert not any(map(is_running, workers))
 
 
 @pytest.mark.parametrize(

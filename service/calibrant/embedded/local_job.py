@@ -10,6 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from calibrant.embedded.builders import builds_at_once
 from calibrant.embedded.places import with_store
 from calibrant.embedded.stack import Stack, start_stack, this_machine, with_runtime_of
 from calibrant.errors import CalibrantError, TransientError
@@ -40,18 +41,24 @@ Answer = TypeVar("Answer")
 class LocalJob:
     """A job whose stack is running. Its calls ride out a restart of Redis, and raise if a worker gives up."""
 
-    def __init__(self, job: str, ledger: "Ledger", store: Store, stack: Stack, log: Path) -> None:
+    def __init__(
+        self, job: str, ledger: "Ledger", store: Store, stack: Stack, log: Path, on_builds: Callable[[], None]
+    ) -> None:
         self.id = job
         self.store = store
         self.log = log
         self._ledger = ledger
         self._stack = stack
+        self._on_builds: Callable[[], None] | None = on_builds
         self._last_fit = time.monotonic()
 
     def get(self) -> Job:
         job = self._ask(lambda: self._ledger.get(self.id))
         if not job.ended:
             self._require_a_fit_worker()
+        if job.stage == "build" and self._on_builds:
+            _quietly(self._on_builds)
+            self._on_builds = None
         return job
 
     def events(self, after: int) -> list[Event]:
@@ -65,7 +72,9 @@ class LocalJob:
         return job
 
     def _require_a_fit_worker(self) -> None:
-        problems = [worker.problem for worker in self._ask(self._ledger.workers)]
+        problems = [
+            worker.problem for worker in self._ask(self._ledger.workers) if CONTROL_QUEUE in worker.queues
+        ]
         if not problems or not all(problems):
             self._last_fit = time.monotonic()
         elif problems[0] and time.monotonic() - self._last_fit > _UNFIT_SECONDS:
@@ -133,7 +142,14 @@ def local_job(spec: JobSpec, settings: Settings, workers: int = 1) -> Iterator[L
             last.callback(_quietly, remove_work, store, job.id)
         cleanup.callback(_quietly, ledger.cancel, job.id)
         cleanup.enter_context(Reconciler(ledger, store, only_job=job.id))
-        yield LocalJob(job.id, ledger, store, stack, log)
+
+        def add_builders() -> None:
+            # The model's weights are among the job's files, wherever they came from.
+            largest = max((each.size for each in store.list(f"work/{job.id}/")), default=0)
+            for _ in range(workers, builds_at_once(spec, settings, largest) if machine.queues else 0):
+                stack.start_worker(stack.settings.replace(queues=machine.queues))
+
+        yield LocalJob(job.id, ledger, store, stack, log, add_builders)
 
 
 def _join_fleet(settings: Settings, store: Store) -> None:

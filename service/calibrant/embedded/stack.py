@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -29,6 +28,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Stack:
     settings: Settings  # With the addresses of Redis and the store.
+    start_worker: Callable[[Settings], None]
     failure: CalibrantError | None = None  # Why a part is down for good.
 
     def check(self) -> None:
@@ -69,7 +69,9 @@ def start_stack(
         if settings.redis_url is None:
             redis = RedisServer(private or cleanup.enter_context(_sole_server(settings)))
             settings = with_redis(settings, redis.url)
-        stack, stopping = Stack(settings), threading.Event()
+        gpus = gpus_in_turn(machine)
+        stack = Stack(settings, lambda own: processes.append(WorkerProcess(own, log, next(gpus))))
+        stopping = threading.Event()
 
         def keep_alive() -> None:
             try:
@@ -89,8 +91,8 @@ def start_stack(
         try:
             if redis:
                 redis.start()
-            for gpu in islice(gpus_in_turn(machine), workers):
-                processes.append(WorkerProcess(settings, log, gpu))
+            for _ in range(workers):
+                stack.start_worker(settings)
             threading.Thread(target=keep_alive, daemon=True).start()
             yield stack
         finally:
