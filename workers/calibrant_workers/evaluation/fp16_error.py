@@ -55,13 +55,10 @@ class Fp16Trial:
         """Return the reason by node name, for those that the rules would turn to FP16."""
         half = model.clone()
         by_rule = narrow_to_fp16(half, peaks, {}).fp32_nodes
-        if (
-            self._measure(Simulation(save_simulated(half, self.scratch), self.settings), self.batches)
-            >= wanted
-        ):
+        if self._measure(self._simulation(half), self.batches) >= wanted:
             return {}
         switchable, nodes = switchable_rounding(model, peaks, by_rule)
-        simulation = Simulation(save_simulated(switchable, self.scratch), self.settings)
+        simulation = self._simulation(switchable)
         everything = range(len(nodes))
 
         def with_fp16(chosen: Collection[int], batches: list[ReferenceBatch] = self.batches) -> float:
@@ -98,6 +95,9 @@ class Fp16Trial:
             each.entries_axis is not None or each.index_parts or "float" not in each.dtype for each in outputs
         )
         return max(min(_gate_db(self.limits) + _WORTH_DB, _HARMLESS_DB), 0 if jumps else _RUINOUS_DB)
+
+    def _simulation(self, model: ir.Model) -> Simulation:
+        return Simulation(save_simulated(model, self.scratch, self.settings), self.settings)
 
     def _measure(
         self, simulation: Simulation, batches: list[ReferenceBatch], switches: Arrays | None = None

@@ -47,7 +47,7 @@ def affordable(
 
     samples = measured_batches(task, state)
     model, switches = switchable_pairs(quantizer, usable)
-    simulation = Simulation(save_simulated(model, task.scratch), task.settings)
+    simulation = Simulation(save_simulated(model, task.scratch, task.settings), task.settings)
 
     def costs_so_far(chosen: Collection[int], *counts: int) -> Iterator[Array]:
         """As shares of the budget, after each of these numbers of batches."""

@@ -35,7 +35,7 @@ def measure(
     limits = task.spec.quality
     if state.reference is None:
         return judge(QualityReport(precision=precision, measured=False, reason=NO_SAMPLES), limits), []
-    simulation = Simulation(save_simulated(load_model(model), task.scratch), task.settings)
+    simulation = Simulation(save_simulated(load_model(model), task.scratch, task.settings), task.settings)
     whole, apart = (Comparison(yardstick(task, state)) for _ in range(2))
     changed = MostChanged(whole.tasks[0].scorer if whole.tasks else None)
     runs = simulation.run(reference_batches(task, state, "all"))

@@ -95,7 +95,8 @@ def _likeness(one: Engine, other: Engine) -> tuple[bool, ...]:
 
 
 def _evaluate(task: Task, state: FlowState, model: StoredModel) -> Showing:
-    simulation = Simulation(save_simulated(load_model(task.fetch_model(model)), task.scratch), task.settings)
+    path = save_simulated(load_model(task.fetch_model(model)), task.scratch, task.settings)
+    simulation = Simulation(path, task.settings)
     comparison = Comparison(yardstick(task, state))
     for batch, actual in simulation.run(reference_batches(task, state, "all")):
         comparison.add(batch, actual)

@@ -70,7 +70,7 @@ def _simulations(task: Task, state: FlowState, recipes: list[Recipe]) -> Iterato
     rounds_fp16 = state.search.rounds_fp16 or state.search.findings
     if not rounds_fp16 and len(recipes) > 1 and all(map(recipes[0].differs_in_scales, recipes)):
         model, scales_for = switchable_scales(quantizer_for(task, state, recipes[0]))
-        simulation = Simulation(save_simulated(model, task.scratch), task.settings)
+        simulation = Simulation(save_simulated(model, task.scratch, task.settings), task.settings)
         del model
         yield from ((simulation, scales_for(recipe.ranges)) for recipe in recipes)
         return
@@ -80,9 +80,11 @@ def _simulations(task: Task, state: FlowState, recipes: list[Recipe]) -> Iterato
         if rounds_fp16:
             stored = state.search.findings
             findings = task.load(stored, Findings) if stored else with_peaks(task, state, quantizer, folder)
-            path = save_simulated(quantizer.fp16_graph(findings.peaks, findings.fragile)[0], folder)
+            path = save_simulated(
+                quantizer.fp16_graph(findings.peaks, findings.fragile)[0], folder, task.settings
+            )
         else:
-            path = save_simulated(quantizer.graph(), folder)
+            path = save_simulated(quantizer.graph(), folder, task.settings)
         del quantizer  # Its weights need not stay in memory beside the session's.
         simulation = Simulation(path, task.settings)
         shutil.rmtree(folder)

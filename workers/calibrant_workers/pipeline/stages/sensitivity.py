@@ -38,7 +38,7 @@ def run(task: Task, state: FlowState, order: LayerGroup) -> Sensitivity:
     request, quantizer = state.to_rank, quantizer_for(task, state, best_recipe(task, state))
     layers = [layer for layer in quantizer.placement.layers if layer.name in order.layers]
     model, switches = switchable_graph(quantizer, layers)
-    simulation = Simulation(save_simulated(model, task.scratch), task.settings)
+    simulation = Simulation(save_simulated(model, task.scratch, task.settings), task.settings)
     positions = [{switch: np.array(switch == on) for switch in switches.values()} for on in switches.values()]
     comparisons, samples, values = {name: Comparison(yardstick(task, state)) for name in switches}, 0, 0
     for batch in take(reference_batches(task, state, "choosing"), request.samples, None):
