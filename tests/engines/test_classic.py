@@ -104,7 +104,8 @@ def test_every_name_and_signature_is_in_the_real_bindings(tmp_path, worker, job,
         running.run()
         return Manifest.model_validate_json(running.store.read(f"jobs/{running.id}/manifest.json")).engines[0]
 
-    engine = run(parse_model(graph, w=normal(16, 16, 3, 3)), builder=builder, profiles=[profile])
+    pruned = normal(16, 16, 3, 3) * (np.arange(16) % 2 == 0).reshape(-1, 1, 1)
+    engine = run(parse_model(graph, w=pruned), builder=builder, profiles=[profile])
     assert (engine.state, engine.executed, engine.runtime_version) == (
         "succeeded",
         True,
@@ -115,6 +116,7 @@ def test_every_name_and_signature_is_in_the_real_bindings(tmp_path, worker, job,
     sources = real.TacticSource
     assert config.tactic_sources == 1 << sources.EDGE_MASK_CONVOLUTIONS | 1 << sources.JIT_CONVOLUTIONS
     assert config.network_flags == 1 << real.NetworkDefinitionCreationFlag.STRONGLY_TYPED
+    assert config.builder_flag == real.BuilderFlag.SPARSE_WEIGHTS
     assert config.hardware_compatibility_level.name == "AMPERE_PLUS"
     assert trt.plugins == [str(tmp_path / "plugins/libmine.so")]
 

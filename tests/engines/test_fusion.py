@@ -220,10 +220,10 @@ def test_attention_that_the_builder_does_not_take_costs_none_of_the_rest_of_its_
 ):
     build = contenders.build_engine
 
-    def failing(library, model, *arguments):
+    def failing(library, model, *arguments, **options):
         if model.name == "model.int8-fp16.rtx.onnx":
             raise CalibrantError("build_failed", "a check failed")
-        return build(library, model, *arguments)
+        return build(library, model, *arguments, **options)
 
     if fault == "refused":
         monkeypatch.setattr(contenders, "build_engine", failing)

@@ -99,7 +99,7 @@ def test_every_length_counts_once_and_sets_the_default_profile(tmp_path):
     manifest, folder = calibrate(tmp_path, text_model(), *shards, targets=["t4"])
     assert read_ranges(folder)["t"]["count"] == 5 * 30 * 16
     assert manifest.engines[0].details["profiles"] == [
-        {"x": {"min": [1, 3, 16], "opt": [5, 20, 16], "max": [5, 20, 16]}}
+        {"x": {"min": [1, 1, 16], "opt": [5, 20, 16], "max": [5, 20, 16]}}
     ]
 
 

@@ -67,6 +67,11 @@ def engine_facts(engine: Engine) -> list[str]:
     details, facts = engine.details, []
     if others := details.get("also_for"):
         facts.append(f"also for {', '.join(others)}")
+    for profile in details.get("profiles", ()):
+        ends = {
+            name: ["x".join(map(str, each[end])) for end in ("min", "max")] for name, each in profile.items()
+        }
+        facts.append(f"takes {', '.join(f'{name} {low} to {high}' for name, (low, high) in ends.items())}")
     if isinstance(kernels := details.get("kernels"), dict):
         kinds = {"products": kernels["products"], "attention": kernels["attention"]}
         counts = [

@@ -28,6 +28,7 @@ class TensorRT:
     """The module. A test reads `builds` and `runs`, and sets `distort` to make an engine go wrong."""
 
     ILogger, Logger, IOutputAllocator = ILogger, ILogger, IOutputAllocator
+    BuilderFlag = IntEnum("BuilderFlag", {"SPARSE_WEIGHTS": 7})
     NetworkDefinitionCreationFlag = IntEnum("Flag", "EXPLICIT_BATCH STRONGLY_TYPED", start=0)
     ProfilingVerbosity = IntEnum("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", start=0)
     LayerInformationFormat = IntEnum("LayerInformationFormat", "ONELINE JSON", start=0)
@@ -92,6 +93,9 @@ class Profile(dict):
 class Config:
     def __init__(self):
         self.profiles, self.cache, self.timings_given = [], None, None
+
+    def set_flag(self, flag):
+        self.builder_flag = flag
 
     def set_memory_pool_limit(self, pool, size):
         self.workspace = size

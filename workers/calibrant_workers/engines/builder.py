@@ -31,6 +31,8 @@ def build_engine(
     profiles: Sequence[Profile],
     options: BuilderOptions,
     timing_cache: bytes | None = None,
+    *,
+    is_sparse: bool = False,
 ) -> Built:
     """Classic TensorRT builds for the GPU that is present; pass it `b""` to start a timing cache."""
     trt = library.trt
@@ -44,6 +46,8 @@ def build_engine(
 
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Lets the kernels be read.
+    if is_sparse:
+        config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
     warnings = _apply_options(library, config, options)
     for profile in profiles:
         _add_profile(library, builder, network, config, profile)

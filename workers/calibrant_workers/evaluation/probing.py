@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,18 @@ import onnx_ir as ir
 from calibrant.errors import CalibrantError
 from calibrant.record import Record
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.batches import ReferenceBatch
+from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.parts import add_part_numbers, collapsed
 from calibrant_workers.evaluation.rounding import round_if_quantized
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.plugins import runnable_part
+from calibrant_workers.graph.runtime import load_once
 from calibrant_workers.graph.tensors import float_activations
 from calibrant_workers.inference.collector import ModelFailedError, explain_failure
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.inference.sharing import batches_and_threads
-from calibrant_workers.quantization.layers import Layer, find_layers
+from calibrant_workers.quantization.layers import find_layers, multiply_adds
 from calibrant_workers.quantization.rewriter import Rewriter, name_of, peak
 from calibrant_workers.thread_pool import in_order
 
@@ -32,6 +35,7 @@ _BOUNDED = {"Flatten", "Identity", "MaxPool", "Relu", "Reshape", "Squeeze", "Tra
 class Findings(Record):
     peaks: dict[str, float] = {}  # The greatest finite magnitude of each FP32 activation.
     multiply_adds: dict[str, int] = {}
+    other_multiply_adds: int = 0  # With the weights of nodes that are never quantized, such as an LSTM's.
     fragile: dict[str, str] = {}  # Nodes that FP16 was measured to harm, with the reason.
 
 
@@ -39,6 +43,7 @@ class Probe:
     """Runs a model and takes notes on the way. Activations are reduced inside the graph."""
 
     def __init__(self, model: ir.Model, settings: Settings, scratch: Path) -> None:
+        model = runnable_part(model)
         self._path, self._settings = scratch / "probe.onnx", settings
         self._outputs = [name_of(value) for value in model.graph.outputs]
         self._peaks: dict[str, float] = {}
@@ -60,9 +65,10 @@ class Probe:
             )
             return name_of(probed.graph.outputs[-1])
 
-        counted: dict[str, list[Layer]] = {}
-        for layer in find_layers(model):
-            counted.setdefault(layer.input if layer.op == "ConvTranspose" else layer.output, []).append(layer)
+        self._layers = {layer.name for layer in find_layers(model)}
+        counted: dict[str, dict[str, int]] = {}
+        for node, tensor, per_value in multiply_adds(model):
+            counted.setdefault(tensor, {})[node] = per_value
         # ONNX Runtime runs the last output's nodes first. In this order no activation waits for its probes.
         for name in reversed(float_activations(model)):
             producer = values[name].producer()
@@ -71,11 +77,8 @@ class Probe:
             elif values[name].dtype == ir.DataType.FLOAT:
                 ops = ("ReduceMin", "ReduceMax")
                 self._extremes[name] = [report(op, name, ir.DataType.FLOAT, keepdims=0) for op in ops]
-            for layer in counted.get(name, []):
-                self._sizes[layer.name] = (
-                    report("Size", name, ir.DataType.INT64),
-                    layer.multiply_adds_per_value,
-                )
+            for node, per_value in counted.get(name, {}).items():
+                self._sizes[node] = report("Size", name, ir.DataType.INT64), per_value
         round_if_quantized(probed)
         seed_random_nodes(probed)
         save_model(probed, self._path, apart=True)
@@ -115,6 +118,17 @@ class Probe:
             message = f"the model fails on the evaluation data: {error}"
             raise CalibrantError("data_mismatch", message) from error
 
+    def can_run(self, feeds: Arrays) -> bool:
+        """Tried on the CPU, where a shape that does not fit raises an error and spoils nothing."""
+        try:
+            return all(each.size for each in self._trial_session.run(self._outputs, feeds))
+        except Exception:  # ONNX Runtime's errors share no base class.
+            return False
+
+    @cached_property
+    def _trial_session(self) -> Any:
+        return load_once(self._path)
+
     def _expose(self, names: set[str]) -> None:
         with self._lock:
             if not names <= self._exposed:
@@ -128,4 +142,6 @@ class Probe:
         peaks = dict(self._peaks)
         for name, source in reversed(self._bounded_by.items()):
             peaks[name] = peaks.get(source, 0)
-        return Findings(peaks=peaks, multiply_adds=self._multiply_adds)
+        work = {name: count for name, count in self._multiply_adds.items() if name in self._layers}
+        other = sum(self._multiply_adds.values()) - sum(work.values())
+        return Findings(peaks=peaks, multiply_adds=work, other_multiply_adds=other)

@@ -73,7 +73,4 @@ class _Seeded:
         return self._add("Cast", value, to=ir.DataType.FLOAT.value)
 
     def _add(self, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
-        added = self._editor.node(self._node.name or "", op_type, operands, **attributes)
-        assert self._node.graph is not None
-        self._node.graph.insert_before(self._node, added)
-        return added.outputs[0]
+        return self._editor.before(self._node, op_type, *operands, **attributes)

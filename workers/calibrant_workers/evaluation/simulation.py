@@ -12,6 +12,7 @@ from calibrant_workers.evaluation.integer_products import multiply_as_integers
 from calibrant_workers.evaluation.rounding import round_fp16_values
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.plugins import cut_at_plugins
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.inference.sharing import batches_and_threads
@@ -20,6 +21,7 @@ from calibrant_workers.thread_pool import in_order
 
 def save_simulated(model: ir.Model, scratch: Path, settings: Settings) -> Path:
     """Write the graph that stands in for this one, which is spoilt on the way."""
+    cut_at_plugins(model)
     round_fp16_values(model)
     seed_random_nodes(model)
     if choose_device(settings) == "cpu":

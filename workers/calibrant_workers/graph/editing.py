@@ -43,6 +43,12 @@ class Editor:
         node.outputs[0].name = self.unique(f"{name}_output")
         return node
 
+    def before(self, node: ir.Node, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
+        """Add such a node ahead of another, after which it is named, and return its output."""
+        assert node.graph is not None
+        node.graph.insert_before(node, added := self.node(node.name or "", op_type, operands, **attributes))
+        return added.outputs[0]
+
 
 def constant_value(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
     return ir.Value(

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from calibrant.hardware.targets import Runtime
 from calibrant.record import Record
+from calibrant_workers.graph.plugins import is_onnx_runtimes
 from calibrant_workers.graph.rewrites.eight_bit import EIGHT_BIT, is_quantized
 from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign, is_op
 
@@ -98,6 +99,11 @@ def _faults(node: ir.Node) -> Iterator[Refusal]:
         )
     elif node.op_type.startswith("TRT_"):  # The parser's own additions to ONNX.
         return
+    elif is_onnx_runtimes(node):
+        yield refusal(
+            "only ONNX Runtime has it, whose optimiser writes such nodes; use the unoptimised model",
+            needs_plugin=True,
+        )
     elif is_foreign(node):
         operator = f"{node.domain}.{node.op_type}".lstrip(".")
         yield refusal(
@@ -118,6 +124,11 @@ def _faults(node: ir.Node) -> Iterator[Refusal]:
     for value in node.inputs[2:3] if is_op(node, "Resize") else node.inputs if is_op(node, "Range") else ():
         if value is not None and value.is_graph_input() and value.dtype in FLOAT_TYPES:
             yield refusal(f'its shape depends on the float input "{value.name}"; use a constant or integers')
+    if is_op(node, "GridSample") and node.attributes.get_string("mode") == "cubic":
+        yield refusal(
+            "older versions take opset 20's mode `cubic` for `nearest`; export at opset 19",
+            runtime="tensorrt",
+        )
     if node.op_type in _CLASSIC_ONLY_OPS:
         yield refusal("TensorRT-RTX cannot build it; use `runtime: tensorrt`", runtime="tensorrt-rtx")
     for form in _forms_that_rtx_lacks(node):

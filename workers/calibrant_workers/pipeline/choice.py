@@ -105,6 +105,8 @@ def _engine(site: Site, precision: Precision, contender: Contender) -> BuildResu
         details["quality"] = graph.quality.model_dump(mode="json")
     if options.hardware_compatibility and site.is_classic:
         details["hardware_compatibility"] = options.hardware_compatibility
+    if site.is_sparse:
+        details["sparse_weights"] = True
     if options.plugins:
         details["plugins"] = options.plugins
     warnings = [*advice(request), *built.warnings]
@@ -186,7 +188,7 @@ def _failed(site: Site, precision: Precision, error: CalibrantError) -> BuildRes
     products = state.graphs[precision].fp32_products
     instead = "another precision" if precision == "fp32" else "a model whose values fit FP16"
     if state.plan.already_quantized:
-        instead = "the float model, since one with its own Q/DQ is built as it is"
+        instead = "the float model, whose products can be brought into FP16's range"
     message = (
         f"TensorRT-RTX refuses FP32 matrix products for sm75, and the {precision} graph has "
         f"{listing(products) or f'one ({error})'}; use classic TensorRT (runtime: tensorrt) or {instead}"

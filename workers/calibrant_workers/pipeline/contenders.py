@@ -25,6 +25,7 @@ from calibrant_workers.pipeline.task import Task
 from calibrant_workers.pipeline.timing_caches import cache_key, load_timings, save_timings
 from calibrant_workers.quantization.baseline import to_baseline
 from calibrant_workers.quantization.forms import form_for, without_attention
+from calibrant_workers.quantization.sparsity import has_sparse_weights
 
 Result = TypeVar("Result")
 
@@ -44,6 +45,10 @@ class Site:
     @property
     def is_classic(self) -> bool:
         return self.request.runtime == "tensorrt"
+
+    @functools.cached_property
+    def is_sparse(self) -> bool:
+        return has_sparse_weights(load_model(self.task.fetch_model(self.state.plan.model)))
 
     @property
     def not_executed_because(self) -> str | None:
@@ -77,7 +82,13 @@ class Site:
     def build(self, model: Path, profiles: list[Profile]) -> Built:
         options = self.task.spec.builder
         build = functools.partial(
-            build_engine, self.library, model, self.request.capability, profiles, options
+            build_engine,
+            self.library,
+            model,
+            self.request.capability,
+            profiles,
+            options,
+            is_sparse=self.is_sparse,
         )
         return self._with_timings(build) if self.is_classic and options.timing_cache else build()
 

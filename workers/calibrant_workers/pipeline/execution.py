@@ -73,7 +73,8 @@ def verification_warnings(request: EngineRequest, verification: Verification) ->
 
 def _reference(task: Task, state: FlowState) -> Reference | None:
     stored = state.reference
-    if stored is None or state.plan.random_nodes:  # An engine draws numbers of its own.
+    # An engine draws numbers of its own, and does not give what a plugin reads.
+    if stored is None or state.plan.random_nodes or state.plan.measured_outputs:
         return None
 
     @functools.cache

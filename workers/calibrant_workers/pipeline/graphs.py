@@ -16,8 +16,8 @@ from calibrant_workers.pipeline.recipes import best_recipe
 from calibrant_workers.pipeline.standard_noise import StandardNoise
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
-from calibrant_workers.quantization.fp16 import fp32_products
-from calibrant_workers.quantization.layers import find_layers
+from calibrant_workers.quantization.fp16 import fp32_products, is_fp16
+from calibrant_workers.quantization.given_pairs import narrow_around_pairs
 from calibrant_workers.quantization.placement import Placement
 from calibrant_workers.quantization.scheme import Quantizer, narrow_to_fp16
 from calibrant_workers.search.account import Account
@@ -41,21 +41,29 @@ class Written:
 def write_unquantized(task: Task, state: FlowState, findings: Findings) -> Written:
     """A graph that gets no new Q/DQ."""
     plan, precision = state.plan, state.waiting_precisions[0]
-    model = load_model(task.fetch_model(plan.model))
-    narrows = precision == "fp16" and not plan.already_quantized
-    fp32_nodes = narrow_to_fp16(model, findings.peaks, findings.fragile).fp32_nodes if narrows else {}
-    names = [precision, f"{precision}-fp16"] if precision in ("int8", "fp8") else [precision]
-    paths = [_save(task, model, name) for name in names]
-    verdict, changed = measure(task, state, precision, paths[-1], was_chosen=False)
+    model, fp32_nodes = load_model(task.fetch_model(plan.model)), {}
+    paths, name = [], str(precision)
+    if precision in ("int8", "fp8"):
+        paths, name = [_save(task, model, precision)], f"{precision}-fp16"
+    built = model.clone()
+    if paths and not is_fp16(model):
+        fp32_nodes = narrow_around_pairs(built, findings.peaks)
+    elif precision == "fp16" and not plan.already_quantized:
+        fp32_nodes = narrow_to_fp16(built, findings.peaks, findings.fragile).fp32_nodes
+    path = _save(task, built, name)
+    verdict, changed = measure(task, state, precision, path, was_chosen=False)
+    if paths and verdict.missed:
+        task.log(f"with the rest in FP16, {'; '.join(verdict.misses)}: trying the model as it came")
+        built, fp32_nodes = model, {}
+        verdict, changed = measure(task, state, precision, _save(task, built, name), was_chosen=False)
     method = "max" if task.spec.method == "auto" else task.spec.method
     ranges = (
         describe_statistics(_in_graph_order(task, state), method, "int8")  # What the exports are for.
         if plan.observed and state.calibration
         else None
     )
-    return Written(
-        paths, verdict, fp32_products(model), Account(fp32_nodes=fp32_nodes, changed=changed), ranges
-    )
+    account = Account(fp32_nodes=fp32_nodes, changed=changed)
+    return Written([*paths, path], verdict, fp32_products(built), account, ranges)
 
 
 def write_quantized(task: Task, state: FlowState, quantizer: Quantizer, findings: Findings) -> Written:
@@ -106,9 +114,11 @@ def with_counts(
     quantized_work = sum(work.get(layer.name, 0) for layer in layers)
     return quality.replace(
         method=recipe.label,
-        layers=len(find_layers(quantizer.model)),
+        layers=len(layers) + len(quantizer.placement.float_layers),
         quantized_layers=len(layers),
-        quantized_share=round(quantized_work / sum(work.values()), 4) if quantized_work else None,
+        quantized_share=round(quantized_work / (sum(work.values()) + findings.other_multiply_adds), 4)
+        if quantized_work
+        else None,
     )
 
 

@@ -35,7 +35,10 @@ _GRAPH_OVERHEAD = 2  # A simulated graph, or one whose tensors are watched, take
 
 
 def yardstick(task: Task, state: FlowState) -> Yardstick:
-    return Yardstick(Signature(state.plan.inputs, state.plan.outputs), task.spec.quality, state.plan.metrics)
+    plan = state.plan
+    return Yardstick(
+        Signature(plan.inputs, plan.measured_outputs or plan.outputs), task.spec.quality, plan.metrics
+    )
 
 
 def read_shards(

@@ -10,7 +10,7 @@ from calibrant_workers.collection.collected import Collected, Selection
 from calibrant_workers.evaluation.metrics.base import PlannedMetric
 from calibrant_workers.pipeline.task import Order, StoredModel
 from calibrant_workers.search.progress import Progress
-from calibrant_workers.signature import OutputSpec, ShapeSpan, TensorSpec
+from calibrant_workers.signature import OutputSpec, ShapeSpan, TensorSpec, join_spans
 
 
 class Plan(Record):
@@ -18,12 +18,13 @@ class Plan(Record):
     model: StoredModel  # Normalised, with the user's tensor and node names.
     inputs: list[TensorSpec]
     outputs: list[OutputSpec]
+    measured_outputs: list[OutputSpec] | None = None  # In their place, where the model is cut at a plugin.
     precisions: list[Precision]  # To write graphs for, in this order.
     not_tried: dict[Precision, str] = {}  # Candidates of `auto` that get no graph, with the reason.
     profiles: list[Profile]
     held_out: bool = False  # There are evaluation shards, and none is a calibration shard too.
     observed: list[str] = []
-    already_quantized: bool = False  # Built as it is.
+    already_quantized: bool = False  # It gets no new Q/DQ.
     imported_ranges: dict[str, float] | None = None  # amax by tensor, from a calibration cache.
     random_nodes: list[str] = []
     metrics: list[PlannedMetric] = []
@@ -94,7 +95,7 @@ class FlowState(Record):
     calibration: Collected | None = None  # The calibration data through `plan.model`.
     evaluation: Collected | None = None  # The evaluation data, screened.
     smoothed: Collected | None = None  # The calibration data through the smoothed model.
-    spans: dict[str, ShapeSpan] = {}  # Of the calibration and evaluation data together.
+    spans: dict[str, ShapeSpan] = {}  # What a default profile takes: the data's, and more.
     reference: StoredFile | None = None  # Evaluation batches with the float model's outputs.
     reference_samples: list[int] = []  # The number in each of those batches.
     findings: StoredFile | None = None  # What running the float model on them showed.
@@ -119,6 +120,10 @@ class FlowState(Record):
     @property
     def waiting_precisions(self) -> list[Precision]:
         return [precision for precision in self.plan.precisions if precision not in self.graphs]
+
+    @property
+    def data_spans(self) -> dict[str, ShapeSpan]:
+        return join_spans(each.spans for each in (self.calibration, self.evaluation) if each)
 
     @property
     def to_challenge(self) -> bool:

@@ -77,14 +77,14 @@ class MetricSurvey:
         """With none given, an embedding gets its cosine, as a classifier gets its agreement."""
         implied = [
             Metric(type="embedding", output=each.name)
-            for each in self._survey.outputs
+            for each in self._survey.signature.outputs
             if len(each.shape or ()) == 2 and is_embedding(each, by_width=not self._data.has_labels)
         ]
         return self._spec.quality.metrics or implied
 
     def _check_names(self) -> None:
         outputs, inputs = (
-            [each.name for each in side] for side in (self._survey.outputs, self._survey.inputs)
+            [each.name for each in side] for side in (self._survey.signature.outputs, self._survey.inputs)
         )
         named = [("quality.outputs", name, outputs) for name in self._spec.quality.outputs]
         for metric in self._spec.quality.metrics:

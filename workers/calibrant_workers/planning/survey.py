@@ -20,7 +20,9 @@ from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.interface import input_specs, output_specs
 from calibrant_workers.graph.memory import check_constants, memory_allowance, memory_cap, refusing_beyond
 from calibrant_workers.graph.normalize import normalize
+from calibrant_workers.graph.plugins import beyond_plugins, runnable_part
 from calibrant_workers.graph.profiles import check_profiles, misnamed_axes, resolve_profiles
+from calibrant_workers.graph.rewrites.bfloat16 import bfloat16_interface
 from calibrant_workers.graph.rewrites.compact_inputs import compact_inputs
 from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
 from calibrant_workers.graph.rewrites.shapes import declare_ranks, forget_axis_names
@@ -32,7 +34,9 @@ from calibrant_workers.graph.validity import check_loads
 from calibrant_workers.planning.data import Data, DataSurvey
 from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
 from calibrant_workers.planning.source_model import SourceModel
+from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
+from calibrant_workers.quantization.rewriter import name_of
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import OutputSpec, TensorSpec, join_spans
 from calibrant_workers.wording import listing
@@ -45,6 +49,7 @@ class Survey:
     model: ir.Model  # Normalised.
     inputs: list[TensorSpec]
     outputs: list[OutputSpec]
+    measured_outputs: list[OutputSpec] | None  # In their place, where the model is cut at a plugin.
     source_opset: int
     already_quantized: bool
     placement: Placement
@@ -59,7 +64,7 @@ class Survey:
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.inputs, self.outputs)
+        return Signature(self.inputs, self.measured_outputs or self.outputs)
 
     @property
     def shared_shards(self) -> list[str]:
@@ -98,31 +103,52 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     model = source.load()
     source_opset = opset_of(model)
     allowance = memory_allowance(model, sum(file["size"] for file in source.files))
+    must_run = bool(spec.data or spec.eval_data)
+    widened = bfloat16_interface(model) if must_run else []
     with refusing_beyond(allowance):
         with blaming_the_model(source.load):
             float_inputs = compact_inputs(model, spec.inputs)
-            normalize(model, keep_activations=observes_all(spec) or bool(spec.calib))
+            normalize(model, keep_activations=observes_all(spec) or bool(spec.calib), must_run=must_run)
             check_constants(model, allowance)
-            check_loads(model, must_run=bool(spec.data or spec.eval_data))
+            unseen = beyond_plugins(model) if must_run else []
+            part = runnable_part(model) if unseen else model
+            check_loads(part if find_layers(part) else model, must_run=must_run)
         inputs = input_specs(model)
     check_profiles(spec.profiles, inputs)
-    refusals, placement = (
-        find_refusals(model),
-        place(model, spec.keep_float, fp8="int8" not in spec.precisions and quantizes(spec)),
+    placement = place(
+        model,
+        spec.keep_float,
+        float_tensors={
+            name_of(each): "follows a plugin" for node in unseen for each in node.outputs if not spec.calib
+        },
+        fp8="int8" not in spec.precisions and quantizes(spec),
     )
-    return Survey(
+    survey = Survey(
         model,
         inputs,
         output_specs(model),
+        output_specs(part) if unseen else None,
         source_opset,
         is_already_quantized(model),
         placement,
-        [refusal for refusal in refusals if not (refusal.needs_plugin and spec.builder.plugins)],
+        [refusal for refusal in find_refusals(model) if not (refusal.needs_plugin and spec.builder.plugins)],
         allowance,
         warnings=_nan_weights(model, placement),
         provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)}
         | ({"float_inputs": float_inputs} if float_inputs else {}),
     )
+    if widened:
+        message = (
+            f"{listing(widened)}, which the model has in bfloat16, are float32 in its graphs and engines"
+        )
+        survey.warnings.append(Problem(code="bfloat16_widened", message=message))
+    if unseen:
+        message = (
+            f'only a plugin runs node "{unseen[0].name}" ({unseen[0].op_type}), so quality is measured '
+            f"up to it, on {listing([each.name for each in survey.signature.outputs])}"
+        )
+        survey.warnings.append(Problem(code="measured_up_to_plugin", message=message))
+    return survey
 
 
 def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, scratch: Path) -> None:

@@ -54,7 +54,7 @@ def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, st
         ):
             suspect.update(node.outputs)
         if all(is_constant(v) or v in from_integers or _is_index(v) for v in inputs):
-            if node.op_type not in _PRODUCTS and not _is_lookup(node):
+            if node.op_type not in (*_PRODUCTS, "DequantizeLinear") and not _is_lookup(node):
                 from_integers.update(node.outputs)
                 with_integers.update(node.outputs)
         elif node.op_type in MOVING_OPS and any(v in with_integers and _is_float(v) for v in inputs):

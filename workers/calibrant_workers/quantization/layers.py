@@ -1,5 +1,8 @@
 """Layers with weights, and the axes that quantization cares about."""
 
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +19,7 @@ from calibrant_workers.quantization.rewriter import (
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
+RECURRENT = ("GRU", "LSTM", "RNN")
 TENSOR_PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 
 
@@ -71,6 +75,33 @@ class Layer:
 
 def find_layers(model: ir.Model) -> list[Layer]:
     return [layer for node in model.graph if (layer := find_layer(node))]
+
+
+def multiply_adds(model: ir.Model) -> Iterator[tuple[str, str, int]]:
+    """Each node with weights, a tensor of it, and the multiply-adds for each value of that tensor."""
+    for node in model.graph:
+        weights = [each.const_value for each in node.inputs[:3] if each and each.const_value is not None]
+        if layer := find_layer(node):
+            yield (
+                layer.name,
+                layer.input if layer.op == "ConvTranspose" else layer.output,
+                layer.multiply_adds_per_value,
+            )
+        elif node.op_type in RECURRENT and len(weights) == 2:
+            yield (
+                name_of(node),
+                name_of(node.inputs[0]),
+                sum(each.size for each in weights) // weights[0].shape.numpy()[2],
+            )
+        elif node.op_type == "Einsum" and len(weights) == 1 and len(node.inputs) == 2:
+            *terms, kept = re.split(",|->", node.attributes.get_string("equation", "").replace(" ", ""))
+            own = terms[is_constant(node.inputs[1])] if len(terms) == 2 else ""
+            sizes = zip(own, weights[0].shape.numpy(), strict=False) if "." not in own else ()
+            yield (
+                name_of(node),
+                name_of(node.outputs[0]),
+                math.prod(size for axis, size in sizes if axis not in kept),
+            )
 
 
 def find_layer(node: ir.Node) -> Layer | None:

@@ -17,6 +17,7 @@ from calibrant.errors import SpecError
 from calibrant_workers.quantization.layers import (
     CONVOLUTIONS,
     MATRIX_PRODUCTS,
+    RECURRENT,
     Layer,
     find_layer,
     find_layers,
@@ -114,7 +115,7 @@ def matching(graph: ir.Graph, patterns: Sequence[str]) -> dict[str, str]:
 def _unquantizable(graph: ir.Graph) -> Iterator[tuple[str, str]]:
     for node in graph.all_nodes():
         has_weight = any(map(is_constant, node.inputs[:2]))
-        if node.op_type in ("LSTM", "GRU", "RNN") or (node.op_type == "Einsum" and has_weight):
+        if node.op_type in RECURRENT or (node.op_type == "Einsum" and has_weight):
             yield name_of(node), f"TensorRT has no INT8 {node.op_type}"
         elif node.op_type in CONVOLUTIONS + MATRIX_PRODUCTS and node.graph is not graph:
             yield name_of(node), "it is inside control flow, where activations are not observed"

@@ -8,7 +8,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from calibrant_workers.graph.tensors import float_activations
+from calibrant_workers.graph.tensors import all_values
 from calibrant_workers.quantization.algorithms.bias_correction import lost_mean
 from calibrant_workers.quantization.algorithms.regions import Region, find_regions
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_smoothing, smooth
@@ -162,7 +162,9 @@ class Quantizer:
         )
 
     def _place(self, ranges: Mapping[str, float], float_layers: Mapping[str, str]) -> Placement:
-        unranged = {name: "has no range" for name in float_activations(self.model) if name not in ranges}
+        unranged = {
+            name: "has no range" for name in map(name_of, all_values(self.model)) if name not in ranges
+        }
         float_tensors = unranged | dict(self._scheme.float_tensors)
         return place(
             self.model,

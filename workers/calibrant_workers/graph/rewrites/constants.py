@@ -42,11 +42,27 @@ def _is_foldable(node: ir.Node, computed: set[ir.Value]) -> bool:
         return False
     if any(value.is_graph_output() or not isinstance(value.type, ir.TensorType) for value in node.outputs):
         return False
-    if node.op_type in _GROWING:
+    if node.op_type in _GROWING and not _makes_weight(node):
         shape = node.outputs[0].shape
         return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= _MAX_GROWN_VALUES
     largest = max((_bytes_as_floats(value) for value in node.inputs if value), default=0)
     return known_bytes(node) <= _MAX_GROWN_BYTES + len(node.inputs) * largest
+
+
+def _makes_weight(node: ir.Node) -> bool:
+    """Whether a product takes its result, of a known size, or what constants alone then make of that."""
+    reached, pending = {node}, [node] if known_bytes(node) else []
+    while pending:
+        for reader in {reader for value in pending.pop().outputs for reader in value.consumers()} - reached:
+            if is_op(reader, "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"):
+                return True
+            if all(
+                not each or each.const_value is not None or each.producer() in reached
+                for each in reader.inputs
+            ):
+                reached.add(reader)
+                pending.append(reader)
+    return False
 
 
 def _bytes_as_floats(value: ir.Value) -> int:

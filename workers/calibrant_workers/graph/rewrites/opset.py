@@ -49,6 +49,10 @@ def convert_opset(model: ir.Model) -> None:
     model.meta["converted"] = not relabelled
 
 
+def mark_converted(model: ir.Model) -> None:
+    model.meta["converted"] = True
+
+
 def was_converted(model: ir.Model) -> bool:
     """Whether conversion could have changed a result, as against only the number of the opset."""
     return bool(model.meta.get("converted"))

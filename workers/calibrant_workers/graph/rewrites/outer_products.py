@@ -3,8 +3,6 @@
 Such angles have to stay FP32, and TensorRT-RTX has no FP32 matrix product for sm75.
 """
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
@@ -14,12 +12,7 @@ from calibrant_workers.graph.editing import Editor, replace_node
 
 def multiply_outer_products(model: ir.Model) -> None:
     """Needs inferred shapes."""
-    editor = Editor(model)
-
-    def before(node: ir.Node, op: str, *operands: Any) -> ir.Value:
-        model.graph.insert_before(node, added := editor.node(node.name or "", op, operands))
-        return added.outputs[0]
-
+    before = Editor(model).before
     for node in coordinate_nodes(model.graph):
         if (added := outer_product_axes(node)) is None:
             continue

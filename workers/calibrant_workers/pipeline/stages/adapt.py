@@ -10,7 +10,7 @@ from calibrant.manifest import QualityReport
 from calibrant.spec.engines import request_engines
 from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.graph.files import save_model
-from calibrant_workers.graph.profiles import growth
+from calibrant_workers.graph.profiles import growth, resolve_profiles
 from calibrant_workers.pipeline.affordable_pairs import affordable
 from calibrant_workers.pipeline.graphs import with_counts
 from calibrant_workers.pipeline.measuring import measure
@@ -173,7 +173,8 @@ class Adapter:
             [*quantizer.placement.tensors, *(edge.tensor for each in blocks for edge in each.edges)]
         )
         alone = [each for each in blocks if all(uses[edge.tensor] == 1 for edge in each.edges)]
-        longer, pins = growth(self._state.plan.profiles, self._state.spans), runtime == "tensorrt-rtx"
+        profiles = resolve_profiles(self._state.plan.profiles, self._state.plan.inputs, self._state.spans)
+        longer, pins = growth(profiles, self._state.data_spans), runtime == "tensorrt-rtx"
         return self._allowed(quantizer, [Attention(each, longer, pins_layout=pins) for each in alone])
 
     def _allowed(self, quantizer: Quantizer, groups: list[OptionalPairs]) -> list[OptionalPairs]:

@@ -6,6 +6,7 @@ from calibrant.spec import JobSpec, uris
 from calibrant_workers.collection.collected import ShardList
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import load_model, save_model
+from calibrant_workers.graph.plugins import beyond_plugins, runnable_part
 from calibrant_workers.graph.tensors import float_activations, random_nodes
 from calibrant_workers.pipeline import earlier_job
 from calibrant_workers.pipeline.champion import find_champion, require_same_interface
@@ -39,6 +40,7 @@ def run(task: Task) -> FlowState:
         model=task.save_model(path),
         inputs=survey.inputs,
         outputs=survey.outputs,
+        measured_outputs=survey.measured_outputs,
         precisions=sorted(
             spec.precisions - skipped.keys(), key=lambda each: (each != spec.main_precision, each)
         ),
@@ -59,8 +61,8 @@ def run(task: Task) -> FlowState:
     if champion := find_champion(task, plan):  # Before any GPU time is spent.
         require_same_interface(task, plan, champion)
     seeded = plan.model
-    if plan.random_nodes and plan.observed:
-        seed_random_nodes(model := load_model(path))
+    if (plan.random_nodes or plan.measured_outputs) and plan.observed:
+        seed_random_nodes(model := runnable_part(load_model(path)))
         save_model(model, path := task.scratch / "seeded.onnx")
         seeded = task.save_model(path)
     requests = [
@@ -77,7 +79,10 @@ def run(task: Task) -> FlowState:
 def _observed(survey: Survey, spec: JobSpec) -> list[str]:
     if survey.cache or not spec.data:
         return []
-    everything = float_activations(survey.model) if observes_all(spec) else []
+    unseen = {each.name for node in beyond_plugins(survey.model) for each in node.outputs}
+    everything = [
+        each for each in float_activations(survey.model) if observes_all(spec) and each not in unseen
+    ]
     # After an operator that ONNX does not define, a quantized tensor's type may be unknown.
     quantized = survey.placement.tensors if quantizes(spec) and not survey.already_quantized else []
     return list(dict.fromkeys([*everything, *quantized]))

@@ -4,15 +4,21 @@ from collections.abc import Iterator
 
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
-from calibrant_workers.evaluation.batches import DEFAULT_BYTES, ReferenceBatch, take, write_batches
+from calibrant_workers.evaluation.batches import (
+    DEFAULT_BYTES,
+    ReferenceBatch,
+    read_batches,
+    take,
+    write_batches,
+)
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison
+from calibrant_workers.graph.default_spans import Shapes, with_least_length, with_shared_names, with_sums
 from calibrant_workers.pipeline.recipes import float_model
 from calibrant_workers.pipeline.samples import fitting, read_shards, yardstick
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
-from calibrant_workers.signature import join_spans
 
 DEFAULT_SAMPLES = 512
 _TASK_BYTES = 2 << 30  # A task metric rests on the number of samples, however large each is.
@@ -26,10 +32,13 @@ def run(task: Task, state: FlowState) -> FlowState:
     probe, with_itself = Probe(model, task.settings, task.scratch), Comparison(yardstick(task, state))
     samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if limits.metrics else DEFAULT_BYTES
 
+    shapes: list[Shapes] = []
+
     def checked(batches: Iterator[ReferenceBatch]) -> Iterator[ReferenceBatch]:
         """The float model against itself shows whether each label fits, and each limit has a figure."""
         for batch in batches:
             with_itself.add(batch, batch.outputs)
+            shapes.append({name: each.shape for name, each in batch.inputs.items()})
             yield batch
 
     path = task.scratch / "reference.batches"
@@ -40,14 +49,18 @@ def run(task: Task, state: FlowState) -> FlowState:
         path, checked(take(probe.run(batches), samples, None if limits.samples else 2 * size))
     )
     findings, report = probe.findings, with_itself.report(task.spec.main_precision, with_intervals=False)
-    del probe
+    inputs = state.plan.inputs
+    spans = with_sums(with_shared_names(state.data_spans, inputs, shapes), inputs, shapes)
+    spans = with_least_length(
+        spans, inputs, shapes, next(read_batches(path, task.progress)).inputs, probe.can_run
+    )
     if not report.measured and with_itself.saw_values:
         raise CalibrantError(
             "non_finite_output", "the float model gives no finite output on the evaluation data; check both"
         )
     judge(report, limits)
     state = state.replace(
-        spans=join_spans(each.spans for each in (state.calibration, state.evaluation) if each),
+        spans=spans,
         reference=task.save(path.name, path),
         reference_samples=counts,
     )

@@ -10,6 +10,7 @@ from calibrant.system.settings import MIB
 from calibrant_workers.evaluation.batches import DEFAULT_BYTES, take, write_batches
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.plugins import runnable_part
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.pipeline.recipes import best_recipe, propose, quantizer_for
 from calibrant_workers.pipeline.samples import choosing_sizes, fitting, read_shards
@@ -97,8 +98,8 @@ def collect_smoothed(task: Task, state: FlowState, budget: int) -> FlowState | N
     if is_enough and any(trial.passed for trial in state.search.trials if not trial.dropped):
         return None
     quantizer = quantizer_for(task, state, recipe)
-    seed_random_nodes(quantizer.model)
-    save_model(quantizer.model, path)
+    seed_random_nodes(smoothed := runnable_part(quantizer.model))
+    save_model(smoothed, path)
     renamed = {name: quantizer.renamed.get(name, name) for each in quantizer.regions for name in each.tensors}
     model, tensors = task.save_model(path), list(dict.fromkeys(renamed.values()))
     request = CollectRequest(into="smoothed", model=model, shards=state.calibration.kept, tensors=tensors)

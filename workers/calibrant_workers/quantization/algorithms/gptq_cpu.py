@@ -27,7 +27,8 @@ def round_block(
                 for output in range(pull.size):
                     pull[output] += share * error[output]
             for output in range(pull.size):
-                pull[output] = min(max((own[output] + pull[output]) * divisor, -high), high)
+                wanted = own[output] + pull[output] * np.float32(own[output] != 0)  # A pruned one stays 0.
+                pull[output] = min(max(wanted * divisor, -high), high)
             if is_e4m3:
                 for output in range(pull.size):
                     step = math.ldexp(1.0, max(math.frexp(pull[output])[1] - 4, -9))

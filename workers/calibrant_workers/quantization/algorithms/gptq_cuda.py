@@ -22,7 +22,7 @@ _KERNEL = cupy.RawKernel(
             float value = pull;
             for (int earlier = 0; earlier < offset; earlier++)
                 value += feedback[column * width + start + earlier] * lost[earlier];
-            value = fminf(fmaxf((own + value) * divisors[column], -limit), limit);
+            value = own == 0 ? 0.0f : fminf(fmaxf((own + value) * divisors[column], -limit), limit);
             const float step = is_e4m3 ? ldexpf(1, max(ilogbf(value), -6) - 3) : 1;
             pull = value = rintf(value / step) * step;
             own = lost[offset] = own - value / divisors[column];

@@ -1,0 +1,66 @@
+"""The part of a model that ONNX Runtime can run, where the rest needs a TensorRT plugin."""
+
+from functools import cache
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+from onnx_ir.traversal import RecursiveGraphIterator
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+from calibrant_workers.graph.editing import Editor
+from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign
+
+
+def beyond_plugins(model: ir.Model) -> list[ir.Node]:
+    """The nodes that only a plugin can run, and all that depend on one. The first is such a plugin's."""
+    if not any(map(_needs_plugin, model.graph.all_nodes())):
+        return []
+    nodes: list[ir.Node] = []
+    unknown: set[ir.Value | None] = set()
+    for node in model.graph:
+        whole = RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
+        if any(_needs_plugin(each) or not unknown.isdisjoint(each.inputs) for each in whole):
+            nodes.append(node)
+            unknown.update(node.outputs)
+    return nodes
+
+
+def cut_at_plugins(model: ir.Model) -> None:
+    """Remove those nodes. The floats that they read become outputs, named for the node that read them."""
+    if not (nodes := beyond_plugins(model)):
+        return
+    graph, editor, gone = model.graph, Editor(model), set(nodes)
+    outputs = [value for value in graph.outputs if value.producer() not in gone]
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if not value or value.const_value or value.producer() in gone or value.dtype not in FLOAT_TYPES:
+                continue
+            graph.append(cast := editor.node(node.name or "", "Cast", [value], to=ir.DataType.FLOAT.value))
+            outputs.append(output := cast.outputs[0])
+            output.name, output.shape = f"{node.name}/input_{index}", value.shape
+            output.type = ir.TensorType(ir.DataType.FLOAT)
+    graph.outputs.clear()
+    graph.outputs.extend(outputs)
+    RemoveUnusedNodesPass()(model)
+    RemoveUnusedOpsetsPass()(model)
+
+
+def runnable_part(model: ir.Model) -> ir.Model:
+    """A copy."""
+    cut_at_plugins(part := model.clone())
+    return part
+
+
+def _needs_plugin(node: ir.Node) -> bool:
+    return is_foreign(node) and not is_onnx_runtimes(node)
+
+
+def is_onnx_runtimes(node: ir.Node) -> bool:
+    """Whether it is one of ONNX Runtime's own operators, such as its optimiser writes."""
+    is_own = node.domain.startswith("com.microsoft") or (node.domain, node.op_type) in _kernels()
+    return is_own and is_foreign(node)
+
+
+@cache
+def _kernels() -> set[tuple[str, str]]:
+    return {(each.domain, each.op_name) for each in get_all_opkernel_def() if "CPU" in each.provider}
