@@ -33,12 +33,13 @@ class SourceFile(Record):
     name: str  # Short, for messages. It ends with the file's own name, which a lent copy may not have.
     size: int
     version: str
+    content_sha256: str | None = None  # Of a file that the job made itself.
 
     @property
     def sha256(self) -> str | None:
         """The content's hash, where it is known without reading the file."""
         upload = uris.parse_upload(self.uri)
-        return upload.sha256 if upload else None
+        return upload.sha256 if upload else self.content_sha256
 
 
 class Sources:

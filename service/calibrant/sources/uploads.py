@@ -14,7 +14,7 @@ from calibrant.errors import CalibrantError, SpecError
 from calibrant.record import Record, Sha256
 from calibrant.sources.external_data import external_data_locations
 from calibrant.spec import JobSpec, uris
-from calibrant.spec.data import SHARD_SUFFIXES
+from calibrant.spec.data import RAW_ADVICE, SHARD_SUFFIXES
 from calibrant.spec.files import resolve_local_paths
 from calibrant.store.base import Store
 from calibrant.store.local_files import file_version, find_files, lend
@@ -105,7 +105,8 @@ class UploadSet:
         if uris.is_local(spec.model):
             files = _side_files(Path(spec.model), spec.model_files)
             spec = spec.model_copy(update={"name": spec.model_name, "model_files": files})
-        return spec.with_sources(lambda uri: self._address(uri) if uris.is_local(uri) else uri)
+        suffixes = SHARD_SUFFIXES | spec.raw_suffixes
+        return spec.with_sources(lambda uri: self._address(uri, suffixes) if uris.is_local(uri) else uri)
 
     def send(self, uploader: Uploader, on_progress: Callable[[int, int], None] | None = None) -> None:
         """Send what is missing, reporting the bytes sent and the bytes to send."""
@@ -123,14 +124,15 @@ class UploadSet:
             finally:
                 progress.abandoned = True  # Or Ctrl-C would wait for the files that are on their way.
 
-    def _address(self, location: str) -> str:
+    def _address(self, location: str, suffixes: frozenset[str]) -> str:
         base, paths = find_files(location)
         if paths == [Path(location)]:
             return uris.UploadAddress(self._add_file(paths[0]).sha256, _printable(paths[0].name)).uri
-        shards = [path for path in paths if path.suffix.lower() in SHARD_SUFFIXES]
+        shards = [path for path in paths if path.suffix.lower() in suffixes]
         if not shards:
-            kinds = ", ".join(sorted(SHARD_SUFFIXES))
-            raise CalibrantError("no_data", f"there are no shards at {location}; a shard is one of {kinds}")
+            kinds = ", ".join(sorted(suffixes))
+            message = f"there are no shards at {location}; a shard is one of {kinds}, and {RAW_ADVICE}"
+            raise CalibrantError("no_data", message)
         folder = base / shards[0].relative_to(base).parts[0] if base != shards[0].parent else base
         files = {_printable(path.relative_to(folder).as_posix()): self._add_file(path) for path in shards}
         listing = FolderListing(files=files).model_dump_json().encode()

@@ -1,19 +1,34 @@
 """How shards are read and fed to the model."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from calibrant.record import Options
-from calibrant.spec.fields import AsList
+from calibrant.spec.fields import AsList, Source, Text
 
 LABEL_NAMES = ("label", "labels")
 PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp"})
 SHARD_SUFFIXES = PICTURE_SUFFIXES | {".npz", ".npy", ".safetensors", ".json", ".tar", ".tgz", ".gz", ".zip"}
+TEXT_SUFFIXES = frozenset({".txt", ".jsonl", ".csv", ".tsv"})
+AUDIO_SUFFIXES = frozenset({".wav", ".flac"})
+PREPROCESS_SOURCES = ("tokenizer", "config")
+FOLDER_LABELS = "folder"
+RAW_ADVICE = "text needs preprocess.tokenizer, and sound preprocess.sample_rate"
 
 
 def _as_pair(value: Any) -> Any:
     return [value, value] if isinstance(value, int) else value
+
+
+def _as_config(value: Any) -> Any:
+    return {"config": value} if isinstance(value, str | os.PathLike) else value
+
+
+def _added(default: Any, description: str, **limits: Any) -> Any:
+    """Left out of a returned spec unless it is set, since the first release refuses what it does not know."""
+    return Field(default, exclude_if=lambda value: value == default, description=description, **limits)
 
 
 def _lower(value: Any) -> Any:
@@ -27,8 +42,17 @@ Layout = Annotated[Literal["nchw", "nhwc"], BeforeValidator(_lower)]
 
 
 class Preprocess(Options):
-    """How a picture becomes an input: fitted to a size, then (pixel * scale - mean) / std."""
+    """How raw data becomes inputs. A picture is fitted to a size, then (pixel * scale - mean) / std."""
 
+    config: Source | None = _added(
+        None, "A Hugging Face preprocessor_config.json, for what is not given here"
+    )
+    tokenizer: Source | None = _added(None, "A Hugging Face tokenizer.json, for text")
+    column: Annotated[list[Text], AsList] = _added([], "A table's column, or two for pairs", max_length=2)
+    sample_rate: int | None = _added(None, "What clips are resampled to", ge=1000, le=384_000)
+    normalize: bool = _added(False, "Give each clip a mean of 0 and a deviation of 1")
+    max_length: int | None = _added(None, "In tokens, or in a clip's samples", ge=1, le=1 << 24)
+    padding: Literal["max_length", "longest"] = _added("max_length", "What shorter ones are padded to")
     size: Annotated[tuple[Side, Side] | None, BeforeValidator(_as_pair)] = Field(
         None, description="Height and width; by default the model's own"
     )
@@ -49,11 +73,19 @@ class Preprocess(Options):
     def _check(self) -> Self:
         if min(self.std) <= 0:
             raise ValueError("std must be above 0")
-        if self.shorter_side and self.resize != "crop":
+        if self.tokenizer and (self.sample_rate or self.config):
+            raise ValueError("a tokenizer is for text, and does not go with sample_rate or config")
+        if len(self.column) > 1 and not self.tokenizer:
+            raise ValueError("two columns are for pairs of texts; give a tokenizer")
+        if self.shorter_side and self.resize != "crop" and not self.config:
             raise ValueError("shorter_side only goes with `resize: crop`")
         if self.scale == 1 / 255 and max(*self.mean, *self.std) > 2:
             raise ValueError("mean and std look meant for 0..255; add `scale: 1`, or divide them by 255")
         return self
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return {field: uri for field in PREPROCESS_SOURCES if (uri := getattr(self, field))}
 
 
 class CompactInput(Options):
@@ -80,8 +112,22 @@ class DataOptions(Options):
     label_key: str | None = Field(None, description="The array in each shard that holds labels")
     max_bad_share: float = Field(0.2, ge=0, le=1, description="Past this share of bad data the job fails")
     keep_outlier_shards: bool = False
-    preprocess: Preprocess | None = Field(None, description="How pictures become the model's input")
+    preprocess: Annotated[Preprocess | None, BeforeValidator(_as_config)] = Field(
+        None, description="How pictures, text or sound become the model's inputs"
+    )
     inputs: dict[str, CompactInput] = Field({}, description="Float inputs that the engine takes as bytes")
+
+    def reading_with(self, preprocess: Preprocess | None) -> Self:
+        return self.model_copy(update={"preprocess": preprocess or self.preprocess})
+
+    @property
+    def raw_suffixes(self) -> frozenset[str]:
+        """Of the files besides shards that may hold its data."""
+        steps = self.preprocess or Preprocess()
+        own = (
+            TEXT_SUFFIXES if steps.tokenizer else AUDIO_SUFFIXES if steps.sample_rate or steps.config else ()
+        )
+        return frozenset({".parquet", *own})
 
     @property
     def metric_label_keys(self) -> list[str]:

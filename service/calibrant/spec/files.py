@@ -7,6 +7,7 @@ from typing import Any
 
 from calibrant.errors import SpecError
 from calibrant.spec import uris
+from calibrant.spec.data import PREPROCESS_SOURCES
 from calibrant.spec.documents import read_document
 from calibrant.spec.job import JobSpec
 from calibrant.spec.metrics import METRIC_SOURCES
@@ -44,6 +45,10 @@ def read_spec_file(path: Path) -> dict[str, Any]:
     for metric in metrics if isinstance(metrics, list) else [metrics]:
         if isinstance(metric, dict):
             metric |= _anchored(metric, METRIC_SOURCES, path.parent)
+    if isinstance(steps := fields.get("preprocess"), dict):
+        steps |= _anchored(steps, PREPROCESS_SOURCES, path.parent)
+    elif steps:
+        fields["preprocess"] = {"config": _anchor(steps, path.parent)}
     return fields | _anchored(fields, _SOURCE_FIELDS, path.parent)
 
 

@@ -132,7 +132,8 @@ class JobSpec(DataOptions):
         """Everything that the job reads, the model first."""
         calib = [self.calib] if self.calib else []
         labels = [uri for metric in self.quality.metrics for uri in metric.sources.values()]
-        return [self.model, *self.model_files.values(), *self.data, *self.eval_data, *calib, *labels]
+        steps = self.preprocess.sources.values() if self.preprocess else ()
+        return [self.model, *self.model_files.values(), *self.data, *self.eval_data, *calib, *labels, *steps]
 
     @property
     def metric_label_keys(self) -> list[str]:
@@ -153,6 +154,8 @@ class JobSpec(DataOptions):
             "data": [change(uri) for uri in self.data],
             "eval_data": [change(uri) for uri in self.eval_data],
             "calib": self.calib and change(self.calib),
+            "preprocess": (steps := self.preprocess)
+            and steps.model_copy(update={field: change(uri) for field, uri in steps.sources.items()}),
             "quality": metrics and self.quality.model_copy(update={"metrics": metrics}),
         }
         return self.model_copy(update={field: value for field, value in changed.items() if value})

@@ -12,6 +12,7 @@ from calibrant.spec.job import JobSpec
 from calibrant.system.limits import MAX_NESTING, MAX_SPEC_VALUES
 
 _MOST_SHOWN = 5
+_NEAR = 0.8
 
 
 def parse_spec(fields: Any) -> JobSpec:
@@ -88,11 +89,16 @@ def _suggest_field(model: type[BaseModel], location: list[str | int]) -> str | N
         if isinstance(part, str) and part in owner.model_fields:
             owner = next(models_in(owner.model_fields[part].annotation), owner)
     word = str(location[-1])
-    # The right name at the wrong level, such as min_sqnr_db outside quality.
-    for name, field in owner.model_fields.items():
-        if any(word in inner.model_fields for inner in models_in(field.annotation)):
-            return f"{name}.{word}"
-    return nearest(word, owner.model_fields)
+    # It may also be at the wrong level, as min_sqnr_db is outside quality.
+    nested = {
+        inner: f"{name}.{inner}"
+        for name, field in reversed(owner.model_fields.items())
+        for each in models_in(field.annotation)
+        for inner in each.model_fields
+    }
+    paths = nested | {name: name for name in owner.model_fields}
+    is_near = difflib.get_close_matches(word[:100].lower(), paths, n=1, cutoff=_NEAR)
+    return paths[is_near[0]] if is_near else nearest(word, owner.model_fields)
 
 
 def models_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -58,7 +58,7 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
         with open_model(sources, spec.model, spec.model_files, Path(folder)) as source:
             survey = survey_model(source, spec)
             try:
-                examine(survey, source, spec, sources, settings, Path(folder))
+                examine(survey, source, spec, sources, settings, Path(folder), keep=str)
                 _require_builds(survey, spec, settings)
             except CalibrantError as fault:
                 error = fault.problem

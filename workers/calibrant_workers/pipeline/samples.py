@@ -48,7 +48,8 @@ def read_shards(
     sources, kept = Sources(task.store, task.settings), task.load(collected.kept, ShardList)
     scale = max(describe_provider(task.settings)["batch_scale"] // _GRAPH_OVERHEAD, 1)
     largest = min(samples, sum(kept.samples)) // _LEAST_BATCHES
-    reader = ShardReader(state.plan.inputs, task.spec, batch_scale=scale, scaled_up_to=largest, traces=True)
+    options = task.spec.reading_with(state.plan.preprocess)
+    reader = ShardReader(state.plan.inputs, options, batch_scale=scale, scaled_up_to=largest, traces=True)
     finding = Labels(task.load(labels, LabelPlan) if labels else LabelPlan(), sources, task.scratch)
     starts = np.cumsum([0, *kept.samples])
     # The shards are in the order of their hashes, so the first few are as good as any.

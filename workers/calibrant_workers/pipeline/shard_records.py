@@ -11,7 +11,7 @@ from calibrant import __version__
 from calibrant.errors import CalibrantError
 from calibrant.record import StoredFile
 from calibrant.sources.reader import SourceFile
-from calibrant.spec.data import DataOptions
+from calibrant.spec.data import PREPROCESS_SOURCES, DataOptions
 from calibrant.store.base import Store
 from calibrant_workers.collection.summary import ShardSummary
 from calibrant_workers.pipeline.task import Task
@@ -30,15 +30,20 @@ _CONTENT_HASH = re.compile(r'sha256:\w{64}|"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
 class ShardRecords:
     def __init__(self, store: Store, spec: DataOptions, **conditions: Any) -> None:
         """`conditions` is JSON that names the graph, the tensors and the provider."""
-        options = spec.model_dump(mode="json", include=set(DataOptions.model_fields) - _SCREENING_OPTIONS)
+        options = spec.model_dump(
+            mode="json",
+            include=set(DataOptions.model_fields) - _SCREENING_OPTIONS,
+            exclude={"preprocess": {*PREPROCESS_SOURCES}},
+        )
         self._store = store
         self._folder = f"{PREFIX}{_digest([__version__, STATISTICS_FORMAT, options, conditions])}/"
 
     def key(self, source: SourceFile) -> str:
         # A hash tells the content wherever the file is; any other version, only at its own address.
-        place = None if _CONTENT_HASH.fullmatch(source.version) else source.uri
+        version = f"sha256:{source.sha256}" if source.sha256 else source.version
+        place = None if _CONTENT_HASH.fullmatch(version) else source.uri
         suffix = PurePosixPath(source.name).suffix.lower()
-        return self._folder + _digest([place, source.version, source.size, suffix])
+        return self._folder + _digest([place, version, source.size, suffix])
 
     def find(self, source: SourceFile) -> tuple[ShardSummary, Statistics] | None:
         try:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import BaselineReport, Engine, QualityReport
 from calibrant.record import Problem, Record, StoredFile
+from calibrant.spec.data import Preprocess
 from calibrant.spec.shapes import Profile
 from calibrant_workers.collection.collected import Collected, Selection
 from calibrant_workers.evaluation.metrics.base import PlannedMetric
@@ -22,6 +23,7 @@ class Plan(Record):
     precisions: list[Precision]  # To write graphs for, in this order.
     not_tried: dict[Precision, str] = {}  # Candidates of `auto` that get no graph, with the reason.
     profiles: list[Profile]
+    preprocess: Preprocess | None = None  # With what its config says.
     held_out: bool = False  # There are evaluation shards, and none is a calibration shard too.
     observed: list[str] = []
     already_quantized: bool = False  # It gets no new Q/DQ.

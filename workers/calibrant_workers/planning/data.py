@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.sources.reader import SourceFile, Sources
-from calibrant.spec.data import PICTURE_SUFFIXES, SHARD_SUFFIXES
+from calibrant.spec.data import PICTURE_SUFFIXES, RAW_ADVICE, SHARD_SUFFIXES
 from calibrant_workers.planning.strays import FirstRead, by_series, find_strays
 from calibrant_workers.shards.batch import Batch
 from calibrant_workers.shards.errors import UnreadableShard
@@ -39,17 +39,14 @@ class Data:
 
 
 class DataSurvey:
-    def __init__(self, sources: Sources, reader: ShardReader, scratch: Path, labels: set[str]) -> None:
-        """`labels` has the hash, or else the URI, of each file of labels, which may lie among the shards."""
-        self._sources, self._reader, self._scratch, self._labels = sources, reader, scratch, labels
+    def __init__(self, sources: Sources, reader: ShardReader, scratch: Path) -> None:
+        self._sources, self._reader, self._scratch = sources, reader, scratch
 
-    def survey(self, locations: list[str]) -> Data:
-        found = self._sources.expand(locations)
-        files = [file for file in found if (file.sha256 or file.uri) not in self._labels] or found
+    def survey(self, files: list[SourceFile], where: str) -> Data:
         by_format: dict[str, list[SourceFile]] = defaultdict(list)
         for file in files:
             by_format[_format(file)].append(file)
-        main, data = self._find_main(by_format, ", ".join(locations))
+        main, data = self._find_main(by_format, where)
         data.strays |= {
             file.uri
             for kind, others in by_format.items()
@@ -115,7 +112,7 @@ class DataSurvey:
             raise CalibrantError(
                 "no_data",
                 f"there are no shards at {where}, only files such as {files[0].name}; "
-                "use .npz, .npy, .safetensors, Polygraphy's .json, .tar, .zip or pictures",
+                f"use .npz, .npy, .safetensors, Polygraphy's .json, .tar, .zip or pictures; {RAW_ADVICE}",
             )
         if len(files) == len(faults):
             others = f"; nor can any of the other {len(files) - 1}" if len(files) > 1 else ""

@@ -9,15 +9,24 @@ from calibrant_workers.evaluation.labels.finding import LabelPlan
 from calibrant_workers.evaluation.metrics.base import PlannedMetric
 from calibrant_workers.planning import requirements
 from calibrant_workers.planning.metrics import MetricSurvey
+from calibrant_workers.planning.raw_data import Keep
 from calibrant_workers.planning.source_model import SourceModel
-from calibrant_workers.planning.survey import Survey, survey_job
+from calibrant_workers.planning.survey import Survey, survey_data, survey_job
 
 
 def examine(
-    survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, settings: Settings, scratch: Path
+    survey: Survey,
+    source: SourceModel,
+    spec: JobSpec,
+    sources: Sources,
+    settings: Settings,
+    scratch: Path,
+    keep: Keep,
 ) -> tuple[list[PlannedMetric], LabelPlan]:
     """Complete the survey. Only `require_data` is left to the caller, since a model can be checked alone."""
     requirements.judge_operators(survey, spec, settings.default_runtime)
+    if spec.data or spec.eval_data:
+        survey_data(survey, spec, sources, scratch, keep)
     survey_job(survey, source, spec, sources, scratch)
     requirements.require_layers(survey, spec)
     planned = MetricSurvey(survey, spec, sources, settings, scratch).plan()

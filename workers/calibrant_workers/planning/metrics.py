@@ -44,7 +44,11 @@ class MetricSurvey:
         self._survey, self._spec, self._sources, self._scratch = survey, spec, sources, scratch
         self._settings = settings.replace(device="cpu")
         self._data = survey.eval_data if spec.eval_data else survey.data
-        self._reader = ShardReader(survey.inputs, spec, traces=True) if self._data.shards else None
+        self._reader = (
+            ShardReader(survey.inputs, spec.reading_with(survey.preprocess), traces=True)
+            if self._data.shards
+            else None
+        )
 
     def plan(self) -> tuple[list[PlannedMetric], LabelPlan]:
         survey, limits = self._survey, self._spec.quality

@@ -12,6 +12,7 @@ from calibrant.hardware.targets import Precision, Runtime
 from calibrant.record import Problem
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
+from calibrant.spec.data import Preprocess
 from calibrant.spec.shapes import Profile
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.graph.blame import blaming_the_model
@@ -33,6 +34,7 @@ from calibrant_workers.graph.trial_shapes import try_profiles
 from calibrant_workers.graph.validity import check_loads
 from calibrant_workers.planning.data import Data, DataSurvey
 from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
+from calibrant_workers.planning.raw_data import Keep, RawData
 from calibrant_workers.planning.source_model import SourceModel
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
@@ -57,6 +59,7 @@ class Survey:
     allowance: int  # Of memory, for work on the graph.
     data: Data = field(default_factory=Data)
     eval_data: Data = field(default_factory=Data)
+    preprocess: Preprocess | None = None  # With what its config says.
     cache: ImportedCache | None = None
     label_files: dict[str, list[SourceFile]] = field(default_factory=dict)  # By a metric's `labels`.
     warnings: list[Problem] = field(default_factory=list)
@@ -151,17 +154,29 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     return survey
 
 
+def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, keep: Keep) -> None:
+    survey.label_files = {m.labels: sources.expand([m.labels]) for m in spec.quality.metrics if m.labels}
+    # They may lie among the shards.
+    labels = {file.sha256 or file.uri for files in survey.label_files.values() for file in files}
+    places = spec.data, spec.eval_data
+    found = [
+        [file for file in files if (file.sha256 or file.uri) not in labels] or files
+        for files in map(sources.expand, places)
+    ]
+    raw = RawData(sources, survey.inputs, spec, scratch, keep)
+    survey.preprocess, converted = raw.preprocess, raw.convert(found)
+    shards = DataSurvey(sources, ShardReader(survey.inputs, spec.reading_with(raw.preprocess)), scratch)
+    survey.data, survey.eval_data = (
+        shards.survey(files, ", ".join(where)) if where else Data()
+        for (files, _), where in zip(converted, places, strict=True)
+    )
+    survey.warnings += [each for _, warnings in converted for each in warnings]
+    survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
+    _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+
+
 def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, scratch: Path) -> None:
-    """Add what the data, the cache and the profiles show, and refuse what cannot work together."""
-    if spec.data or spec.eval_data:
-        survey.label_files = {m.labels: sources.expand([m.labels]) for m in spec.quality.metrics if m.labels}
-        labels = {file.sha256 or file.uri for files in survey.label_files.values() for file in files}
-        shards = DataSurvey(sources, ShardReader(survey.inputs, spec), scratch, labels)
-        survey.data, survey.eval_data = (
-            shards.survey(where) if where else Data() for where in (spec.data, spec.eval_data)
-        )
-        survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
-        _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+    """Add what the cache and the profiles show, and refuse what cannot work together."""
     if shared := survey.shared_shards:
         message = f"quality is not measured on held-out data, since data holds {listing(shared, 3)} too"
         survey.warnings.append(Problem(code="not_held_out", message=message))

@@ -172,6 +172,8 @@ class ShardStream:
                 self.left_out.append((self._seen, part.reason))
                 self._seen += 1
                 continue
+            if reader.spec.label_key and "label" in part and any(each.placing for each in part.values()):
+                part.setdefault(reader.spec.label_key, part["label"])  # A picture's .cls has no name.
             self.ranks = {key: column.ndim for key, column in part.items()}
             if len(part) == 1:  # Such as a pickled dictionary of all the inputs.
                 values.check_type(next(iter(reader.inputs)), next(iter(part.values())).dtype)

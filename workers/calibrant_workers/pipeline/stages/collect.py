@@ -63,7 +63,8 @@ def join(task: Task, state: FlowState, results: list[StoredFile]) -> FlowState:
 
 def _open_meter(task: Task, state: FlowState, batch_scale: int) -> tuple[ShardMeter, int]:
     """Return it with the number of shards to read at once."""
-    request, reader = state.to_collect[0], ShardReader(state.plan.inputs, task.spec, batch_scale=batch_scale)
+    request, options = state.to_collect[0], task.spec.reading_with(state.plan.preprocess)
+    reader = ShardReader(state.plan.inputs, options, batch_scale=batch_scale)
     if not request.tensors:
         return ShardMeter(reader, None), min(thread_count(task.settings), _STORE_THREADS)
     if task.spec.method == "auto" and choose_device(task.settings) == "cuda":
@@ -84,7 +85,7 @@ class _Group:
         self._sources = Sources(task.store, task.settings)
         self._records = ShardRecords(
             task.store,
-            task.spec,
+            task.spec.reading_with(state.plan.preprocess),
             graph=sorted(file.sha256 for file in request.model.files.values()) if request.tensors else None,
             inputs=[tensor.model_dump() for tensor in state.plan.inputs],
             tensors=sorted(request.tensors),

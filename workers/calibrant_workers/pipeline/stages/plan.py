@@ -1,5 +1,8 @@
 """Pin a job's model and shards, check them against each other, and choose what to observe."""
 
+from functools import partial
+from pathlib import Path
+
 from calibrant.record import StoredFile
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec, uris
@@ -27,7 +30,9 @@ def run(task: Task) -> FlowState:
     with open_model(sources, spec.model, spec.model_files, task.scratch) as source:
         survey = survey_model(source, spec)
         task.progress(0.3)
-        metrics, labels = examine(survey, source, spec, sources, task.settings, task.scratch)
+        metrics, labels = examine(
+            survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task)
+        )
         requirements.require_data(survey, spec)
         task.progress(0.6)
         save_model(survey.model, path)
@@ -46,6 +51,7 @@ def run(task: Task) -> FlowState:
         ),
         not_tried=skipped,
         profiles=spec.profiles,
+        preprocess=survey.preprocess,
         held_out=bool(survey.eval_data.shards) and not survey.shared_shards,
         observed=_observed(survey, spec),
         already_quantized=survey.already_quantized,
@@ -74,6 +80,13 @@ def run(task: Task) -> FlowState:
         if data.shards
     ]
     return FlowState(plan=plan, to_collect=requests).warn(*survey.warnings)
+
+
+def _keep(task: Task, shard: Path) -> str:
+    task.store.write(key := task.key(shard.name), shard)
+    shard.unlink()
+    task.progress(0.3)
+    return uris.STORE + key
 
 
 def _observed(survey: Survey, spec: JobSpec) -> list[str]:

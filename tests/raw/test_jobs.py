@@ -1,0 +1,187 @@
+"""Text, sound and pictures give what the same samples give as arrays."""
+
+import io
+import json
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import soundfile
+from PIL import Image
+
+from calibrant.sources.uploads import StoreUploader, upload_sources
+from calibrant.spec import JobSpec
+from calibrant.spec.files import read_spec_file
+from calibrant.store.folder import FolderStore
+from calibrant_workers.raw import samples
+from tests.support.models import normal, parse_model, write_model
+from tests.support.pipeline import calibrate, read_ranges, refusal, run_job
+
+WORDS = ["[UNK]", "[PAD]", "good", "bad", "film", "very"]
+TEXTS = [" ".join(WORDS[2 + (row * place) % 4] for place in range(1 + row % 7)) for row in range(150)]
+CLASSES = normal(16, 16, seed=3)
+
+
+def text_model(length="T"):
+    graph = f"""g (int64[N,{length}] input_ids, int32[N,{length}] attention_mask) => (float[N,16] y) {{
+        e = Gather(table, input_ids)  m = Cast<to=1>(attention_mask)  u = Unsqueeze(m, last)  k = Mul(e, u)
+        a = MatMul(k, w)  y = ReduceMean<axes=[1], keepdims=0>(a) }}"""
+    return parse_model(graph, table=normal(len(WORDS), 16), last=np.int64([2]), w=CLASSES)
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    model = {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(WORDS)}, "unk_token": "[UNK]"}
+    content = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    return path
+
+
+def encoded(texts, length):
+    ids = np.array([([WORDS.index(word) for word in text.split()] + [1] * length)[:length] for text in texts])
+    return {"input_ids": ids, "attention_mask": np.int32(ids != 1)}
+
+
+def write_table(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+    return path
+
+
+def assert_same_statistics(raw, arrays):
+    assert read_ranges(raw[1]) == read_ranges(arrays[1])
+    assert raw[0].provenance["calibration"]["samples"] == arrays[0].provenance["calibration"]["samples"]
+
+
+@pytest.mark.parametrize(("length", "steps"), [("T", {"max_length": 5}), (5, {})])
+def test_a_table_is_split_into_shards_and_equals_its_arrays(tmp_path, tokenizer, length, steps):
+    labels = np.arange(len(TEXTS)) % 16
+    table = write_table(
+        tmp_path / "t.tsv", [("sentence", "label"), *zip(TEXTS, labels, strict=True), ("", 1)]
+    )
+    spec = {"model": text_model(length), "data": table, "preprocess": {"tokenizer": tokenizer, **steps}}
+    raw = run_job(tmp_path, method="max", **spec)
+    arrays = calibrate(tmp_path, text_model(length), encoded(TEXTS, 5) | {"label": labels})
+    assert_same_statistics(raw, arrays)
+    assert raw[0].quality.accuracy == arrays[0].quality.accuracy is not None
+    assert [each.code for each in raw[0].warnings if "t.tsv line 152" in each.message] == ["sample_left_out"]
+    again = run_job(tmp_path, method="max", **spec)[0].provenance["calibration"]
+    assert (again["shards"], again["reused_shards"]) == (3, 3)
+
+
+def test_pairs_are_joined_and_a_spec_file_finds_and_uploads_what_lies_beside_it(tmp_path, tokenizer):
+    write_table(tmp_path / "texts/pairs.tsv", [("a", "b"), *((text, "film") for text in TEXTS[:8])])
+    write_model(text_model(), tmp_path / "m.onnx")
+    fields = (
+        "model: m.onnx\ndata: texts\nmethod: max\npreprocess: {tokenizer: tokenizer.json, column: [a, b]}"
+    )
+    (tmp_path / "job.yaml").write_text(fields)
+    spec = JobSpec(**read_spec_file(tmp_path / "job.yaml"))
+    sent = upload_sources(spec, StoreUploader(FolderStore(tmp_path / "store")))
+    assert not sent.local_paths
+    arrays = calibrate(tmp_path, text_model(), encoded([f"{text} film" for text in TEXTS[:8]], 8))
+    assert_same_statistics(run_job(tmp_path, **sent.model_dump(mode="json", exclude_defaults=True)), arrays)
+
+
+@pytest.mark.parametrize(
+    ("rows", "steps", "code", "fact"),
+    [
+        (TEXTS, None, "no_data", "preprocess.tokenizer"),
+        (TEXTS, {"tokenizer": "t.tsv"}, "invalid_preprocess", "t.tsv"),
+        (TEXTS, {"column": "review"}, "data_mismatch", '"review"'),
+        (TEXTS * 2, {}, "shard_too_large", "200"),
+        ([], {}, "no_data", "t.tsv"),
+    ],
+)
+def test_text_that_cannot_be_used_is_refused(tmp_path, tokenizer, monkeypatch, rows, steps, code, fact):
+    monkeypatch.setattr(samples, "MAX_SAMPLES", 200)
+    monkeypatch.chdir(tmp_path)
+    table = write_table(tmp_path / "t.tsv", [(each,) for each in ("text", *rows)])
+    steps = None if steps is None else {"tokenizer": tokenizer} | steps
+    error = refusal(tmp_path, model=text_model(), data=table, preprocess=steps)
+    assert (error.code, fact in error.message) == (code, True)
+
+
+def sound_model():
+    graph = """g (float[N,T] x) => (float[N,16] y) {
+        u = Unsqueeze(x, channel)  c = Conv(u, w)  y = ReduceMax<axes=[2], keepdims=0>(c) }"""
+    return parse_model(graph, channel=np.int64([1]), w=normal(16, 1, 9))
+
+
+def tone(number, rate):
+    times = np.arange(rate // 10) / rate
+    return np.sin(2 * np.pi * (200 + 50 * number) * times) * np.hanning(len(times)) / 2
+
+
+def clip(wave, rate, kind="WAV"):
+    soundfile.write(
+        content := io.BytesIO(), wave, rate, format=kind, subtype="FLOAT" if kind == "WAV" else None
+    )
+    return content.getvalue()
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def write_parquet(path, column, contents, labels):
+    cells = [{"bytes": each, "path": None} for each in contents]
+    pyarrow.parquet.write_table(pyarrow.table({column: cells, "label": labels}), path)
+    return path
+
+
+def test_clips_are_mixed_down_resampled_and_batched(tmp_path):
+    stereo = [np.stack([1.5 * tone(n, 44100), 0.5 * tone(n, 44100)], 1) for n in range(6)]
+    files = {f"take.{'abcdef'[n]}.flac": clip(each, 44100, "FLAC") for n, each in enumerate(stereo)}
+    data = write_files(tmp_path / "clips", files | {"broken.wav": b"RIFF"})
+    raw, out = run_job(
+        tmp_path, model=sound_model(), data=data, method="max", preprocess={"sample_rate": 8000}
+    )
+    expected = read_ranges(
+        calibrate(tmp_path, sound_model(), {"x": np.float32([tone(n, 8000) for n in range(6)])})[1]
+    )
+    for field in ("count", "min", "max"):
+        assert read_ranges(out)["u"][field] == pytest.approx(expected["u"][field], rel=0.005)
+    assert raw.provenance["spans"]["x"] == {"min": [1, 9], "max": [6, 800]}
+    assert [each.code for each in raw.warnings if "broken.wav" in each.message] == ["sample_left_out"]
+
+
+def test_clips_in_parquet_follow_a_preprocessor_config(tmp_path):
+    waves = np.float32([tone(n, 8000) for n in range(6)])
+    table = write_parquet(tmp_path / "t.parquet", "audio", [clip(each, 8000) for each in waves], range(6))
+    (config := tmp_path / "config.json").write_text('{"sampling_rate": 8000, "do_normalize": true}')
+    normalised = np.stack([(each - each.mean()) / np.sqrt(each.var() + 1e-7) for each in waves])
+    assert_same_statistics(
+        run_job(tmp_path, model=sound_model(), data=table, method="max", preprocess=config),
+        calibrate(tmp_path, sound_model(), {"x": normalised}),
+    )
+
+
+@pytest.mark.parametrize("kept_in", ["folders", "parquet"])
+def test_pictures_get_their_classes_from_folders_or_a_column(tmp_path, kept_in):
+    graph = """g (float[N,3,4,4] x) => (float[N,3] y) {
+        c = Conv(x, w)  y = ReduceMean<axes=[2,3], keepdims=0>(c) }"""
+    model = parse_model(graph, w=np.eye(3, dtype="f").reshape(3, 3, 1, 1))
+    pixels, labels = np.random.default_rng(0).integers(0, 100, (12, 4, 4, 3), np.uint8), np.arange(12) % 3
+    pixels[np.arange(12), ..., labels] = 255
+    contents = []
+    for each in pixels:
+        Image.fromarray(each).save(content := io.BytesIO(), "PNG")
+        contents.append(content.getvalue())
+    (config := tmp_path / "config.json").write_text('{"size": 4, "rescale_factor": 0.5}')
+    if kept_in == "parquet":
+        spec = {"data": write_parquet(tmp_path / "t.parquet", "image", contents, labels)}
+    else:
+        files = {f"{('Zebra', 'ant', 'bee/wild')[n % 3]}/{n}.png": each for n, each in enumerate(contents)}
+        without_zebras = {name: each for name, each in files.items() if "Zebra" not in name}
+        spec = {"label_key": "folder", "data": write_files(tmp_path / "train", files)}
+        spec["eval_data"] = write_files(tmp_path / "val", without_zebras)
+    raw = run_job(tmp_path, model=model, method="max", preprocess=config, **spec)
+    assert_same_statistics(
+        raw, calibrate(tmp_path, model, {"x": pixels.transpose(0, 3, 1, 2) * np.float32(0.5)})
+    )
+    assert raw[0].quality.accuracy == 100

@@ -1,0 +1,87 @@
+"""Tables as people save them."""
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from calibrant_workers.raw.tables import Columns, read_rows
+from calibrant_workers.shards.errors import DamageError, MisfitError
+
+ROWS = [('a "fine", café film', "1"), ("dull; long", "0")]
+
+
+def read(tmp_path, suffix, content, *named, label=None):
+    (path := tmp_path / "table").write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(read_rows(path, f"table{suffix}", Columns(named, ("text",), label)))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content"),
+    [
+        (".csv", 'text,label\n"a ""fine"", café film",1\ndull; long,0\n'),
+        (
+            ".CSV",
+            '\ufeffsep=;\r\nFilms;\r\n;\r\nLabel; Text \r\n1;"a ""fine"", café film"\r\n0;"dull; long";;\r\n',
+        ),
+        (".csv", 'text,label\r"a ""fine"", café film",1\rtext,label\rdull; long,0'),
+        (".tsv", 'text\tlabel\na "fine", café film\t1\ndull; long\t0\n'),
+        (".tsv", 'text\tlabel\r\n"a ""fine"", café film"\t1\r\n\r\ndull; long\t0\r\n'.encode("utf-16")),
+        (
+            ".jsonl",
+            '{"text": "a \\"fine\\", café film", "label": "1"}\n\n{"label": "0", "text": "dull; long"}',
+        ),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, suffix, content):
+    assert [(*row.cells, row.label) for row in read(tmp_path, suffix, content)] == ROWS
+
+
+def test_a_quotation_mark_that_is_only_text_swallows_no_row(tmp_path):
+    rows = read(tmp_path, ".tsv", 'text\tlabel\n"so\t1\ngood"\t0\n')
+    assert [row.cells for row in rows] == [('"so',), ('good"',)]
+
+
+def test_numbers_count_the_columns_of_a_table_with_no_header(tmp_path):
+    rows = read(tmp_path, ".tsv", "1\tone\tuno\n0\ttwo\tdos\n", "2", "3", label="1")
+    assert [(row.cells, row.label) for row in rows] == [(("one", "uno"), "1"), (("two", "dos"), "0")]
+
+
+def test_only_a_line_break_ends_a_line(tmp_path):
+    rows = read(tmp_path, ".txt", "one\u2028two\r\n\r\nthree\x0cfour")
+    assert [(row.place, *row.cells) for row in rows] == [
+        ("line 1", "one\u2028two"),
+        ("line 3", "three\x0cfour"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content"),
+    [
+        (".csv", 'text,label\n"two\nlines",1\nwell, no,0\n'),
+        (".jsonl", '{"text": "a"}\n\n\n{"text": \n'),
+        (".jsonl", '{"text": "a"}\n\n\n{"other": "b"}\n'),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, suffix, content):
+    assert [row.place for row in read(tmp_path, suffix, content) if row.fault] == ["line 4"]
+
+
+@pytest.mark.parametrize(
+    ("content", "facts"),
+    [
+        ("text\nfine\ncafé\n".encode("cp1252"), "line 3 .*UTF-8"),
+        ('text,label\nfine,1\n"open,0\nnext,1\n', "line 3 .*quotation"),
+        ("review,stars\nfine,5\n", '"review", "stars".*preprocess.column'),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, content, facts):
+    with pytest.raises(MisfitError, match=facts):
+        read(tmp_path, ".csv", content)
+
+
+def test_parquet_gives_its_rows_unless_it_is_cut_short(tmp_path):
+    table = pyarrow.table({"id": [7, 8], "label": [1, 0], "text": [text for text, _ in ROWS]})
+    pyarrow.parquet.write_table(table, path := tmp_path / "whole")
+    assert [(*row.cells, str(row.label)) for row in read(tmp_path, ".parquet", path.read_bytes())] == ROWS
+    with pytest.raises(DamageError):
+        read(tmp_path, ".parquet", path.read_bytes()[:-20])

@@ -1,0 +1,168 @@
+"""Choosing which of a job's files are raw data, and putting shards made of them in their place."""
+
+import hashlib
+import posixpath
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path, PurePosixPath
+
+from calibrant.errors import CalibrantError
+from calibrant.record import Problem
+from calibrant.sources.reader import SourceFile, Sources
+from calibrant.spec.data import (
+    AUDIO_SUFFIXES,
+    FOLDER_LABELS,
+    PICTURE_SUFFIXES,
+    SHARD_SUFFIXES,
+    TEXT_SUFFIXES,
+    DataOptions,
+    Preprocess,
+)
+from calibrant.system.settings import MIB
+from calibrant_workers.raw.packing import Sample, pack
+from calibrant_workers.raw.processor_config import from_config
+from calibrant_workers.raw.samples import RawReader
+from calibrant_workers.shards.errors import DamageError, MisfitError
+from calibrant_workers.signature import TensorSpec
+from calibrant_workers.wording import listing
+
+Keep = Callable[[Path], str]  # Puts a file where the job's other tasks find it, and returns its address.
+
+_MOST_TEXT_BYTES = 256 * MIB
+_MOST_BYTES = 8192 * MIB
+_MOST_NAMED = 8
+
+
+class RawData:
+    def __init__(
+        self, sources: Sources, inputs: list[TensorSpec], spec: DataOptions, scratch: Path, keep: Keep
+    ) -> None:
+        self._sources, self._inputs, self._scratch, self._keep = sources, inputs, scratch, keep
+        if (steps := spec.preprocess) and steps.config:
+            spec = spec.model_copy(update={"preprocess": from_config(*self._whole(steps.config), steps)})
+        self._spec, self.preprocess = spec, spec.preprocess
+        self._tokenizer = self._whole(steps.tokenizer) if steps and steps.tokenizer else None
+
+    def convert(self, sets: list[list[SourceFile]]) -> list[tuple[list[SourceFile], list[Problem]]]:
+        """For each set of files, its shards and warnings. A set with no raw data stays as it is."""
+        chosen = [self._raw_among(files) for files in sets]
+        folders = [_class_folders(each) if self._has_class_folders(each) else {} for each in chosen]
+        # Numbered over all sets, since a small one may lack a class.
+        classes = {
+            name: n for n, name in enumerate(sorted({name for each in folders for name in each.values()}))
+        }
+        return [
+            self._convert(raw, files, {uri: classes[name] for uri, name in own.items()})
+            if raw
+            else (files, [])
+            for raw, files, own in zip(chosen, sets, folders, strict=True)
+        ]
+
+    def _raw_among(self, files: list[SourceFile]) -> list[SourceFile]:
+        """Those of the kind that takes the most room, unless there are shards that the spec may mean."""
+        steps, wanted = self.preprocess or Preprocess(), self._spec.raw_suffixes
+        if self._spec.label_key == FOLDER_LABELS and not (steps.tokenizer or steps.sample_rate):
+            wanted |= PICTURE_SUFFIXES
+        rivals = {".npz"} if steps.tokenizer or steps.sample_rate else SHARD_SUFFIXES - wanted - {".json"}
+        sizes: Counter[str] = Counter()
+        for file in files:
+            if _suffix(file) in rivals:
+                return []
+            if _suffix(file) in wanted:
+                sizes[_kind(file)] += file.size
+        return [file for main, _ in sizes.most_common(1) for file in files if _kind(file) == main]
+
+    def _has_class_folders(self, raw: list[SourceFile]) -> bool:
+        return self._spec.label_key == FOLDER_LABELS and bool(raw) and _kind(raw[0]) in ("audio", "pictures")
+
+    def _convert(
+        self, raw: list[SourceFile], files: list[SourceFile], labels: dict[str, int]
+    ) -> tuple[list[SourceFile], list[Problem]]:
+        limit = _MOST_TEXT_BYTES if _suffix(raw[0]) in TEXT_SUFFIXES else _MOST_BYTES
+        _check_size(sum(file.size for file in raw), limit, raw)
+        reader = RawReader(self._inputs, self._spec, self._tokenizer)
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        paths = (folder / f"{folder.name}-{number}.tar" for number in count())
+        shards: list[SourceFile] = []
+        size = 0
+        # A table's shards do not depend on the other files, so their statistics serve again.
+        for group in [raw] if _kind(raw[0]) in ("audio", "pictures") else [[file] for file in raw]:
+            title = posixpath.commonpath([file.name for file in group]) or _kind(group[0])
+            samples = (
+                sample for file in group for sample in self._samples(reader, file, labels.get(file.uri))
+            )
+            for number, path in enumerate(pack(samples, paths), 1):
+                _check_size(size := size + path.stat().st_size, _MOST_BYTES, raw)
+                digest = hashlib.sha256(path.read_bytes()).hexdigest()
+                named = {"name": f"{title}/part-{number:04d}.tar", "content_sha256": digest}
+                shards.append(self._sources.pin(self._keep(path)).replace(**named))
+        warnings = self._judge(reader, raw)
+        used = {file.uri for file in raw}
+        if ignored := [file.name for file in files if file.uri not in used]:
+            warnings.append(
+                Problem(code="stray_files", message=f"ignored files of another kind: {listing(ignored)}")
+            )
+        return shards, warnings
+
+    def _samples(self, reader: RawReader, file: SourceFile, label: int | None) -> Iterator[Sample]:
+        try:
+            with self._sources.local_copy(file, self._scratch) as path:
+                if _kind(file) in ("audio", "pictures"):
+                    yield from reader.from_file(path.read_bytes(), file.name, label)
+                else:
+                    yield from reader.from_table(path, file.name)
+        except MisfitError as error:
+            raise CalibrantError(error.code, f"{file.name}: {error}") from None
+        except DamageError as error:
+            raise CalibrantError(
+                "unreadable_shard", f"{file.name} cannot be read: {str(error)[:300]}"
+            ) from None
+
+    def _judge(self, reader: RawReader, raw: list[SourceFile]) -> list[Problem]:
+        bad, limit = reader.left_out, self._spec.max_bad_share
+        named = ", ".join(bad[:_MOST_NAMED]) + f" and {len(bad) - _MOST_NAMED:,} more" * (
+            len(bad) > _MOST_NAMED
+        )
+        if len(bad) == reader.seen:
+            where = listing([file.name for file in raw], 3)
+            raise CalibrantError("no_data", f"there is no usable sample in {where}{f': {named}' * bool(bad)}")
+        if len(bad) / reader.seen > limit:
+            share = f"{len(bad):,} of {reader.seen:,} samples are bad, and max_bad_share allows {limit:.0%}"
+            raise CalibrantError("too_much_bad_data", f"{share}: {named}")
+        return [Problem(code="sample_left_out", message=f"left out {named}")] * bool(bad)
+
+    def _whole(self, uri: str) -> tuple[bytes, str]:
+        file = self._sources.pin(uri)
+        _check_size(file.size, _MOST_TEXT_BYTES, [file])
+        with self._sources.local_copy(file, self._scratch) as path:
+            return path.read_bytes(), file.name
+
+
+def _suffix(file: SourceFile) -> str:
+    return PurePosixPath(file.name).suffix.lower()
+
+
+def _kind(file: SourceFile) -> str:
+    suffix = _suffix(file)
+    return "audio" if suffix in AUDIO_SUFFIXES else "pictures" if suffix in PICTURE_SUFFIXES else suffix
+
+
+def _class_folders(files: list[SourceFile]) -> dict[str, str]:
+    """By URI, the first folder in which the files differ, or the last one that they share."""
+    folders = {file.uri: PurePosixPath(file.name).parent.parts for file in files}
+    shared = len(posixpath.commonprefix(list(folders.values())))
+    depth = shared - (len({*folders.values()}) == 1)
+    if loose := next((file for file in files if not 0 <= depth < len(folders[file.uri])), None):
+        raise CalibrantError(
+            "label_mismatch", f"{loose.name} is in no class's folder; move it, or unset label_key"
+        )
+    return {uri: parts[depth] for uri, parts in folders.items()}
+
+
+def _check_size(size: int, limit: int, files: list[SourceFile]) -> None:
+    if size > limit:
+        names = listing([file.name for file in files], 3)
+        message = f"{names} come to over {limit // MIB:,} MiB; a few hundred samples are enough"
+        raise CalibrantError("shard_too_large", message)

@@ -1,0 +1,1 @@
+"""Text, sound and tables, which planning turns into shards."""
