@@ -14,9 +14,10 @@ from calibrant.sources.uploads import StoreUploader, upload_sources
 from calibrant.spec import JobSpec
 from calibrant.spec.files import read_spec_file
 from calibrant.store.folder import FolderStore
+from calibrant_workers.pipeline.samples import stored_batches
 from calibrant_workers.raw import samples
 from tests.support.models import normal, parse_model, write_model
-from tests.support.pipeline import calibrate, read_ranges, refusal, run_job
+from tests.support.pipeline import InProcessJob, calibrate, read_ranges, refusal, run_job
 
 WORDS = ["[UNK]", "[PAD]", "good", "bad", "film", "very"]
 TEXTS = [" ".join(WORDS[2 + (row * place) % 4] for place in range(1 + row % 7)) for row in range(150)]
@@ -68,6 +69,19 @@ def test_a_table_is_split_into_shards_and_equals_its_arrays(tmp_path, tokenizer,
     assert [each.code for each in raw[0].warnings if "t.tsv line 152" in each.message] == ["sample_left_out"]
     again = run_job(tmp_path, method="max", **spec)[0].provenance["calibration"]
     assert (again["shards"], again["reused_shards"]) == (3, 3)
+
+
+def test_samples_drawn_from_texts_of_many_lengths_are_not_filled_up_to_a_batch(tmp_path, tokenizer):
+    table = write_table(tmp_path / "t.txt", [("good " * (1 + row // 8),) for row in range(64)])
+    spec = {
+        "data": table,
+        "method": "max",
+        "preprocess": {"tokenizer": tokenizer},
+        "quality": {"samples": 32},
+    }
+    job = InProcessJob(tmp_path, model=text_model(), **spec)
+    batches = list(stored_batches(job.task(), job.run(until="quantize").reference))
+    assert sum(len(each.inputs["input_ids"]) for each in batches) == 32
 
 
 def test_pairs_are_joined_and_a_spec_file_finds_and_uploads_what_lies_beside_it(tmp_path, tokenizer):

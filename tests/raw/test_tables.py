@@ -24,6 +24,7 @@ def read(tmp_path, suffix, content, *named, label=None):
             '\ufeffsep=;\r\nFilms;\r\n;\r\nLabel; Text \r\n1;"a ""fine"", café film"\r\n0;"dull; long";;\r\n',
         ),
         (".csv", 'text,label\r"a ""fine"", café film",1\rtext,label\rdull; long,0'),
+        (".tsv", 'text,label\n"a ""fine"", café film",1\ndull; long,0\n'),
         (".tsv", 'text\tlabel\na "fine", café film\t1\ndull; long\t0\n'),
         (".tsv", 'text\tlabel\r\n"a ""fine"", café film"\t1\r\n\r\ndull; long\t0\r\n'.encode("utf-16")),
         (

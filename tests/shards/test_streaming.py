@@ -158,7 +158,9 @@ def test_an_upload_that_has_rotted_is_corrupt(remote, count, spoil):
 @pytest.mark.parametrize("upload", [False, True])
 def test_planning_reads_only_the_start_of_a_large_shard(remote, upload):
     source = remote.put("s.npz", npz_bytes(x=X), upload=upload)
-    assert DataSurvey(remote.sources, READER, remote.scratch, set()).survey([source.uri]).example.samples == 1
+    assert (
+        DataSurvey(remote.sources, READER, remote.scratch).survey([source], source.uri).example.samples == 1
+    )
     remote.relay.requests[:] = [request for request in remote.relay.requests if request[0] == "GET"]
     assert remote.bytes_asked() < source.size / 5
 

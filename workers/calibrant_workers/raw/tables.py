@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,7 +16,7 @@ from calibrant_workers.shards.errors import DamageError, MisfitError, parsing
 from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
 from calibrant_workers.wording import listing
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t,;|"
 _TITLE_ROWS = 20
 _PARQUET_ROWS = 64
 
@@ -103,7 +104,7 @@ def _json_lines(text: str, columns: Columns) -> Iterator[Row]:
             yield Row(place, fault="it lacks the column")
 
 
-def _comma_separated(text: str, columns: Columns) -> Iterator[Row]:
+def _separated(text: str, columns: Columns, usual: str) -> Iterator[Row]:
     """The delimiter is the one that shows the columns, since spreadsheets take theirs from the locale."""
 
     def width(delimiter: str) -> tuple[bool, int]:
@@ -111,19 +112,21 @@ def _comma_separated(text: str, columns: Columns) -> Iterator[Row]:
         with suppress(csv.Error):
             rows = list(islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), _TITLE_ROWS))
         header = next(filter(columns.places, rows), None) if not columns.are_numbered else None
-        return bool(header), len(header) if header else min(map(len, filter(None, rows)), default=0)
+        least = min(map(len, filter(None, rows)), default=0)
+        # With no header, texts may well have more commas than the rows have cells.
+        return bool(header) or (columns.are_numbered and delimiter == usual and least > 1), len(
+            header or ()
+        ) or least
 
-    delimiter = max(_DELIMITERS, key=width)
-    return _table(_records(text, delimiter, csv.QUOTE_MINIMAL), delimiter, columns)
-
-
-def _tab_separated(text: str, columns: Columns) -> Iterator[Row]:
-    """Spreadsheets quote cells, and GLUE's files have quotation marks that are only text."""
+    delimiter = max(usual + _DELIMITERS, key=width)
+    if delimiter != "\t":
+        return _table(_records(text, delimiter, csv.QUOTE_MINIMAL), delimiter, columns)
+    # Spreadsheets quote cells, and GLUE's files have quotation marks that are only text.
     with suppress(MisfitError):
-        records = _records(text, "\t", csv.QUOTE_MINIMAL)
-        if not any("\t" in cell for _, cells in records for cell in cells):
-            return _table(records, "\t", columns)
-    return _table(_records(text, "\t", csv.QUOTE_NONE), "\t", columns)
+        records = _records(text, delimiter, csv.QUOTE_MINIMAL)
+        if not any(delimiter in cell for _, cells in records for cell in cells):
+            return _table(records, delimiter, columns)
+    return _table(_records(text, delimiter, csv.QUOTE_NONE), delimiter, columns)
 
 
 def _records(text: str, delimiter: str, quoting: Any) -> list[tuple[int, list[str]]]:
@@ -188,6 +191,6 @@ def _row(place: str, cells: list[Any], places: tuple[list[int], int | None]) -> 
 _TEXT_FORMATS: dict[str, Callable[[str, Columns], Iterator[Row]]] = {
     ".txt": _plain,
     ".jsonl": _json_lines,
-    ".csv": _comma_separated,
-    ".tsv": _tab_separated,
+    ".csv": partial(_separated, usual=","),
+    ".tsv": partial(_separated, usual="\t"),
 }

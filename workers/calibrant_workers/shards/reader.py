@@ -99,6 +99,7 @@ class ShardStream:
         self._seen = self._usable = 0
         self._wanted: Collection[int] | None = None
         self._padded_to = 0
+        self._is_ragged = False  # Its samples differ in shape, so the model takes short batches anyway.
         self.batch_size = self._chosen_size or 1
         self.left_out: list[tuple[int, str]] = []
         self.spans: dict[str, ShapeSpan] = {}
@@ -108,7 +109,8 @@ class ShardStream:
     def __iter__(self) -> Generator[Batch]:
         try:
             for batch in self._batches():
-                size = self._reader.layout.fixed_batch or min(self.batch_size, self._padded_to)
+                usual = 0 if self._is_ragged else min(self.batch_size, self._padded_to)
+                size = self._reader.layout.fixed_batch or usual
                 is_short = batch.batched and batch.samples < size
                 yield batch.filled_to(size, evenly=bool(self._padded_to)) if is_short else batch
         except MisfitError as error:
@@ -150,6 +152,7 @@ class ShardStream:
                     continue
                 self._note_shapes(piece, samples.count)
                 if pending and not pending[0].can_join(piece):
+                    self._is_ragged = True
                     yield join(pending)
                     pending = []
                 self.batch_size = size
