@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from calibrant.artifacts.figures import engine_facts
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db
-from tests.support.pipeline import calibrate, refusal, write_shards
+from tests.support.pipeline import calibrate, refusal, run_job, write_shards
 
 BOTH = {"targets": ["t4", "rtx3080"], "runtime": "tensorrt-rtx"}
 DENSE = {name: normal(32, 32, seed=seed, scale=32**-0.5) for seed, name in enumerate(["w1", "w2"])}
@@ -38,13 +38,13 @@ def test_an_lstm_with_lengths_and_a_state_builds_for_both_gpus_and_counts_as_flo
     assert manifest.quality.quantized_share == pytest.approx(32 * 32 / (32 * 32 + 2 * 64 * 49), abs=1e-4)
 
 
-def with_own_pairs():
+def with_own_pairs(factor=1):
     graph = """g (float[N,T,32] x) => (float[N,T,32] y) {
         r = Relu(x)  q = QuantizeLinear(r, step, zero)  a = DequantizeLinear(q, step, zero)
         c = QuantizeLinear<axis=0>(w1, steps, zeros)  d = DequantizeLinear<axis=0>(c, steps, zeros)
         b = Transpose(d)  h = MatMul(a, b)
         k = Transpose<perm=[0,2,1]>(h)  s = MatMul(h, k)  p = Softmax(s)  y = MatMul(p, h) }"""
-    scales = {"step": np.float32(4 / 127), "steps": abs(DENSE["w1"]).max(1) / 127}
+    scales = {"step": np.float32(4 * factor / 127), "steps": abs(DENSE["w1"]).max(1) / 127}
     return parse_model(graph, w1=DENSE["w1"], zero=np.int8(0), zeros=np.zeros(32, "i1"), **scales)
 
 
@@ -54,6 +54,12 @@ def test_the_rest_of_a_model_with_its_own_pairs_turns_to_fp16(tmp_path):
     assert [each.details["kernels"]["products"] for each in manifest.engines] == [{"int8": 1}] * 2
     assert 35 < manifest.quality.sqnr_db < 80
     assert sqnr_db(run_model(model, **TOKENS[0])[0], run_model(out / "model.int8.onnx", **TOKENS[0])[0]) > 100
+
+
+@pytest.mark.parametrize("factor", [1e5, 1e-7])
+def test_a_layer_whose_scales_fp16_cannot_hold_stays_fp32_with_no_data_too(tmp_path, factor):
+    manifest, _ = run_job(tmp_path, model=with_own_pairs(factor))
+    assert manifest.provenance["fp32_products"] == {"int8": ["h_node"]}
 
 
 def test_it_is_built_as_it_came_if_fp16_misses_the_gate(tmp_path):
@@ -138,10 +144,25 @@ def test_every_shape_of_a_decoders_default_profile_runs(tmp_path):
         ("Relu(a)", 1),
         ("Gather<axis=1>(a, fifth)", 5),
         ("Add(a, positions)", 9),
+        ("MaxPool<kernel_shape=[4], strides=[4]>(t)", 4),
     ],
 )
 def test_a_length_starts_at_the_least_that_the_model_can_run(tmp_path, last, least):
-    graph = f"g (float[N,T,32] x) => (float[N,?,32] y) {{ a = MatMul(x, w1)  y = {last} }}"
+    graph = f"""g (float[N,T,32] x) => (float[N,?,?] y) {{
+        a = MatMul(x, w1)  t = Transpose<perm=[0,2,1]>(a)  y = {last} }}"""
     model = parse_model(graph, fifth=np.int64([4]), positions=normal(9, 32), **DENSE)
     manifest, _ = calibrate(tmp_path, model, TOKENS[0], targets=["rtx3080"])
     assert f"takes x 1x{least}x32 to 4x9x32" in engine_facts(manifest.engines[0])
+
+
+def test_a_cache_alone_serves_a_model_with_a_dynamic_length(tmp_path):
+    model = parse_model("g (float[N,T,32] x) => (float[N,T,32] y) { y = MatMul(x, w1) }", **DENSE)
+    _, out = calibrate(tmp_path, model, *TOKENS, exports=["trt-cache"])
+    assert run_job(tmp_path, model=model, calib=out / "calibration.cache")[0].state == "succeeded"
+
+
+def test_rounding_to_bfloat16_is_no_fault_of_a_conversion(tmp_path):
+    graph = """g (float[N,T,32] x) => (float[N,T,32] y) {
+        a = Cast<to=16>(x)  b = Cast<to=1>(a)  y = MatMul(b, w1) }"""
+    manifest, _ = calibrate(tmp_path, parse_model(graph, 21, **DENSE), *TOKENS)
+    assert manifest.provenance["conversion"]["sqnr_db"] > 100

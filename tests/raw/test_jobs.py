@@ -1,5 +1,6 @@
 """Text, sound and pictures give what the same samples give as arrays."""
 
+import base64
 import io
 import json
 
@@ -175,7 +176,7 @@ def test_clips_in_parquet_follow_a_preprocessor_config(tmp_path):
     )
 
 
-@pytest.mark.parametrize("kept_in", ["folders", "parquet"])
+@pytest.mark.parametrize("kept_in", ["folders", "folders for evaluation", "parquet"])
 def test_pictures_get_their_classes_from_folders_or_a_column(tmp_path, kept_in):
     graph = """g (float[N,3,4,4] x) => (float[N,3] y) {
         c = Conv(x, w)  y = ReduceMean<axes=[2,3], keepdims=0>(c) }"""
@@ -189,6 +190,11 @@ def test_pictures_get_their_classes_from_folders_or_a_column(tmp_path, kept_in):
     (config := tmp_path / "config.json").write_text('{"size": 4, "rescale_factor": 0.5}')
     if kept_in == "parquet":
         spec = {"data": write_parquet(tmp_path / "t.parquet", "image", contents, labels)}
+    elif kept_in == "folders for evaluation":
+        files = {f"{('ant', 'dog', 'eel')[n % 3]}/{n}.png": each for n, each in enumerate(contents)}
+        loose = {f"{n}.png": each for n, each in enumerate(contents)}
+        spec = {"label_key": "folder", "data": write_files(tmp_path / "calib", loose)}
+        spec["eval_data"] = write_files(tmp_path / "val", files)
     else:
         files = {f"{('Zebra', 'ant', 'bee/wild')[n % 3]}/{n}.png": each for n, each in enumerate(contents)}
         without_zebras = {name: each for name, each in files.items() if "Zebra" not in name}
@@ -199,3 +205,12 @@ def test_pictures_get_their_classes_from_folders_or_a_column(tmp_path, kept_in):
         raw, calibrate(tmp_path, model, {"x": pixels.transpose(0, 3, 1, 2) * np.float32(0.5)})
     )
     assert raw[0].quality.accuracy == 100
+
+
+def test_a_table_beside_shards_is_a_stray(tmp_path):
+    np.save(content := io.BytesIO(), normal(4, 800))
+    batch = {"x": {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}}
+    data = write_files(tmp_path / "data", {"inputs.json": json.dumps([batch]).encode()})
+    write_parquet(data / "about.parquet", "notes", [b"none"], [0])
+    manifest, _ = run_job(tmp_path, model=sound_model(), data=data, method="max")
+    assert [each.code for each in manifest.warnings if "about.parquet" in each.message] == ["stray_files"]

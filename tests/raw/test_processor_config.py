@@ -3,6 +3,7 @@ import json
 import pytest
 
 from calibrant.errors import CalibrantError
+from calibrant.spec import JobSpec
 from calibrant.spec.data import Preprocess
 from calibrant_workers.raw.processor_config import from_config
 
@@ -10,7 +11,9 @@ HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
 def read(config, **given):
-    return from_config(json.dumps(config).encode(), "config.json", Preprocess(config="config.json", **given))
+    spec = JobSpec(model="m.onnx", preprocess={"config": "config.json", **given})
+    stored = JobSpec.model_validate_json(spec.model_dump_json(exclude_defaults=True))
+    return from_config(json.dumps(config).encode(), "config.json", stored.preprocess)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +36,12 @@ def read(config, **given):
         ),
         ({"size": 800, "max_size": 1333, "do_rescale": False}, {"size": 640}, {"size": 640, "scale": 1}),
         ({"sampling_rate": 16000, "do_normalize": True}, {}, {"sample_rate": 16000, "normalize": True}),
+        ({"sampling_rate": 16000, "do_normalize": True}, {"normalize": False}, {"sample_rate": 16000}),
+        (
+            {"size": 224, "crop_pct": 0.875},
+            {"size": 200},
+            {"size": 200, "resize": "crop", "shorter_side": 256},
+        ),
     ],
 )
 def test_a_config_stands_for_the_block(config, given, expected):

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from calibrant.record import Options
 from calibrant.spec.fields import AsList, Source, Text
@@ -82,6 +82,12 @@ class Preprocess(Options):
         if self.scale == 1 / 255 and max(*self.mean, *self.std) > 2:
             raise ValueError("mean and std look meant for 0..255; add `scale: 1`, or divide them by 255")
         return self
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, usual: SerializerFunctionWrapHandler) -> Any:
+        """Beside a config, a field that is given overrides it even with the default value."""
+        given = [name for name in type(self).model_fields if name in self.model_fields_set]
+        return {name: getattr(self, name) for name in given} if self.config else usual(self)
 
     @property
     def sources(self) -> dict[str, str]:

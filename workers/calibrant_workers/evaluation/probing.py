@@ -20,12 +20,12 @@ from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import runnable_part
 from calibrant_workers.graph.runtime import load_once
-from calibrant_workers.graph.tensors import float_activations
+from calibrant_workers.graph.tensors import float_activations, is_op
 from calibrant_workers.inference.collector import ModelFailedError, explain_failure
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.inference.sharing import batches_and_threads
 from calibrant_workers.quantization.layers import find_layers, multiply_adds
-from calibrant_workers.quantization.rewriter import Rewriter, name_of, peak
+from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, peak
 from calibrant_workers.thread_pool import in_order
 
 # Their output reaches no further than their input.
@@ -37,6 +37,14 @@ class Findings(Record):
     multiply_adds: dict[str, int] = {}
     other_multiply_adds: int = 0  # With the weights of nodes that are never quantized, such as an LSTM's.
     fragile: dict[str, str] = {}  # Nodes that FP16 was measured to harm, with the reason.
+
+
+def _least_sizes(pool: ir.Node) -> Array:
+    kernel = np.array(pool.attributes.get_ints("kernel_shape"))
+    if pool.attributes.get_string("auto_pad", "").startswith("SAME"):
+        return np.ones_like(kernel)
+    reach = (kernel - 1) * np.array(pool.attributes.get_ints("dilations", [1])) + 1
+    return np.asarray(reach - np.reshape(pool.attributes.get_ints("pads", [0, 0]), (2, -1)).sum(0))
 
 
 class Probe:
@@ -79,6 +87,11 @@ class Probe:
                 self._extremes[name] = [report(op, name, ir.DataType.FLOAT, keepdims=0) for op in ops]
             for node, per_value in counted.get(name, {}).items():
                 self._sizes[node] = report("Size", name, ir.DataType.INT64), per_value
+        self._pooled = {
+            report("Shape", name_of(node.inputs[0]), ir.DataType.INT64): _least_sizes(node)
+            for node in model.graph
+            if is_op(node, "AveragePool", "LpPool", "MaxPool")
+        }
         round_if_quantized(probed)
         seed_random_nodes(probed)
         save_model(probed, self._path, apart=True)
@@ -120,10 +133,14 @@ class Probe:
 
     def can_run(self, feeds: Arrays) -> bool:
         """Tried on the CPU, where a shape that does not fit raises an error and spoils nothing."""
+        names = [*self._outputs, *self._pooled]
         try:
-            return all(each.size for each in self._trial_session.run(self._outputs, feeds))
+            results = dict(zip(names, self._trial_session.run(names, feeds), strict=True))
         except Exception:  # ONNX Runtime's errors share no base class.
             return False
+        # It also pools what is smaller than the window, which other runtimes refuse.
+        fills_windows = all((results[name][2:] >= least).all() for name, least in self._pooled.items())
+        return fills_windows and all(results[name].size for name in self._outputs)
 
     @cached_property
     def _trial_session(self) -> Any:

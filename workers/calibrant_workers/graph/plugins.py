@@ -1,14 +1,14 @@
 """The part of a model that ONNX Runtime can run, where the rest needs a TensorRT plugin."""
 
-from functools import cache
-
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from onnx_ir.traversal import RecursiveGraphIterator
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from calibrant_workers.graph.editing import Editor
 from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign
+
+# ONNX has dropped these, and ONNX Runtime still runs them.
+_RETIRED = ("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
 
 
 def beyond_plugins(model: ir.Model) -> list[ir.Node]:
@@ -52,15 +52,9 @@ def runnable_part(model: ir.Model) -> ir.Model:
 
 
 def _needs_plugin(node: ir.Node) -> bool:
-    return is_foreign(node) and not is_onnx_runtimes(node)
+    return is_foreign(node) and not is_onnx_runtimes(node) and node.op_type not in _RETIRED
 
 
 def is_onnx_runtimes(node: ir.Node) -> bool:
     """Whether it is one of ONNX Runtime's own operators, such as its optimiser writes."""
-    is_own = node.domain.startswith("com.microsoft") or (node.domain, node.op_type) in _kernels()
-    return is_own and is_foreign(node)
-
-
-@cache
-def _kernels() -> set[tuple[str, str]]:
-    return {(each.domain, each.op_name) for each in get_all_opkernel_def() if "CPU" in each.provider}
+    return node.domain.startswith("com.microsoft") or node.op_type == "SimplifiedLayerNormalization"

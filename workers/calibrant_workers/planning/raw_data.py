@@ -49,12 +49,14 @@ class RawData:
         """For each set of files, its shards and warnings. A set with no raw data stays as it is."""
         chosen = [self._raw_among(files) for files in sets]
         folders = [_class_folders(each) if self._has_class_folders(each) else {} for each in chosen]
-        # Numbered over all sets, since a small one may lack a class.
-        classes = {
-            name: n for n, name in enumerate(sorted({name for each in folders for name in each.values()}))
-        }
+        # Numbered over all sets, since a small one may lack a class. A set in one folder shows no classes.
+        names = sorted({name for each in folders if len({*each.values()}) > 1 for name in each.values()})
+        if any(folders) and not names:
+            message = "label_key is folder, but the files are all in one; give each class a folder of its own"
+            raise CalibrantError("label_mismatch", message)
+        classes = {name: number for number, name in enumerate(names)}
         return [
-            self._convert(raw, files, {uri: classes[name] for uri, name in own.items()})
+            self._convert(raw, files, {uri: classes.get(name) for uri, name in own.items()})
             if raw
             else (files, [])
             for raw, files, own in zip(chosen, sets, folders, strict=True)
@@ -65,7 +67,10 @@ class RawData:
         steps, wanted = self.preprocess or Preprocess(), self._spec.raw_suffixes
         if self._spec.label_key == FOLDER_LABELS and not (steps.tokenizer or steps.sample_rate):
             wanted |= PICTURE_SUFFIXES
-        rivals = {".npz"} if steps.tokenizer or steps.sample_rate else SHARD_SUFFIXES - wanted - {".json"}
+        # With `preprocess`, a .json file is likelier a dataset's description than Polygraphy's.
+        rivals = SHARD_SUFFIXES - wanted - ({".json"} if self.preprocess else set())
+        if steps.tokenizer or steps.sample_rate:
+            rivals = frozenset({".npz"})
         sizes: Counter[str] = Counter()
         for file in files:
             if _suffix(file) in rivals:
@@ -78,7 +83,7 @@ class RawData:
         return self._spec.label_key == FOLDER_LABELS and bool(raw) and _kind(raw[0]) in ("audio", "pictures")
 
     def _convert(
-        self, raw: list[SourceFile], files: list[SourceFile], labels: dict[str, int]
+        self, raw: list[SourceFile], files: list[SourceFile], labels: dict[str, int | None]
     ) -> tuple[list[SourceFile], list[Problem]]:
         limit = _MOST_TEXT_BYTES if _suffix(raw[0]) in TEXT_SUFFIXES else _MOST_BYTES
         _check_size(sum(file.size for file in raw), limit, raw)

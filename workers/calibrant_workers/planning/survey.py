@@ -23,7 +23,7 @@ from calibrant_workers.graph.memory import check_constants, memory_allowance, me
 from calibrant_workers.graph.normalize import normalize
 from calibrant_workers.graph.plugins import beyond_plugins, runnable_part
 from calibrant_workers.graph.profiles import check_profiles, misnamed_axes, resolve_profiles
-from calibrant_workers.graph.rewrites.bfloat16 import bfloat16_interface
+from calibrant_workers.graph.rewrites.bfloat16 import bfloat16_interface, widen_bfloat16
 from calibrant_workers.graph.rewrites.compact_inputs import compact_inputs
 from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
 from calibrant_workers.graph.rewrites.shapes import declare_ranks, forget_axis_names
@@ -249,6 +249,8 @@ def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, s
     # What the original declares is no part of what it computes.
     original.ir_version = max(min(original.ir_version, survey.model.ir_version), 4)
     compact_inputs(original, spec.inputs)
+    if spec.data or spec.eval_data:
+        widen_bfloat16(original)
     try:
         if random_nodes(survey.model):
             raise RuntimeRefusalError("it has random operators")

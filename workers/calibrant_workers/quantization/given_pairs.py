@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from calibrant_workers.graph.coordinates import MOVING_OPS
 from calibrant_workers.graph.tensors import is_op
 from calibrant_workers.quantization.fp16 import FLOAT, HALF, convert_to_fp16
 from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes
-from calibrant_workers.quantization.grids import FP16_MAX, storable
-from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant
+from calibrant_workers.quantization.grids import FP8, FP16_MAX, INT8, storable
+from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant, name_of
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _LEAST_SCALE = 2.0**-17  # FP16 keeps seven bits of it.
@@ -20,7 +21,7 @@ def narrow_around_pairs(model: ir.Model, peaks: Mapping[str, float]) -> dict[str
 
     A Cast beside a pair would keep it from fusing, so the pair takes on FP16 instead.
     """
-    fp32_nodes = find_fp32_nodes(model.graph, peaks)
+    fp32_nodes = find_fp32_nodes(model.graph, peaks) | _beside_unfit_pairs(model)
     convert_to_fp16(model, fp32_nodes)
     rewriter = Rewriter(model)
 
@@ -56,6 +57,24 @@ def _names_fp32(attribute: ir.Attr) -> bool:
 
 
 def _fits(node: ir.Node | None) -> bool:
+    """Whether FP16 holds each of its scales, and all that its codes can stand for."""
     if node is None or not is_op(node, *_PAIR) or not is_constant(node.inputs[1]):
         return False
-    return bool(_LEAST_SCALE <= constant_of(node.inputs[1]).max() <= FP16_MAX)
+    scales, is_fp8 = (
+        constant_of(node.inputs[1]),
+        FP8.dtype in (input_of(node, 0).dtype, node.outputs[0].dtype),
+    )
+    return bool(scales.min() >= _LEAST_SCALE and scales.max() * (FP8 if is_fp8 else INT8).limit <= FP16_MAX)
+
+
+def _beside_unfit_pairs(model: ir.Model) -> dict[str, str]:
+    """The nodes that feed or read such a pair, which its scales show even where nothing was measured."""
+    reasons = {}
+    for pair in model.graph:
+        if is_op(pair, *_PAIR) and not _fits(pair):
+            nodes = [input_of(pair, 0).producer(), *pair.outputs[0].consumers()]
+            for node in filter(None, nodes):
+                reasons[name_of(node)] = f'FP16 cannot hold the scales of "{pair.name}"'
+                if is_op(node, *MOVING_OPS):
+                    nodes += node.outputs[0].consumers()
+    return reasons

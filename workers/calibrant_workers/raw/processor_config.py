@@ -18,7 +18,7 @@ def from_config(content: bytes, name: str, given: Preprocess) -> Preprocess:
     try:
         config = json.loads(content)
         steps = _for_audio(config) if "sampling_rate" in config else _for_pictures(config, given)
-        return Preprocess.model_validate(steps | given.model_dump(exclude_defaults=True, exclude={"config"}))
+        return Preprocess.model_validate(steps | given.model_dump() | {"config": None})
     except ValidationError as error:
         cause = explain(error.errors(include_url=False), Preprocess)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -35,6 +35,8 @@ def _for_audio(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _for_pictures(config: dict[str, Any], given: Preprocess) -> dict[str, Any]:
+    if odd := [key for key in ("include_top", "rescale_offset") if config.get(key)]:
+        raise ValueError(f"it has {odd[0]}, which changes the scaling")
     steps = {
         "interpolation": _FILTERS[config.get("resample", 2)],
         "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1,
@@ -42,10 +44,10 @@ def _for_pictures(config: dict[str, Any], given: Preprocess) -> dict[str, Any]:
     }
     if config.get("do_normalize", "image_mean" in config):
         steps |= {"mean": config["image_mean"], "std": config["image_std"]}
-    return steps | (_fitting(config) if config.get("do_resize", True) and not given.size else {})
+    return steps | (_fitting(config, given) if config.get("do_resize", True) else {})
 
 
-def _fitting(config: dict[str, Any]) -> dict[str, Any]:
+def _fitting(config: dict[str, Any], given: Preprocess) -> dict[str, Any]:
     size = config["size"]
     edge = size.get("shortest_edge") if isinstance(size, dict) else size
     if "crop_pct" in config and edge:
@@ -57,6 +59,8 @@ def _fitting(config: dict[str, Any]) -> dict[str, Any]:
         return {"size": _sides(config["crop_size"]), "resize": "crop", "shorter_side": edge}
     if config.get("do_center_crop") and _sides(config["crop_size"]) != _sides(size):
         raise ValueError("it stretches each picture and then crops it")
+    if given.size:
+        return {}
     if "max_size" in config or (isinstance(size, dict) and edge):
         raise ValueError("it gives each picture a size of its own, so it needs preprocess.size beside it")
     return {"size": _sides(size)}

@@ -173,7 +173,8 @@ class Adapter:
             [*quantizer.placement.tensors, *(edge.tensor for each in blocks for edge in each.edges)]
         )
         alone = [each for each in blocks if all(uses[edge.tensor] == 1 for edge in each.edges)]
-        profiles = resolve_profiles(self._state.plan.profiles, self._state.plan.inputs, self._state.spans)
+        plan, spans = self._state.plan, self._state.spans
+        profiles = resolve_profiles(plan.profiles, plan.inputs, spans) if spans else []
         longer, pins = growth(profiles, self._state.data_spans), runtime == "tensorrt-rtx"
         return self._allowed(quantizer, [Attention(each, longer, pins_layout=pins) for each in alone])
 
