@@ -125,13 +125,19 @@ def test_the_first_releases_workers_can_read_every_spec():
     assert "metrics" not in job_spec(quality={"metrics": []}).model_dump_json()
     present = schemas(JobSpec)
     del present["Metric"], present["JsonValue"], present["Quality"]["properties"]["metrics"]
+    raw = {"config": "store://c", "tokenizer": "store://t", "column": "a", "sample_rate": 8000}
+    raw |= {"normalize": True, "max_length": 8, "padding": "longest"}
     new = [
         {"precision": "auto"},
         {"targets": [{"gpu": "t4", "precision": "auto"}]},
         {"quality": {"min_speedup": 1}},
         {"baseline": "production", "eval_data": "store://d/"},
         {"promote": "production", "targets": ["t4"]},
+        *({"preprocess": {name: value}} for name, value in raw.items()),
     ]
+    assert first_step(job_spec(preprocess={"size": 8})).format == 1
+    for name in raw:
+        del present["Preprocess"]["properties"][name]
     assert [first_step(job_spec(**each)).format for each in new] == [2] * len(new)
     del present["Quality"]["properties"]["min_speedup"], present["Quality"]["properties"]["max_baseline_drop"]
     del present["JobSpec"]["properties"]["baseline"], present["JobSpec"]["properties"]["promote"]

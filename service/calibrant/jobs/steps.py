@@ -65,7 +65,7 @@ def first_step(spec: JobSpec) -> Step:
     is_new = (
         spec.quality.metrics or spec.quality.min_speedup or spec.has_auto or spec.baseline or spec.promote
     )
-    return FIRST_STEP.replace(format=2) if is_new else FIRST_STEP
+    return FIRST_STEP.replace(format=2) if is_new or spec.has_raw_options else FIRST_STEP
 
 
 class StepResult(Handover):

@@ -127,6 +127,12 @@ class DataOptions(Options):
         return self.model_copy(update={"preprocess": preprocess or self.preprocess})
 
     @property
+    def has_raw_options(self) -> bool:
+        """Whether it has any of those that the first release lacks."""
+        written = self.preprocess.model_dump() if self.preprocess else ()
+        return self.label_key == FOLDER_LABELS or any(Preprocess.model_fields[n].exclude_if for n in written)
+
+    @property
     def raw_suffixes(self) -> frozenset[str]:
         """Of the files besides shards that may hold its data."""
         steps = self.preprocess or Preprocess()
