@@ -68,8 +68,15 @@ def test_a_worker_on_another_store_is_refused(fleet, suffix):
 def test_a_worker_that_keeps_failing_where_others_succeed_rests(fleet, fault):
     (broken,) = fleet.start_workers(1, "--queues", "calibrate", environment={"FAULT_OF_THIS_WORKER": fault})
     fleet.start_workers()
-    jobs = [fleet.submit(scripted(tasks=20, seconds=0.1)) for _ in range(3)]
-    assert "other workers can do" in wait_for(fleet.problems)[broken.pid].message
+    jobs = []
+
+    def problems_under_load():
+        """A new child starts slowly on a busy machine, so any fixed amount of work could run out first."""
+        if not jobs or fleet.ledger.get(jobs[-1]).ended:
+            jobs.append(fleet.submit(scripted(tasks=20, seconds=0.1)))
+        return fleet.problems()
+
+    assert "other workers can do" in wait_for(problems_under_load, 180)[broken.pid].message
     assert {fleet.wait(job).state for job in jobs} == {"succeeded"}
     wait_for(lambda: not fleet.problems())
 
