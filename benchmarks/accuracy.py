@@ -22,6 +22,7 @@ import onnx
 import onnxruntime
 
 from benchmarks import timing
+from calibrant.manifest import Manifest
 from calibrant.system.settings import Settings
 
 PEERS = ("NNCF", "Model Optimizer", "ONNX Runtime")
@@ -53,18 +54,24 @@ def open_rounding(path):
     return lambda feeds: session.run(None, feeds)
 
 
+def all_outputs(model, shards):
+    return list(map(open_rounding(model), shards))
+
+
 def first_outputs(model, shards):
-    run_model = open_rounding(model)
-    return [run_model(shard)[0].astype(np.float64) for shard in shards]
+    return [outputs[0] for outputs in all_outputs(model, shards)]
+
+
+def decibels(expected, actual):
+    signal = sum(np.square(each, dtype=np.float64).sum() for each in expected)
+    noise = sum(np.square(a - b, dtype=np.float64).sum() for a, b in zip(expected, actual, strict=True))
+    return 10 * np.log10(signal / noise) if noise else np.inf
 
 
 def quality(expected, actual):
-    pairs = list(zip(expected, actual, strict=True))
-    signal, noise = (
-        sum(np.square(each).sum() for each in arrays) for arrays in (expected, [a - b for a, b in pairs])
-    )
+    pairs = zip(expected, actual, strict=True)
     agreement = np.concatenate([a.argmax(-1).ravel() == b.argmax(-1).ravel() for a, b in pairs]).mean()
-    return f"{10 * np.log10(signal / noise):.1f}", f"{100 * agreement:.1f}" if expected[0].ndim == 2 else ""
+    return f"{decibels(expected, actual):.1f}", f"{100 * agreement:.1f}" if expected[0].ndim == 2 else ""
 
 
 def quantized_nodes(model):
@@ -85,11 +92,28 @@ def quantized_nodes(model):
     return *(f"{quantized[kind]} of {present[kind]}" for kind in ("weighted", "attention")), quantized["adds"]
 
 
+def calibrant_command(workload, out):
+    command = [sys.executable, "-m", "calibrant", "run", workload / "model.onnx", "--out", out]
+    return [*command, "--data", workload / "calib", "--eval-data", workload / "tune"]
+
+
+def read_manifest(folder):
+    return Manifest.model_validate_json((folder / "manifest.json").read_bytes())
+
+
+def peer_command(python, name, workload, result):
+    return [python, PEER_SCRIPT, name, workload / "model.onnx", workload / "calib", result]
+
+
+def fresh_environment(home):
+    """With a home of its own, so that no job reuses another's statistics."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("CALIBRANT_")}
+    return kept | {"CALIBRANT_HOME": str(home)}
+
+
 def commands(workload, scratch, args, options):
     """For each tool, its command, the model that it writes, and what it adds to the environment."""
-    model, calib = workload / "model.onnx", workload / "calib"
-    ours = [sys.executable, "-m", "calibrant", "run", model, "--data", calib, "--out", scratch / "out"]
-    ours += ["--eval-data", workload / "tune"]
+    ours = calibrant_command(workload, scratch / "out")
     built = scratch / "out" / "model.int8-fp16.onnx"
     yield "Calibrant", ours + options, built, {}
     yield "Calibrant, quick", ours + QUICK, built, {}
@@ -102,19 +126,16 @@ def commands(workload, scratch, args, options):
         yield f"Calibrant at {args.against}", ours, built, {"PYTHONPATH": ":".join(map(str, folders))}
     for name in (args.peer or PEERS) if args.peers else ():
         result = scratch / "peer.onnx"
-        yield name, [args.peers, PEER_SCRIPT, name, model, calib, result], result, {}
+        yield name, peer_command(args.peers, name, workload, result), result, {}
 
 
 def measure(workload, args, options):
     shards = timing.load_shards(workload / "test")
     expected = first_outputs(workload / "model.onnx", shards)
     with tempfile.TemporaryDirectory() as scratch:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("CALIBRANT_")}
         for tool, command, result, added in commands(workload, Path(scratch), args, options):
-            with tempfile.TemporaryDirectory() as home:  # So that no job reuses another's statistics.
-                seconds = timing.seconds(
-                    partial(run, command, environment | added | {"CALIBRANT_HOME": home})
-                )
+            with tempfile.TemporaryDirectory() as home:
+                seconds = timing.seconds(partial(run, command, fresh_environment(home) | added))
             figures = quality(expected, first_outputs(result, shards))
             print(workload.name, tool, *figures, f"{seconds:.1f} s", file=sys.stderr)
             yield [workload.name, tool, *figures, *quantized_nodes(result), f"{seconds:.0f}"]

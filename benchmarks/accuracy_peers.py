@@ -48,14 +48,16 @@ def onnx_runtime(model, shards, output):
 
 
 def nncf(model, shards, output):
-    """Its defaults, and for a text model its mode for transformers. It may use unsigned activations."""
+    """Its defaults, and its mode for transformers where that fits. It may use unsigned activations."""
     os.environ["NNCF_CI"] = "1"  # No telemetry.
     import nncf
 
     batches = [dict(np.load(shard)) for shard in shards]
     reads_text = all(array.dtype.kind == "i" for array in batches[0].values())
-    kind = nncf.ModelType.TRANSFORMER if reads_text else None
-    onnx.save(nncf.quantize(onnx.load(model), nncf.Dataset(batches), model_type=kind), output)
+    loaded = onnx.load(model)
+    is_transformer = reads_text or any(node.op_type == "LayerNormalization" for node in loaded.graph.node)
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+    onnx.save(nncf.quantize(loaded, nncf.Dataset(batches), model_type=kind), output)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ With --peers the job is for classic TensorRT, and its pairs are set beside Model
 
 import argparse
 import os
-import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -15,7 +14,6 @@ from pathlib import Path
 import onnx
 
 from benchmarks import accuracy, timing
-from calibrant.manifest import Manifest
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import ShapeRange
 from calibrant_workers.engines.builder import build_engine
@@ -24,10 +22,9 @@ from calibrant_workers.engines.library import Library
 
 
 def run_job(workload, scratch, *options):
-    command = [sys.executable, "-m", "calibrant", "run", workload / "model.onnx", "--out", scratch / "out"]
-    command += ["--data", workload / "calib", "--eval-data", workload / "tune", *options]
-    accuracy.run(command, os.environ | {"CALIBRANT_HOME": f"{scratch}/home"})
-    return Manifest.model_validate_json((scratch / "out/manifest.json").read_bytes())
+    command = [*accuracy.calibrant_command(workload, scratch / "out"), *options]
+    accuracy.run(command, accuracy.fresh_environment(scratch / "home"))
+    return accuracy.read_manifest(scratch / "out")
 
 
 def kernel_rows(workload, scratch, shapes):
@@ -61,8 +58,7 @@ def pair_rows(workload, scratch, peers):
         .get("int8", {})
         .get("tensorrt", {"graph": "model.int8-fp16.onnx"})
     )
-    peer = [peers, accuracy.PEER_SCRIPT, "Model Optimizer", workload / "model.onnx", workload / "calib"]
-    accuracy.run([*peer, scratch / "peer.onnx"], os.environ)
+    accuracy.run(accuracy.peer_command(peers, "Model Optimizer", workload, scratch / "peer.onnx"), os.environ)
     for tool, path in (
         ("Calibrant", scratch / "out" / own["graph"]),
         ("Model Optimizer", scratch / "peer.onnx"),
