@@ -5,6 +5,7 @@ Every `calibrant` line of an sh block has to parse. A comment on the line above 
     <!-- spec -->            the block is a job spec, or a part of one
     <!-- file: job.yaml -->  it is saved under that name
     <!-- run -->             it is executed, with model.onnx, retrained.onnx, calib/, holdout/ and a server
+    <!-- serve -->           it starts the server of the tutorial, which begins with an empty folder
 """
 
 import argparse
@@ -23,11 +24,12 @@ from standardwebhooks import WebhookVerificationError
 from calibrant.cli.frame import COMMANDS, parse_arguments
 from calibrant.cli.job_options import add_job_options
 from calibrant.jobs.webhooks import sign
+from calibrant.manifest import Manifest
 from calibrant.spec import JobSpec
 from calibrant.spec.documents import read_yaml
 from calibrant.spec.parsing import parse_spec
 from calibrant.system.settings import Settings
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, calibrant_command
 from tests.support.models import conv_model, write_conv_shards, write_model
 from tests.support.servers import RedisServer
 
@@ -60,7 +62,7 @@ def command_lines(script):
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_and_specs_are_valid(page):
     for block in blocks(page):
-        assert re.fullmatch(r"|run|spec|file: \S+", block.mark)
+        assert re.fullmatch(r"|run|serve|spec|file: \S+", block.mark)
         if block.mark == "spec":
             parse_spec({"model": "model.onnx"} | read_yaml(block.text))
         for command, *arguments in command_lines(block.text) if block.language in ("sh", "bash") else ():
@@ -84,29 +86,60 @@ def server(tmp_path_factory):
         yield {"CALIBRANT_URL": fleet.start_server().url, "CALIBRANT_TOKEN": "for-the-docs"}
 
 
+def reader_environment(home):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    no_proxy = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
+    return os.environ | {"PATH": path, "CALIBRANT_HOME": str(home), "no_proxy": no_proxy}
+
+
+def lay_out(page, folder):
+    """Save the page's files, and return its script in each language."""
+    scripts = {}
+    for block in blocks(page):
+        if block.mark.startswith("file: "):
+            (folder / block.mark.removeprefix("file: ")).write_text(block.text)
+        elif block.mark == "run":
+            scripts[block.language] = scripts.get(block.language, "") + block.text
+    return scripts
+
+
+def run_script(language, script, folder, environment):
+    program = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}[language]
+    result = subprocess.run([*program, script], cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_examples_run(server, tmp_path, subtests):
     """One test for all pages, so that one server and its warm worker serve them."""
-    programs = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = (
-        os.environ | server | {"PATH": path, "CALIBRANT_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
-    )
-    for page in PAGES:
-        folder, scripts = tmp_path / page, {}
+    for page in sorted(PAGES.keys() - {"tutorial.md"}):
+        folder = tmp_path / page
         write_model(conv_model(), folder / "model.onnx")
         write_model(conv_model(seed=5), folder / "retrained.onnx")
         write_conv_shards(folder / "calib")
         write_conv_shards(folder / "holdout", seed=7)
-        for block in blocks(page):
-            if block.mark.startswith("file: "):
-                (folder / block.mark.removeprefix("file: ")).write_text(block.text)
-            elif block.mark == "run":
-                scripts[block.language] = scripts.get(block.language, "") + block.text
-        for language, script in scripts.items():
+        for language, script in lay_out(page, folder).items():
             with subtests.test(page=page, language=language):
-                command = [*programs[language], script]
-                result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-                assert result.returncode == 0, result.stdout + result.stderr
+                run_script(language, script, folder, reader_environment(tmp_path) | server)
+
+
+@pytest.mark.timeout(900)  # It downloads and builds a real model, perhaps on a busy machine.
+def test_the_tutorial_ends_with_the_promoted_engine(tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    environment = reader_environment(tmp_path / "home") | {"CALIBRANT_DEFAULT_RUNTIME": "tensorrt-rtx"}
+    (serve,) = command_lines(next(block.text for block in blocks("tutorial.md") if block.mark == "serve"))
+    command = calibrant_command(*serve, "--port", 0)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            environment["CALIBRANT_URL"] = process.stdout.readline().split()[-1]
+            run_script("sh", lay_out("tutorial.md", folder)["sh"], folder, environment)
+        finally:
+            process.terminate()
+    manifest = Manifest.model_validate_json((folder / "build/manifest.json").read_bytes())
+    (engine,), (metric,) = manifest.engines, manifest.quality.metrics
+    assert (engine.target, engine.precision, metric.type) == ("sm86", "int8", "embedding")
+    assert manifest.quality.held_out
+    assert (folder / "encoder.plan").read_bytes() == (folder / "build" / engine.path).read_bytes()
+    assert (folder / "build/report.html").exists()
 
 
 def test_the_webhook_example_accepts_only_what_calibrant_signed():
