@@ -130,7 +130,7 @@ def paddle_ocr(stage, draw, args, counts):
     # With its old opset and its weights in Constant nodes, other tools would give each weight a single scale.
     shipped = onnx.load(distribution("rapidocr-onnxruntime").locate_file(file))
     model = onnx_ir.from_proto(onnx.version_converter.convert_version(shipped, OPSET))
-    LiftConstantsToInitializersPass(size_limit=0)(model)
+    LiftConstantsToInitializersPass()(model)
     return Workload(model, shards_of("x", pixels))
 
 

@@ -150,14 +150,14 @@ def markdown(cells, width=None):
     return f"| {' | '.join(cells)} |"
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help="all by default")
     parser.add_argument("--peers", type=Path, help="the Python of an environment made from peers.txt")
     parser.add_argument("--tool", choices=TOOLS, action="append", help="only this one; may be repeated")
     parser.add_argument("--limit", type=float, default=600, help="seconds for each command (default: 600)")
-    args = parser.parse_intermixed_args(arguments)
+    args = parser.parse_intermixed_args()
     present = sorted(path.parent.name for path in args.folder.glob("*/task.txt"))
     if not present or set(args.names) - set(present):
         parser.error(f"the workloads in {args.folder} are: {', '.join(present) or 'none'}")
