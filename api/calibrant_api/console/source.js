@@ -1,9 +1,12 @@
-// A field of the form for a model or for data: a typed address or picked files, whichever came last.
+// A field of the form for a model, for data or for one file: a typed address or picked files, whichever came last.
 import { button, el, fill, row } from "./dom.js";
 import { plural, size } from "./format.js";
-import { folderOf, uploadModel, uploadShards } from "./uploads.js";
+import { folderOf, uploadData, uploadModel, uploadOne } from "./uploads.js";
+
+const UPLOADERS = { model: uploadModel, data: uploadData, eval_data: uploadData };
 
 export function sourceField(name, label, placeholder, hint, { session, signal }) {
+  const upload = UPLOADERS[name] ?? uploadOne;
   const status = el("small", { role: "status" }, hint);
   const progress = el("progress", { hidden: true, "aria-label": `Upload of ${label.toLowerCase()}` });
   const text = el("input.grow", { id: name, placeholder, required: name === "model", oninput: () => choose(null, hint) });
@@ -27,7 +30,7 @@ export function sourceField(name, label, placeholder, hint, { session, signal })
       fill(status, `Uploading: ${size(sent)} of ${size(total)}`);
     }
     const context = { session, signal: AbortSignal.any([signal, own.signal]), onprogress };
-    const sending = (name === "model" ? uploadModel(files, context) : uploadShards(name, files, context)).then(
+    const sending = upload(name, files, context).then(
       (fields) => (own.signal.aborted ? value() : (choose(() => fields, "Uploaded"), fields)),
       (error) => {
         if (own.signal.aborted) return value();
@@ -48,7 +51,7 @@ export function sourceField(name, label, placeholder, hint, { session, signal })
       text.value = folderOf(files) ? `${folderOf(files)}/` : files.length === 1 ? files[0].name : plural(files.length, "file");
       send(files);
     }
-    const input = el("input", { id: `${name}_${id}`, type: "file", multiple: true, hidden: true, onchange, ...attributes });
+    const input = el("input", { id: `${name}_${id}`, type: "file", multiple: upload !== uploadOne, hidden: true, onchange, ...attributes });
     return [button(title, () => input.click()), input];
   }
 
@@ -62,7 +65,7 @@ export function sourceField(name, label, placeholder, hint, { session, signal })
     choose(() => fields, uploaded ? "Already uploaded" : hint);
   }
 
-  const pickers = [picker("files", "Upload…"), name !== "model" && picker("folder", "Folder…", { webkitdirectory: true })];
+  const pickers = [picker("files", "Upload…"), upload === uploadData && picker("folder", "Folder…", { webkitdirectory: true })];
   const element = el("div.field.wide", {}, el("label", { for: name }, label), row(text, pickers), progress, status);
   return { name, element, value, keep };
 }

@@ -3,7 +3,7 @@ import { card, el, empty, field, fill, heading, lines, notice, row } from "./dom
 import { sourceField } from "./source.js";
 
 const MORE = "quality: {min_sqnr_db: 20}\nlabels: {team: vision}";
-const OPTIONS = ["name", "targets", "runtime", "precision", "method", "baseline", "promote"];
+const OPTIONS = ["name", "targets", "runtime", "precision", "method", "baseline", "promote", "label_key"];
 const TYPING_PAUSE_MS = 300;
 
 export function submitPage(context) {
@@ -14,8 +14,12 @@ export function submitPage(context) {
   }
   const sources = [
     sourceField("model", "Model", "s3://models/sst2/model.onnx", "An ONNX file, with any weight files, or job://ID", context),
-    sourceField("data", "Calibration data", "s3://datasets/sst2/calib/", "A prefix, a glob, shards or a folder", context),
+    sourceField("data", "Calibration data", "s3://datasets/sst2/calib/", "Shards, text, Parquet, pictures or clips: a prefix, a glob, files or a folder", context),
     sourceField("eval_data", "Evaluation data", "", "Optional. Without it, quality is measured on calibration samples", context),
+  ];
+  const preparers = [
+    sourceField("tokenizer", "Tokenizer", "", "For text: a Hugging Face tokenizer.json", context),
+    sourceField("config", "Preprocessor config", "", "For pictures or sound: a preprocessor_config.json", context),
   ];
   const plan = el("div.wide.stack", { role: "status", "aria-label": "What will be built" });
   const outcome = el("div.stack", { role: "alert" });
@@ -25,6 +29,7 @@ export function submitPage(context) {
     { onsubmit, oninput },
     heading("New job", "Name files in the store, or upload them from here"),
     card(null, el("div.form", {}, sources.map((source) => source.element))),
+    card("Raw data", el("div.form", {}, preparers.map((source) => source.element), rawFields())),
     card(null, el("div.form", {}, optionFields(session, plan))),
     outcome,
     row(go),
@@ -57,7 +62,7 @@ export function submitPage(context) {
     for (const fault of form.querySelectorAll(".fault")) fault.remove();
     fill(outcome, notice("busy", { message: "Submitting, once the files are uploaded" }));
     try {
-      const body = specText(controls, await settled(sources));
+      const body = specText(controls, await settled([...sources, ...preparers]));
       location.hash = `#/jobs/${(await post("v1/jobs", body, { "Idempotency-Key": key })).id}`;
     } catch (error) {
       fill(outcome, showFaults(controls, error));
@@ -66,15 +71,21 @@ export function submitPage(context) {
   }
 
   async function refresh() {
-    if (query.get("from")) fill(outcome, takeUp(await request(jobPath(query.get("from"), "spec"), { signal }), sources, controls));
+    if (query.get("from")) fill(outcome, takeUp(await request(jobPath(query.get("from"), "spec"), { signal }), sources, preparers, controls));
     await preview();
   }
 
   return { title: "New job", content: form, refresh };
 }
 
+const input = (id, placeholder) => el("input", { id, placeholder });
+
+const rawFields = () => [
+  field("Other preprocess fields", input("preprocess", "column: review, max_length: 128")),
+  field("Labels", input("label_key", "A column, or folder for class folders")),
+];
+
 function optionFields(session, plan) {
-  const input = (id, placeholder) => el("input", { id, placeholder });
   const select = (id, ...choices) => el("select", { id }, [...new Set(choices)].map((choice) => el("option", {}, choice)));
   const more = field("Other spec fields, in YAML", el("textarea", { id: "more", rows: 3, placeholder: MORE }));
   more.classList.add("wide");
@@ -98,13 +109,14 @@ async function settled(sources) {
 }
 
 // JSON values are YAML too. The user's own lines go first, so that an error's line number is theirs.
-function specText(controls, given) {
+function specText(controls, { tokenizer = "", config = "", ...given }) {
   const typed = OPTIONS.map((name) => [name, controls[name].selectedIndex === 0 ? "" : controls[name].value.trim()]);
-  return [controls.more.value, asYaml({ ...Object.fromEntries(typed), ...given })].filter(Boolean).join("\n");
+  const steps = [asYaml({ tokenizer, config }, ", "), controls.preprocess.value.trim()].filter(Boolean).join(", ");
+  return [controls.more.value, asYaml({ ...Object.fromEntries(typed), ...given }), steps && `preprocess: {${steps}}`].filter(Boolean).join("\n");
 }
 
-const asYaml = (fields) =>
-  Object.entries(fields).flatMap(([name, value]) => (value === "" ? [] : `${name}: ${JSON.stringify(value)}`)).join("\n");
+const asYaml = (fields, between = "\n") =>
+  Object.entries(fields).flatMap(([name, value]) => (value === "" ? [] : `${name}: ${JSON.stringify(value)}`)).join(between);
 
 function drawPlan({ engines }) {
   const describe = ({ gpu, also_for, folder, precision, runtime, version }) => {
@@ -117,10 +129,18 @@ function drawPlan({ engines }) {
 }
 
 // Fills the form from an earlier job's spec. What no field can hold goes among the other fields.
-function takeUp({ model_files, webhook, ...spec }, sources, controls) {
+function takeUp({ model_files, webhook, ...spec }, sources, preparers, controls) {
   for (const { name, keep } of sources) {
     if (spec[name]?.length) keep({ [name]: spec[name], ...(name === "model" && model_files && { model_files }) });
     delete spec[name];
+  }
+  if (Object.keys(spec.preprocess ?? {}).length) {
+    for (const { name, keep } of preparers) {
+      if (spec.preprocess[name]) keep({ [name]: spec.preprocess[name] });
+      delete spec.preprocess[name];
+    }
+    controls.preprocess.value = asYaml(spec.preprocess, ", ");
+    delete spec.preprocess;
   }
   if (spec.targets?.every((target) => Object.keys(target).length === 1)) spec.targets = spec.targets.map(({ gpu }) => gpu).join(", ");
   for (const name of OPTIONS.filter((name) => typeof spec[name] === "string")) {
@@ -136,7 +156,7 @@ function takeUp({ model_files, webhook, ...spec }, sources, controls) {
 // The server's faults begin with a spec field's name, or quote the value. Each is shown under its control.
 function showFaults(controls, error) {
   if (error.status !== 422) return notice("bad", error);
-  const own = ["model", "data", "eval_data", ...OPTIONS].map((name) => controls[name]);
+  const own = ["model", "data", "eval_data", "tokenizer", "config", "preprocess", ...OPTIONS].map((name) => controls[name]);
   const quotes = (text, { value }) => {
     const typed = value.split(/[,\s]+/).flatMap((word) => [word, word.replace(/^(?!s3|store|job)(\w+:\/\/).*/, "$1")]);
     return text.split(/[\s"']+/).some((word) => word && typed.includes(word));

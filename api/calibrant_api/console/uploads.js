@@ -8,20 +8,27 @@ const pathOf = (file) => file.webkitRelativePath.split("/").slice(1).join("/") |
 const isHidden = (file) => /(^|\/)(\.|__MACOSX\/)/.test(pathOf(file));
 export const folderOf = (files) => files[0].webkitRelativePath.split("/")[0];
 
-export async function uploadModel(picked, context) {
+export async function uploadModel(field, picked, context) {
   const files = picked.filter((file) => !isHidden(file));
   const models = files.length === 1 ? files : files.filter((file) => file.name.toLowerCase().endsWith(".onnx"));
   if (models.length !== 1) throw new Error("Choose one .onnx file, and with it only its weight files.");
   const uploads = await uploadAll(files, context);
   const { uri } = uploads.get(models[0].name);
   uploads.delete(models[0].name);
-  return { model: uri, ...(uploads.size && { model_files: Object.fromEntries([...uploads].map(([path, each]) => [path, each.uri])) }) };
+  return { [field]: uri, ...(uploads.size && { model_files: Object.fromEntries([...uploads].map(([path, each]) => [path, each.uri])) }) };
 }
 
-export async function uploadShards(field, picked, context) {
-  const suffixes = context.session.shard_suffixes;
+export async function uploadOne(field, picked, context) {
+  const [{ uri }] = (await uploadAll(picked, context)).values();
+  return { [field]: uri };
+}
+
+export async function uploadData(field, picked, context) {
+  const { shard_suffixes, raw_suffixes } = context.session;
+  const hasArrays = picked.some((file) => !isHidden(file) && file.name.toLowerCase().endsWith(".npz")); // Then raw files are not read.
+  const suffixes = hasArrays ? shard_suffixes : [...shard_suffixes, ...raw_suffixes];
   const files = picked.filter((file) => !isHidden(file) && suffixes.some((end) => file.name.toLowerCase().endsWith(end)));
-  if (!files.length) throw new Error(`There is no shard among these files; a shard is one of ${suffixes.join(", ")}.`);
+  if (!files.length) throw new Error(`There is no shard or raw data among these files; give one of ${suffixes.join(", ")}.`);
   const uploads = [...(await uploadAll(files, context))].sort(([a], [b]) => (a < b ? -1 : 1));
   const listing = { format: 1, files: Object.fromEntries(uploads.map(([path, { sha256, size }]) => [path, { sha256, size }])) };
   return { [field]: `${(await upload(folderOf(files) || field, JSON.stringify(listing), context.signal)).uri}/` };

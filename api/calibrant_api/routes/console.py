@@ -8,7 +8,7 @@ from calibrant import __version__
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Runtime
 from calibrant.record import Record
-from calibrant.spec.data import SHARD_SUFFIXES
+from calibrant.spec.data import AUDIO_SUFFIXES, SHARD_SUFFIXES, TEXT_SUFFIXES
 from calibrant_api.access import ANY_DOWNLOAD, PASS_COOKIE, Reader
 from calibrant_api.service import Served
 from calibrant_api.threads import on_machine
@@ -35,6 +35,7 @@ class Session(Record):
     default_runtime: Runtime
     max_upload_size: int
     shard_suffixes: list[str]
+    raw_suffixes: list[str]
     version: str
 
 
@@ -66,6 +67,7 @@ async def get_session(service: Served, caller: Reader) -> Session:
         default_runtime=service.settings.default_runtime,
         max_upload_size=service.settings.max_upload_size,
         shard_suffixes=sorted(SHARD_SUFFIXES),
+        raw_suffixes=sorted(TEXT_SUFFIXES | AUDIO_SUFFIXES | {".parquet"}),
         version=__version__,
     )
 

@@ -127,3 +127,33 @@ def test_a_failed_upload_gives_its_real_cause_and_is_tried_again(page, start_api
     page.set_input_files("#model_files", files("net.onnx"))
     shows(page, "such as a proxy, answered 413")
     assert api.ledger.get(submit(page)).submitted_by == "token"
+
+
+@pytest.mark.parametrize(
+    ("names", "field", "file", "steps"),
+    [
+        (["reviews.tsv"], "tokenizer", "tokenizer.json", {"column": ["review"], "max_length": 64}),
+        (["no/0.wav", "yes/0.flac"], "config", "preprocessor_config.json", {"normalize": False}),
+    ],
+)
+def test_raw_data_is_submitted_with_what_prepares_it_and_survives_editing(
+    page, api, tmp_path, names, field, file, steps
+):
+    for name in names:
+        (path := tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    page.goto(f"{api.url}/#/submit")
+    page.set_input_files("#model_files", files("net.onnx"))
+    page.set_input_files("#data_folder", tmp_path / "set")
+    page.set_input_files(f"#{field}_files", files(file))
+    page.get_by_label("Other preprocess fields").fill(", ".join(f"{k}: {v}" for k, v in steps.items()))
+    page.get_by_label("Labels").fill("folder")
+    spec = api.ledger.get(first := submit(page)).spec
+
+    assert shard_names(api, first) == [f"set/{name}" for name in names]
+    assert spec["preprocess"][field].endswith(f"{hashlib.sha256(file.encode()).hexdigest()}/{file}")
+    assert ({name: spec["preprocess"][name] for name in steps}, spec["label_key"]) == (steps, "folder")
+    page.goto(f"{api.url}/#/submit?from={first}")
+    shows(page, "Already uploaded")
+    assert page.locator(f"#{field}").input_value() == file
+    assert api.ledger.get(submit(page)).spec == spec
