@@ -14,7 +14,10 @@ from PIL import Image
 from calibrant.sources.uploads import StoreUploader, upload_sources
 from calibrant.spec import JobSpec
 from calibrant.spec.files import read_spec_file
+from calibrant.store import open_store
 from calibrant.store.folder import FolderStore
+from calibrant.store.published import read_manifest
+from calibrant.system.settings import Settings
 from calibrant_workers.pipeline.samples import stored_batches
 from calibrant_workers.raw import samples
 from tests.support.models import normal, parse_model, write_model
@@ -178,15 +181,7 @@ def test_clips_in_parquet_follow_a_preprocessor_config(tmp_path):
 
 @pytest.mark.parametrize("kept_in", ["folders", "folders for evaluation", "parquet"])
 def test_pictures_get_their_classes_from_folders_or_a_column(tmp_path, kept_in):
-    graph = """g (float[N,3,4,4] x) => (float[N,3] y) {
-        c = Conv(x, w)  y = ReduceMean<axes=[2,3], keepdims=0>(c) }"""
-    model = parse_model(graph, w=np.eye(3, dtype="f").reshape(3, 3, 1, 1))
-    pixels, labels = np.random.default_rng(0).integers(0, 100, (12, 4, 4, 3), np.uint8), np.arange(12) % 3
-    pixels[np.arange(12), ..., labels] = 255
-    contents = []
-    for each in pixels:
-        Image.fromarray(each).save(content := io.BytesIO(), "PNG")
-        contents.append(content.getvalue())
+    model, (pixels, labels, contents) = picture_model(), coloured(12)
     (config := tmp_path / "config.json").write_text('{"size": 4, "rescale_factor": 0.5}')
     if kept_in == "parquet":
         spec = {"data": write_parquet(tmp_path / "t.parquet", "image", contents, labels)}
@@ -201,9 +196,7 @@ def test_pictures_get_their_classes_from_folders_or_a_column(tmp_path, kept_in):
         spec = {"label_key": "folder", "data": write_files(tmp_path / "train", files)}
         spec["eval_data"] = write_files(tmp_path / "val", without_zebras)
     raw = run_job(tmp_path, model=model, method="max", preprocess=config, **spec)
-    assert_same_statistics(
-        raw, calibrate(tmp_path, model, {"x": pixels.transpose(0, 3, 1, 2) * np.float32(0.5)})
-    )
+    assert_same_statistics(raw, calibrate(tmp_path, model, {"x": pixels * np.float32(0.5)}))
     assert raw[0].quality.accuracy == 100
 
 
@@ -214,3 +207,112 @@ def test_a_table_beside_shards_is_a_stray(tmp_path):
     write_parquet(data / "about.parquet", "notes", [b"none"], [0])
     manifest, _ = run_job(tmp_path, model=sound_model(), data=data, method="max")
     assert [each.code for each in manifest.warnings if "about.parquet" in each.message] == ["stray_files"]
+
+
+def picture_model():
+    graph = """g (float[N,3,4,4] x) => (float[N,3] y) {
+        c = Conv(x, w)  y = ReduceMean<axes=[2,3], keepdims=0>(c) }"""
+    return parse_model(graph, w=np.eye(3, dtype="f").reshape(3, 3, 1, 1))
+
+
+def coloured(count):
+    """Pixels, labels and PNG files, for a model that names the brightest channel."""
+    random = np.random.default_rng(0)
+    pixels, labels = random.integers(0, 100, (count, 4, 4, 3), np.uint8), np.arange(count) % 3
+    pixels[np.arange(count), ..., labels] = 255
+    contents = []
+    for each in pixels:
+        Image.fromarray(each).save(content := io.BytesIO(), "PNG")
+        contents.append(content.getvalue())
+    return pixels.transpose(0, 3, 1, 2), labels, contents
+
+
+PLAIN_PIXELS = {"method": "max", "preprocess": {"scale": 1}}
+
+
+def test_loose_pictures_are_batched_equal_their_arrays_and_are_mostly_reused(tmp_path):
+    pixels, _, contents = coloured(300)
+    files = {f"{n // 2:03d}.{('jpg', 'png')[n % 2]}": each for n, each in enumerate(contents)}
+    data = write_files(tmp_path / ".set", files | {"broken.jpg": b"\xff\xd8\xff"})
+    raw = run_job(tmp_path, model=picture_model(), data=data, **PLAIN_PIXELS)
+    assert_same_statistics(raw, calibrate(tmp_path, picture_model(), {"x": np.float32(pixels)}))
+    assert raw[0].provenance["spans"]["x"]["max"] == [32, 3, 4, 4]
+    assert [each.code for each in raw[0].warnings if "broken" in each.message] == ["sample_left_out"]
+    write_files(data, {"000-new.png": contents[0]})
+    again = run_job(tmp_path, model=picture_model(), data=data, **PLAIN_PIXELS)[0].provenance["calibration"]
+    assert (again["samples"], again["shards"], again["reused_shards"]) == (301, 6, 5)
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_uploaded_pictures_find_their_labels_in_a_list_despite_a_broken_one(tmp_path, has_names):
+    _, labels, contents = coloured(70)
+    files = {f"take.v{n:02d}.png": each * (n != 5) for n, each in enumerate(contents)}
+    lines = [(name, label)[not has_names :] for name, label in zip(files, labels, strict=True)]
+    metric = {"type": "classification", "labels": str(write_table(tmp_path / "truth.txt", lines))}
+    spec = JobSpec(
+        model=str(write_model(picture_model(), tmp_path / "m.onnx")),
+        data=[str(write_files(tmp_path / "set", files))],
+        quality={"metrics": [metric]},
+        **PLAIN_PIXELS,
+    )
+    sent = upload_sources(spec, StoreUploader(FolderStore(tmp_path / "store")))
+    quality = run_job(tmp_path, **sent.model_dump(mode="json", exclude_defaults=True))[0].quality
+    assert (quality.samples, quality.metrics[0].float_value) == (69, 100)
+
+
+def test_one_picture_in_both_sets_is_noticed(tmp_path):
+    data = write_files(tmp_path / "set", {f"{n}.png": each for n, each in enumerate(coloured(6)[2])})
+    manifest, _ = run_job(
+        tmp_path, model=picture_model(), data=data, eval_data=data / "[01].png", **PLAIN_PIXELS
+    )
+    assert [each.code for each in manifest.warnings if "1.png" in each.message] == ["not_held_out"]
+
+
+@pytest.mark.parametrize("suffix", [".tsv", ".jsonl", ".parquet"])
+def test_one_large_file_is_collected_by_several_tasks(tmp_path, tokenizer, suffix):
+    texts, path = (
+        [f"{text} {'film ' * (row % 11)}" for row, text in enumerate(TEXTS * 7)],
+        tmp_path / f"t{suffix}",
+    )
+    if suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path)
+    else:
+        rows = ["text", *texts] if suffix == ".tsv" else [json.dumps({"text": each}) for each in texts]
+        path.write_text("\n".join(rows))
+    job = InProcessJob(
+        tmp_path, model=text_model(), data=path, method="max", preprocess={"tokenizer": tokenizer}
+    )
+    calibration = job.finish()[0].provenance["calibration"]
+    assert (calibration["samples"], calibration["shards"], job.stages.count("collect")) == (1050, 17, 5)
+
+
+@pytest.mark.parametrize("kind", ["text", "pictures"])
+def test_raw_data_is_read_from_s3_and_its_shards_are_kept_there(tmp_path, tokenizer, bucket, kind):
+    root, (pixels, labels, contents) = f"s3://{bucket}", coloured(70)
+    if kind == "text":
+        files = {"set/t.txt": "\n".join(TEXTS).encode(), "tokenizer.json": tokenizer.read_bytes()}
+        model, arrays = text_model(5), encoded(TEXTS, 5)
+        options = {"method": "max", "preprocess": {"tokenizer": f"{root}/tokenizer.json"}}
+    else:
+        files = {f"set/{label}/{n}.png": contents[n] for n, label in enumerate(labels)}
+        model, arrays = picture_model(), {"x": np.float32(pixels), "label": labels}
+        options = PLAIN_PIXELS | {"label_key": "folder"}
+    for key, content in files.items():
+        open_store(root).write(key, content)
+    settings = Settings(
+        home=tmp_path / "home",
+        store_url=f"{root}/store",
+        allowed_sources=[root],
+        allow_local_paths=True,
+        threads=1,
+    )
+    expected, folder = calibrate(tmp_path, model, arrays)
+    for reused in (False, True):
+        job = InProcessJob(tmp_path, settings, model=model, data=f"{root}/set/", **options)
+        job.store = open_store(f"{root}/store")
+        job.run()
+        manifest = read_manifest(job.store, job.id)
+        assert json.loads(job.store.read(f"jobs/{job.id}/ranges.json"))["tensors"] == read_ranges(folder)
+        assert manifest.quality.accuracy == expected.quality.accuracy
+        calibration = manifest.provenance["calibration"]
+        assert calibration["reused_shards"] == calibration["shards"] * reused

@@ -36,6 +36,15 @@ class Data:
     spans: dict[str, ShapeSpan] = field(default_factory=dict)  # Of the shards tried.
     has_labels: bool = False
     warnings: list[Problem] = field(default_factory=list)
+    packed: dict[str, list[SourceFile]] = field(default_factory=dict)  # As planning packed loose files.
+
+    def files_in(self, shard: SourceFile) -> list[SourceFile]:
+        """The user's own files, for which a shard stands."""
+        return self.packed.get(shard.uri, [shard])
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [file for shard in self.shards for file in self.files_in(shard)]
 
 
 class DataSurvey:

@@ -159,24 +159,22 @@ class MetricSurvey:
             if isinstance(finder, OrderedList):
                 plan = plan.replace(starts=self._starts(len(finder.rows), plan.places[number].files[0].name))
             elif not isinstance(finder, InShards):
-                for shard in self._data.shards:
+                for file in filter(_is_picture, self._data.files):
                     try:
-                        if Path(shard.name).suffix.lower() in PICTURE_SUFFIXES:
-                            finder.by_name.find(shard.name)
+                        finder.by_name.find(file.name)
                     except LabelError as error:
-                        raise no_label(shard.name, error) from None
+                        raise no_label(file.name, error) from None
         return plan
 
     def _starts(self, labels: int, where: str) -> dict[str, int]:
         shards = sorted(self._data.shards, key=lambda shard: shard.name)
-        by_number = sorted(
-            shards, key=lambda shard: re.sub(r"\d+", lambda digits: digits[0].zfill(20), shard.name)
-        )
-        if moved := next((pair for pair in zip(shards, by_number, strict=True) if pair[0] != pair[1]), None):
+        names = [file.name for shard in shards for file in self._data.files_in(shard)]
+        by_number = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+        if moved := next((pair for pair in zip(names, by_number, strict=True) if pair[0] != pair[1]), None):
             raise CalibrantError(
                 "label_mismatch",
-                f"{where} goes by the order of the samples, and it is ambiguous whether {moved[0].name} "
-                f"comes before {moved[1].name}; pad the shards' numbers with zeros, or begin each line with "
+                f"{where} goes by the order of the samples, and it is ambiguous whether {moved[0]} "
+                f"comes before {moved[1]}; pad the shards' numbers with zeros, or begin each line with "
                 "a file's name",
             )
         starts = [0]
@@ -195,7 +193,11 @@ class MetricSurvey:
 
     def _count(self, shard: SourceFile) -> int:
         assert self._reader is not None
-        if Path(shard.name).suffix.lower() in PICTURE_SUFFIXES:
-            return 1
+        if _is_picture((files := self._data.files_in(shard))[0]):
+            return len(files)
         with self._sources.open(shard, self._scratch) as file:
             return self._reader.read(file, shard.name).count()
+
+
+def _is_picture(file: SourceFile) -> bool:
+    return Path(file.name).suffix.lower() in PICTURE_SUFFIXES

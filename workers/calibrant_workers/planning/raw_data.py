@@ -5,6 +5,8 @@ import posixpath
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path, PurePosixPath
 
@@ -25,7 +27,9 @@ from calibrant_workers.raw.packing import Sample, pack
 from calibrant_workers.raw.processor_config import from_config
 from calibrant_workers.raw.samples import RawReader
 from calibrant_workers.shards.errors import DamageError, MisfitError
+from calibrant_workers.shards.matching import is_side_file
 from calibrant_workers.signature import TensorSpec
+from calibrant_workers.thread_pool import in_order
 from calibrant_workers.wording import listing
 
 Keep = Callable[[Path], str]  # Puts a file where the job's other tasks find it, and returns its address.
@@ -33,6 +37,15 @@ Keep = Callable[[Path], str]  # Puts a file where the job's other tasks find it,
 _MOST_TEXT_BYTES = 256 * MIB
 _MOST_BYTES = 8192 * MIB
 _MOST_NAMED = 8
+_READ_AHEAD = 8
+_LOOSE = ("audio", "pictures")  # A file of these kinds is one sample.
+
+
+@dataclass(frozen=True)
+class Converted:
+    files: list[SourceFile]
+    warnings: list[Problem] = field(default_factory=list)
+    packed: dict[str, list[SourceFile]] = field(default_factory=dict)  # Each shard's loose files, by its URI.
 
 
 class RawData:
@@ -45,8 +58,8 @@ class RawData:
         self._spec, self.preprocess = spec, spec.preprocess
         self._tokenizer = self._whole(steps.tokenizer) if steps and steps.tokenizer else None
 
-    def convert(self, sets: list[list[SourceFile]]) -> list[tuple[list[SourceFile], list[Problem]]]:
-        """For each set of files, its shards and warnings. A set with no raw data stays as it is."""
+    def convert(self, sets: list[list[SourceFile]]) -> list[Converted]:
+        """A set with no raw data stays as it is."""
         chosen = [self._raw_among(files) for files in sets]
         folders = [_class_folders(each) if self._has_class_folders(each) else {} for each in chosen]
         # Numbered over all sets, since a small one may lack a class. A set in one folder shows no classes.
@@ -58,72 +71,81 @@ class RawData:
         return [
             self._convert(raw, files, {uri: classes.get(name) for uri, name in own.items()})
             if raw
-            else (files, [])
+            else Converted(files)
             for raw, files, own in zip(chosen, sets, folders, strict=True)
         ]
 
     def _raw_among(self, files: list[SourceFile]) -> list[SourceFile]:
         """Those of the kind that takes the most room, unless there are shards that the spec may mean."""
         steps, wanted = self.preprocess or Preprocess(), self._spec.raw_suffixes
-        if self._spec.label_key == FOLDER_LABELS and not (steps.tokenizer or steps.sample_rate):
+        rivals = {".npz"}
+        if not (steps.tokenizer or steps.sample_rate):
             wanted |= PICTURE_SUFFIXES
-        # With `preprocess`, a .json file is likelier a dataset's description than Polygraphy's.
-        rivals = SHARD_SUFFIXES - wanted - ({".json"} if self.preprocess else set())
-        if steps.tokenizer or steps.sample_rate:
-            rivals = frozenset({".npz"})
+            kinds = Counter(map(_kind, files))
+            # Then a .json file is likelier a dataset's description than Polygraphy's.
+            is_described = self.preprocess or kinds["pictures"] > kinds[".json"]
+            rivals = {*SHARD_SUFFIXES} - wanted - ({".json"} if is_described else set())
         sizes: Counter[str] = Counter()
         for file in files:
-            if _suffix(file) in rivals:
+            if _suffix(file) in rivals and not is_side_file(posixpath.basename(file.name)):
                 return []
             if _suffix(file) in wanted:
                 sizes[_kind(file)] += file.size
-        return [file for main, _ in sizes.most_common(1) for file in files if _kind(file) == main]
+        raw = [file for main, _ in sizes.most_common(1) for file in files if _kind(file) == main]
+        if sizes["pictures"] > _MOST_BYTES and not self._has_class_folders(raw):
+            return []  # Too many for one worker to pack, and each can be a shard by itself.
+        return sorted(raw, key=lambda file: file.name)
 
     def _has_class_folders(self, raw: list[SourceFile]) -> bool:
-        return self._spec.label_key == FOLDER_LABELS and bool(raw) and _kind(raw[0]) in ("audio", "pictures")
+        return self._spec.label_key == FOLDER_LABELS and bool(raw) and _kind(raw[0]) in _LOOSE
 
     def _convert(
         self, raw: list[SourceFile], files: list[SourceFile], labels: dict[str, int | None]
-    ) -> tuple[list[SourceFile], list[Problem]]:
+    ) -> Converted:
         limit = _MOST_TEXT_BYTES if _suffix(raw[0]) in TEXT_SUFFIXES else _MOST_BYTES
         _check_size(sum(file.size for file in raw), limit, raw)
-        reader = RawReader(self._inputs, self._spec, self._tokenizer)
+        reader, is_loose = RawReader(self._inputs, self._spec, self._tokenizer), _kind(raw[0]) in _LOOSE
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         paths = (folder / f"{folder.name}-{number}.tar" for number in count())
-        shards: list[SourceFile] = []
-        size = 0
+        made, size = Converted([]), 0
+        usable: list[SourceFile] = []  # Loose files, since the last shard.
         # A table's shards do not depend on the other files, so their statistics serve again.
-        for group in [raw] if _kind(raw[0]) in ("audio", "pictures") else [[file] for file in raw]:
+        for group in [raw] if is_loose else [[file] for file in raw]:
             title = posixpath.commonpath([file.name for file in group]) or _kind(group[0])
-            samples = (
-                sample for file in group for sample in self._samples(reader, file, labels.get(file.uri))
-            )
-            for number, path in enumerate(pack(samples, paths), 1):
-                _check_size(size := size + path.stat().st_size, _MOST_BYTES, raw)
+            samples = self._loose(reader, group, labels, usable) if is_loose else self._rows(reader, group[0])
+            for number, path in enumerate(pack(samples, paths, ends_by_name=is_loose), 1):
+                size += path.stat().st_size
+                if _kind(group[0]) != "pictures":  # They are packed as they are.
+                    _check_size(size, _MOST_BYTES, raw)
                 digest = hashlib.sha256(path.read_bytes()).hexdigest()
                 named = {"name": f"{title}/part-{number:04d}.tar", "content_sha256": digest}
-                shards.append(self._sources.pin(self._keep(path)).replace(**named))
-        warnings = self._judge(reader, raw)
+                made.files.append(shard := self._sources.pin(self._keep(path)).replace(**named))
+                if usable:
+                    made.packed[shard.uri], usable[:] = usable[:], []
+        made.warnings.extend(self._judge(reader, raw))
         used = {file.uri for file in raw}
         if ignored := [file.name for file in files if file.uri not in used]:
-            warnings.append(
-                Problem(code="stray_files", message=f"ignored files of another kind: {listing(ignored)}")
-            )
-        return shards, warnings
+            message = f"ignored files of another kind: {listing(ignored)}"
+            made.warnings.append(Problem(code="stray_files", message=message))
+        return made
 
-    def _samples(self, reader: RawReader, file: SourceFile, label: int | None) -> Iterator[Sample]:
-        try:
-            with self._sources.local_copy(file, self._scratch) as path:
-                if _kind(file) in ("audio", "pictures"):
-                    yield from reader.from_file(path.read_bytes(), file.name, label)
-                else:
-                    yield from reader.from_table(path, file.name)
-        except MisfitError as error:
-            raise CalibrantError(error.code, f"{file.name}: {error}") from None
-        except DamageError as error:
-            raise CalibrantError(
-                "unreadable_shard", f"{file.name} cannot be read: {str(error)[:300]}"
-            ) from None
+    def _loose(
+        self,
+        reader: RawReader,
+        files: list[SourceFile],
+        labels: dict[str, int | None],
+        usable: list[SourceFile],
+    ) -> Iterator[Sample]:
+        """Adds each sample's file to `usable`."""
+        for file, content in zip(files, in_order(self._content, files, _READ_AHEAD), strict=True):
+            with _naming(file):
+                for sample in reader.from_file(content, file.name, labels.get(file.uri)):
+                    usable.append(file)
+                    yield sample
+
+    def _rows(self, reader: RawReader, file: SourceFile) -> Iterator[Sample]:
+        with _naming(file), self._sources.local_copy(file, self._scratch) as path:
+            yield from reader.from_table(path, file.name)
 
     def _judge(self, reader: RawReader, raw: list[SourceFile]) -> list[Problem]:
         bad, limit = reader.left_out, self._spec.max_bad_share
@@ -141,8 +163,21 @@ class RawData:
     def _whole(self, uri: str) -> tuple[bytes, str]:
         file = self._sources.pin(uri)
         _check_size(file.size, _MOST_TEXT_BYTES, [file])
+        return self._content(file), file.name
+
+    def _content(self, file: SourceFile) -> bytes:
         with self._sources.local_copy(file, self._scratch) as path:
-            return path.read_bytes(), file.name
+            return path.read_bytes()
+
+
+@contextmanager
+def _naming(file: SourceFile) -> Iterator[None]:
+    try:
+        yield
+    except MisfitError as error:
+        raise CalibrantError(error.code, f"{file.name}: {error}") from None
+    except DamageError as error:
+        raise CalibrantError("unreadable_shard", f"{file.name} cannot be read: {str(error)[:300]}") from None
 
 
 def _suffix(file: SourceFile) -> str:

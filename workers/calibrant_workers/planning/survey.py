@@ -1,6 +1,6 @@
 """Everything that can be known of a job from its model, its spec and a few of its shards."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +71,9 @@ class Survey:
 
     @property
     def shared_shards(self) -> list[str]:
-        """Name the evaluation shards that are calibration shards too."""
-        used = {shard.sha256 or shard.uri for shard in self.data.shards}
-        return [shard.name for shard in self.eval_data.shards if (shard.sha256 or shard.uri) in used]
+        """Name the evaluation files that are calibration files too."""
+        used = {file.sha256 or file.uri for file in self.data.files}
+        return [file.name for file in self.eval_data.files if (file.sha256 or file.uri) in used]
 
 
 def observes_all(spec: JobSpec) -> bool:
@@ -167,10 +167,10 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
     survey.preprocess, converted = raw.preprocess, raw.convert(found)
     shards = DataSurvey(sources, ShardReader(survey.inputs, spec.reading_with(raw.preprocess)), scratch)
     survey.data, survey.eval_data = (
-        shards.survey(files, ", ".join(where)) if where else Data()
-        for (files, _), where in zip(converted, places, strict=True)
+        replace(shards.survey(each.files, ", ".join(where)), packed=each.packed) if where else Data()
+        for each, where in zip(converted, places, strict=True)
     )
-    survey.warnings += [each for _, warnings in converted for each in warnings]
+    survey.warnings += [warning for each in converted for warning in each.warnings]
     survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
     _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
 

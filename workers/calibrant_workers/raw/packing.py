@@ -1,7 +1,9 @@
 """Writing samples as shards in WebDataset's layout, small enough to spread one file over many workers."""
 
 import io
+import posixpath
 import tarfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,11 +17,13 @@ from calibrant_workers.shards.column import Array
 
 _SHARD_SAMPLES = 64
 _SHARD_BYTES = 64 << 20
+_LEAST_SAMPLES = 32  # The largest batch of a default profile.
+_NAMES_PER_ENDING = 16
 
 
 @dataclass(frozen=True)
 class Sample:
-    name: str  # With no suffix, and unlike its neighbours' before any dot.
+    name: str  # With no suffix.
     files: dict[str, bytes]  # By suffix.
 
     @classmethod
@@ -29,11 +33,11 @@ class Sample:
         return cls(name, {".npz": content.getvalue()})
 
     @classmethod
-    def of_picture(cls, name: str, content: bytes, label: Any) -> "Sample":
+    def of_picture(cls, name: str, content: bytes, label: Any, suffix: str) -> "Sample":
         """It is decoded where it is collected, by what it holds and not by its suffix."""
         array = _as_label(label)
         labels = {".cls": b"%d" % array} if array is not None and array.dtype.kind == "i" else {}
-        return cls(name, {".png": content} | labels)
+        return cls(name, {suffix: content} | labels)
 
 
 def _as_label(cell: Any) -> Array | None:
@@ -44,16 +48,28 @@ def _as_label(cell: Any) -> Array | None:
     return np.array(cell) if isinstance(cell, str) and cell else None
 
 
-def pack(samples: Iterable[Sample], paths: Iterator[Path]) -> Iterator[Path]:
-    """Yield each shard once it is whole."""
+def pack(samples: Iterable[Sample], paths: Iterator[Path], *, ends_by_name: bool) -> Iterator[Path]:
+    """Yield each shard once it is whole.
+
+    With `ends_by_name`, names decide where shards end, so that most stay the same when a file comes or goes.
+    """
     left = iter(samples)
     for first in left:
         with tarfile.open(path := next(paths), "w") as archive:
+            previous = None
             for count, sample in enumerate(chain([first], left), 1):
+                folder, file = posixpath.split(sample.name)
+                stem = folder, file.partition(".")[0]
+                # Neighbours of one stem would be read as one sample.
+                name, previous = f"{count}/{sample.name}" if stem == previous else sample.name, stem
                 for suffix, content in sample.files.items():
-                    member = tarfile.TarInfo(sample.name + suffix)
+                    member = tarfile.TarInfo(name + suffix)
                     member.size = len(content)
                     archive.addfile(member, io.BytesIO(content))
-                if count == _SHARD_SAMPLES or archive.offset >= _SHARD_BYTES:
+                is_ending = ends_by_name and not zlib.crc32(sample.name.encode()) % _NAMES_PER_ENDING
+                if (
+                    count >= (_LEAST_SAMPLES if is_ending else _SHARD_SAMPLES)
+                    or archive.offset >= _SHARD_BYTES
+                ):
                     break
         yield path

@@ -1,6 +1,7 @@
 """The samples in raw files. Those that cannot be used are counted and named."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from calibrant_workers.signature import TensorSpec
 
 MAX_SAMPLES = 200_000
 _USUAL_COLUMNS = {"text": ("text", "sentence"), "audio": ("audio",), "pictures": ("image", "img")}
+_HIDING = re.compile(r"(?<![^/])\.")  # A file may be given by a hidden name, but an archive's are skipped.
 
 Decoded = TypeVar("Decoded")
 
@@ -47,8 +49,9 @@ class RawReader:
         return (sample for _, sample in samples)
 
     def from_file(self, content: bytes, name: str, label: int | None) -> Iterator[Sample]:
-        stem = f"{self.seen}/{posixpath.splitext(name)[0]}"
-        samples = self._usable([Row("")], name, lambda _: self._media(stem, content, label))
+        stem, suffix = posixpath.splitext(name)
+        stem = _HIDING.sub("_", stem)
+        samples = self._usable([Row("")], name, lambda _: self._media(stem, content, label, suffix))
         return (sample for _, sample in samples)
 
     def _texts(self, rows: Iterable[Row], name: str) -> Iterator[Sample]:
@@ -60,10 +63,10 @@ class RawReader:
             for (row, _), arrays in zip(group, self._encode([text for _, text in group]), strict=True):
                 yield Sample.of_arrays(row.place, arrays, self._label_key, row.label)
 
-    def _media(self, name: str, content: bytes, label: Any) -> Sample:
+    def _media(self, name: str, content: bytes, label: Any, suffix: str = ".png") -> Sample:
         if self.kind == "audio":
             return Sample.of_arrays(name, self._decode(content), self._label_key, label)
-        return Sample.of_picture(name, content, label)
+        return Sample.of_picture(name, content, label, suffix)
 
     def _usable(
         self, rows: Iterable[Row], name: str, decode: Callable[[Row], Decoded]
