@@ -2,15 +2,13 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 from onnx import helper
 
 from calibrant.errors import CalibrantError
 from calibrant_workers.graph import files
 from calibrant_workers.graph.rewrites import opset
-from calibrant_workers.quantization.placement import place
-from tests.support.graphs import interface, normalized, op_types
+from tests.support.graphs import interface, op_types
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import calibrate, read_ranges, refusal, run_job, write_shards
 
@@ -86,8 +84,7 @@ def test_branches_keep_the_outer_tensors_and_weights_that_they_capture(tmp_path,
     )
     manifest, folder = calibrate(tmp_path, model, {"x": X, "flag": True}, {"x": X, "flag": False}, **BUILD)
 
-    assert (manifest.state, manifest.quality.quantized_layers) == ("succeeded", 1)
-    assert set(place(ir.from_proto(normalized(model))).float_layers) == {"inner", "other"}
+    assert (manifest.state, manifest.quality.quantized_layers) == ("succeeded", 3)
     for flag in (True, False):
         assert_close(folder, model, x=X, flag=np.array(flag))
 

@@ -1,12 +1,17 @@
 """Bring any model into the one form that the later stages work on."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from calibrant.spec.shapes import Profile
 from calibrant_workers.graph.rewrites import old_prelu
 from calibrant_workers.graph.rewrites.batch_norm import fold_batch_norm
 from calibrant_workers.graph.rewrites.bfloat16 import widen_bfloat16
 from calibrant_workers.graph.rewrites.constants import fold_constants, lift_constants
+from calibrant_workers.graph.rewrites.decided_branches import fold_branches
 from calibrant_workers.graph.rewrites.eight_bit import widen_eight_bit
 from calibrant_workers.graph.rewrites.einsum import multiply_einsums
 from calibrant_workers.graph.rewrites.grid_sample import respell_grid_samples
@@ -22,7 +27,13 @@ from calibrant_workers.graph.rewrites.softmax import unwrap_softmax
 from calibrant_workers.graph.validity import check_structure
 
 
-def normalize(model: ir.Model, *, keep_activations: bool = False, must_run: bool = False) -> ir.Model:
+def normalize(
+    model: ir.Model,
+    *,
+    keep_activations: bool = False,
+    must_run: bool = False,
+    profiles: Sequence[Profile] = (),
+) -> ir.Model:
     """Rewrite a model in place, keeping its results and the names of its tensors and nodes.
 
     Afterwards it has opset 19 or later, no functions, every weight as an initializer, uniquely named
@@ -49,7 +60,12 @@ def normalize(model: ir.Model, *, keep_activations: bool = False, must_run: bool
         old_prelu.keep_slopes_on_channels(model)
     fold_constants(model)
     infer_shapes(model)
-    for rewrite in (unroll_sequences, remove_lengths, multiply_einsums):
+    for rewrite in (
+        partial(fold_branches, profiles=profiles),
+        unroll_sequences,
+        remove_lengths,
+        multiply_einsums,
+    ):
         nodes = {*model.graph.all_nodes()}
         rewrite(model)
         if nodes != {*model.graph.all_nodes()}:

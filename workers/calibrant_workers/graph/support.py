@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from calibrant.hardware.targets import Runtime
 from calibrant.record import Record
+from calibrant_workers.graph.branches import SIDES, branch_of, conditionals
 from calibrant_workers.graph.plugins import is_onnx_runtimes
 from calibrant_workers.graph.rewrites.eight_bit import EIGHT_BIT, is_quantized
 from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign, is_op
@@ -63,6 +64,21 @@ def find_refusals(model: ir.Model) -> list[Refusal]:
     """Return the first fault of each node."""
     found = (next(_faults(node), None) for node in model.graph.all_nodes())
     return [refusal for refusal in found if refusal]
+
+
+def find_nested_ifs(model: ir.Model) -> list[Refusal]:
+    """TensorRT-RTX builds them only for fixed shapes."""
+    reason = (
+        "TensorRT-RTX cannot build an If inside another for a range of shapes; give a profile whose min and "
+        "max are equal"
+    )
+    return [
+        Refusal(node=inner.name or "", op="If", reason=reason, runtime="tensorrt-rtx")
+        for node in conditionals(model)
+        for side in SIDES
+        for inner in branch_of(node, side)
+        if is_op(inner, "If")
+    ]
 
 
 def is_already_quantized(model: ir.Model) -> bool:

@@ -8,9 +8,11 @@ import onnx_ir as ir
 from calibrant.artifacts.ranges import Ranges
 from calibrant.errors import CalibrantError
 from calibrant.manifest import QualityReport
+from calibrant.record import Problem
 from calibrant_workers.evaluation.gate import Verdict
 from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.graph.files import load_model, save_model
+from calibrant_workers.graph.rewrites.branch_layers import idle_nodes, restore_branches
 from calibrant_workers.pipeline.measuring import measure
 from calibrant_workers.pipeline.recipes import best_recipe
 from calibrant_workers.pipeline.standard_noise import StandardNoise
@@ -18,6 +20,7 @@ from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.fp16 import fp32_products, is_fp16
 from calibrant_workers.quantization.given_pairs import narrow_around_pairs
+from calibrant_workers.quantization.layers import find_layer
 from calibrant_workers.quantization.placement import Placement
 from calibrant_workers.quantization.scheme import Quantizer, narrow_to_fp16
 from calibrant_workers.search.account import Account
@@ -25,6 +28,7 @@ from calibrant_workers.search.ranges_file import describe_quantized, describe_st
 from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.thread_pool import side_by_side
+from calibrant_workers.wording import listing
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ def write_quantized(task: Task, state: FlowState, quantizer: Quantizer, findings
     )
     return Written(
         paths,
-        replace(verdict, quality=quality),
+        replace(verdict, quality=quality, warnings=[*verdict.warnings, *_untried(quantizer.model, findings)]),
         fp32_products(built),
         account,
         ranges,
@@ -122,6 +126,15 @@ def with_counts(
     )
 
 
+def _untried(model: ir.Model, findings: Findings) -> list[Problem]:
+    layers = [layer.name for layer in map(find_layer, idle_nodes(model.graph, findings.peaks)) if layer]
+    message = (
+        f"no evaluation sample takes the branch with {listing(layers, 3)}, so the gate says nothing of it; "
+        "if production takes it, add such samples to data and eval_data"
+    )
+    return [Problem(code="branch_not_taken", message=message)] if layers else []
+
+
 def _in_graph_order(task: Task, state: FlowState) -> Statistics:
     statistics = task.statistics(state.calibration)
     return {name: statistics[name] for name in state.plan.observed if name in statistics}
@@ -138,6 +151,7 @@ def _require_layers(placement: Placement, precision: str) -> None:
 
 def _save(task: Task, model: ir.Model, precision: str) -> Path:
     path = task.scratch / f"model.{precision}.onnx"
+    restore_branches(model)
     save_model(model, path)
     task.progress(0)
     return path

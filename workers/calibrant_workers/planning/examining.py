@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from calibrant.errors import CalibrantError
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec
 from calibrant.system.settings import Settings
@@ -11,7 +12,7 @@ from calibrant_workers.planning import requirements
 from calibrant_workers.planning.metrics import MetricSurvey
 from calibrant_workers.planning.raw_data import Keep
 from calibrant_workers.planning.source_model import SourceModel
-from calibrant_workers.planning.survey import Survey, survey_data, survey_job
+from calibrant_workers.planning.survey import Survey, describe_pinning, survey_data, survey_job
 
 
 def examine(
@@ -26,7 +27,12 @@ def examine(
     """Complete the survey. Only `require_data` is left to the caller, since a model can be checked alone."""
     requirements.judge_operators(survey, spec, settings.default_runtime)
     if spec.data or spec.eval_data:
-        survey_data(survey, spec, sources, scratch, keep)
+        try:
+            survey_data(survey, spec, sources, scratch, keep)
+        except CalibrantError as error:
+            if error.code == "data_mismatch" and (pinning := describe_pinning(survey)):
+                raise CalibrantError(error.code, f"{error}; {pinning}") from None
+            raise
     survey_job(survey, source, spec, sources, scratch)
     requirements.require_layers(survey, spec)
     planned = MetricSurvey(survey, spec, sources, settings, scratch).plan()

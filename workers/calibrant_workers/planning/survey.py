@@ -24,11 +24,13 @@ from calibrant_workers.graph.normalize import normalize
 from calibrant_workers.graph.plugins import beyond_plugins, runnable_part
 from calibrant_workers.graph.profiles import check_profiles, misnamed_axes, resolve_profiles
 from calibrant_workers.graph.rewrites.bfloat16 import bfloat16_interface, widen_bfloat16
+from calibrant_workers.graph.rewrites.branch_layers import lift_layers
 from calibrant_workers.graph.rewrites.compact_inputs import compact_inputs
+from calibrant_workers.graph.rewrites.decided_branches import pinned_inputs
 from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
 from calibrant_workers.graph.rewrites.shapes import declare_ranks, forget_axis_names
 from calibrant_workers.graph.runtime import RuntimeRefusalError
-from calibrant_workers.graph.support import Refusal, find_refusals, is_already_quantized
+from calibrant_workers.graph.support import Refusal, find_nested_ifs, find_refusals, is_already_quantized
 from calibrant_workers.graph.tensors import all_values, float_activations, random_nodes
 from calibrant_workers.graph.trial_shapes import try_profiles
 from calibrant_workers.graph.validity import check_loads
@@ -111,12 +113,18 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     with refusing_beyond(allowance):
         with blaming_the_model(source.load):
             float_inputs = compact_inputs(model, spec.inputs)
-            normalize(model, keep_activations=observes_all(spec) or bool(spec.calib), must_run=must_run)
+            keeps_all = observes_all(spec) or bool(spec.calib)
+            normalize(model, keep_activations=keeps_all, must_run=must_run, profiles=spec.profiles)
             check_constants(model, allowance)
             unseen = beyond_plugins(model) if must_run else []
             part = runnable_part(model) if unseen else model
             check_loads(part if find_layers(part) else model, must_run=must_run)
-        inputs = input_specs(model)
+        inputs, outputs, refusals = input_specs(model), output_specs(model), find_refusals(model)
+        ranges = [each.min != each.max for profile in spec.profiles for each in profile.values()]
+        if any(ranges or (tensor.is_dynamic for tensor in inputs)):
+            refusals += find_nested_ifs(model)
+        if spec.data and quantizes(spec) and not (spec.calib or unseen):
+            lift_layers(model)
     check_profiles(spec.profiles, inputs)
     placement = place(
         model,
@@ -129,12 +137,12 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     survey = Survey(
         model,
         inputs,
-        output_specs(model),
+        outputs,
         output_specs(part) if unseen else None,
         source_opset,
         is_already_quantized(model),
         placement,
-        [refusal for refusal in find_refusals(model) if not (refusal.needs_plugin and spec.builder.plugins)],
+        [refusal for refusal in refusals if not (refusal.needs_plugin and spec.builder.plugins)],
         allowance,
         warnings=_nan_weights(model, placement),
         provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)}
@@ -145,6 +153,8 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
             f"{listing(widened)}, which the model has in bfloat16, are float32 in its graphs and engines"
         )
         survey.warnings.append(Problem(code="bfloat16_widened", message=message))
+    if pinning := describe_pinning(survey):
+        survey.warnings.append(Problem(code="shape_pinned", message=pinning))
     if unseen:
         message = (
             f'only a plugin runs node "{unseen[0].name}" ({unseen[0].op_type}), so quality is measured '
@@ -152,6 +162,15 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
         )
         survey.warnings.append(Problem(code="measured_up_to_plugin", message=message))
     return survey
+
+
+def describe_pinning(survey: Survey) -> str | None:
+    shapes = [f"{t.name} {t.shown_shape}" for t in survey.inputs if t.name in pinned_inputs(survey.model)]
+    message = (
+        "sizes that the profiles fix decide an If, so its other branch is gone and the model takes only "
+        f"{listing(shapes)}; give the profiles a range to keep both branches"
+    )
+    return message if shapes else None
 
 
 def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, keep: Keep) -> None:

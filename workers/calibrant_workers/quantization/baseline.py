@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calibrant_workers.graph.editing import replace_node
+from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.tensors import is_op
 from calibrant_workers.quantization.algorithms.smoothing import is_smoothing
 from calibrant_workers.quantization.layers import CONVOLUTIONS, MATRIX_PRODUCTS
@@ -24,7 +25,7 @@ def quantized_layers(model: ir.Model) -> list[str]:
             return None
         return source(node.inputs[0]) or (node.inputs[0] if node.op_type != "Transpose" else None)
 
-    products = [node for node in model.graph if is_op(node, *CONVOLUTIONS, *MATRIX_PRODUCTS)]
+    products = [node for node in model.graph.all_nodes() if is_op(node, *CONVOLUTIONS, *MATRIX_PRODUCTS)]
     sources = {name_of(node): [source(value) for value in node.inputs[:2]] for node in products}
     return [name for name, both in sources.items() if all(both) and any(map(is_constant, both))]
 
@@ -32,13 +33,13 @@ def quantized_layers(model: ir.Model) -> list[str]:
 def to_baseline(model: ir.Model, peaks: Mapping[str, float]) -> None:
     """Take out any Q/DQ and smoothing, and turn the rest to FP16, in place."""
     rewriter = Rewriter(model)
-    for node in list(model.graph):
+    for node in list(model.graph.all_nodes()):
         source = node.inputs[0] if node.inputs else None
         if source is None or node.outputs[0].is_graph_output():
             continue
         producer = source.producer()
         if is_smoothing(node):
-            replace_node(node, rewriter.add("Identity", [source], "unsmoothed", source.dtype))
+            replace_node(node, rewriter.add("Identity", [source], "unsmoothed", source.dtype, node.graph))
         elif is_op(node, "DequantizeLinear") and producer and is_op(producer, "QuantizeLinear"):
             node.outputs[0].replace_all_uses_with(input_of(producer, 0))
         elif is_op(node, "DequantizeLinear") and is_constant(source) and is_constant(node.inputs[1]):
@@ -50,3 +51,4 @@ def to_baseline(model: ir.Model, peaks: Mapping[str, float]) -> None:
     rewriter.finish()
     RemoveUnusedNodesPass()(model)
     narrow_to_fp16(model, peaks, {})
+    restore_branches(model)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.graph.coordinates import MOVING_OPS, coordinate_nodes
+from calibrant_workers.graph.rewrites.branch_layers import idle_nodes
 from calibrant_workers.graph.tensors import FLOAT_TYPES
 from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
 from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
@@ -39,7 +40,8 @@ _CARRYING = {
 
 def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, str]:
     """Return the reason by node name. `peaks` holds greatest finite magnitudes, where they were measured."""
-    reasons: dict[str, str] = {}
+    unmeasured = (node for node in idle_nodes(graph, peaks) if node.op_type not in TENSOR_PRODUCTS)
+    reasons = dict.fromkeys(map(name_of, unmeasured), "no sample took its branch")
     suspect: set[ir.Value | None] = set()
     from_integers: set[ir.Value] = set()  # Computed from sizes, positions and indices alone.
     with_integers: set[ir.Value] = set()  # Holding such values, perhaps beside others.

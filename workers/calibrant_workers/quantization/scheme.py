@@ -8,6 +8,7 @@ from typing import Self
 
 import onnx_ir as ir
 
+from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.tensors import all_values
 from calibrant_workers.quantization.algorithms.bias_correction import lost_mean
 from calibrant_workers.quantization.algorithms.regions import Region, find_regions
@@ -124,6 +125,7 @@ class Quantizer:
         self.quantize(
             model, self.placement, narrowed.factors, {name_of(node.outputs[0]) for node in centring}
         )
+        restore_branches(model)
         return model, narrowed.fp32_nodes
 
     def correct(self, model: ir.Model, layers: list[Layer]) -> None:
