@@ -147,6 +147,10 @@ def test_a_shape_input_keeps_its_batch_whole_and_its_span_holds_values(read, sha
             {"x": normal(2, 7), "h": normal(1, 2, 3)},
             {"x": ("float32", ["N", 7]), "h": ("float32", [1, "N", 3])},
         ),
+        (
+            {"x": normal(2, 7), "h": normal(1, 2, 3)},
+            {"x": ("float32", [None, None]), "h": ("float32", [1, None, 3])},
+        ),
     ],
 )
 def test_a_first_axis_that_is_not_the_batch_is_never_cut(read, shard, arrays, inputs):

@@ -48,7 +48,8 @@ class Layout:
                 yield from self.samples(feed, _row_of(labels, index, lead.shape[0]))
             return
         lead = self._as_rows(self._lead, lead, None) if rank and self._divisible else lead
-        if not rank or not self._divisible or not self._rows_agree(arrays, lead.shape[0]):
+        is_divisible = rank and self._divisible and self._rows_agree(arrays, lead.shape[0])
+        if not is_divisible or self._hides_batch(arrays, lead.shape[0]):
             yield self._as_one_feed(arrays, labels)
             return
         count = lead.shape[0]
@@ -120,6 +121,15 @@ class Layout:
             and tensor.accepts(arrays[tensor.name].shape)
             and arrays[tensor.name].shape[0] != count
             for tensor in self._inputs
+        )
+
+    def _hides_batch(self, arrays: Part, count: int) -> bool:
+        """Whether a shared input may hold the batch on a later axis with no name for it, as a state does."""
+        return count > 1 and any(
+            size == count and not isinstance(axis, int) and axis not in self._sample_axes
+            for tensor in self._inputs
+            if not self._has_rows(tensor, arrays) and tensor.accepts(arrays[tensor.name].shape)
+            for axis, size in zip(tensor.shape or (), arrays[tensor.name].shape, strict=False)
         )
 
     def _as_rows(self, tensor: TensorSpec, column: Column, count: int | None) -> Column:
