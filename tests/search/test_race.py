@@ -74,17 +74,26 @@ def test_all_shards_are_read_again_only_if_tuning_saw_few(tmp_path, tuning_sampl
     assert manifest.provenance["calibration"]["rounds"] == rounds
 
 
-def test_a_winner_that_fp16_spoils_loses_a_second_race(tmp_path):
-    """The background lies just under a step, and in FP16 on it, so its corrected bias doubles the error."""
+def page(seed):
+    """The background lies just under a step, and in FP16 on it."""
+    x = np.full((8, 16, 32, 32), 31.499 / 128, np.float32)
+    x[:, :, :16] = np.random.default_rng(seed).integers(-127, 128, (8, 16, 16, 32)) / 128
+    x[:, :, :2] = 127 / 128
+    return {"x": x}
 
-    def page(seed):
-        x = np.full((8, 16, 32, 32), 31.499 / 128, np.float32)
-        x[:, :, :16] = np.random.default_rng(seed).integers(-127, 128, (8, 16, 16, 32)) / 128
-        x[:, :, :2] = 127 / 128
-        return {"x": x}
 
+def summing():
     text = "g (float[N,16,32,32] x) => (float[N,16,32,32] y) { y = Conv(x, w) }"
-    model = parse_model(text, w=np.ones((16, 16, 1, 1), np.float32))
-    job, manifest, _ = searched(tmp_path, model, page)
+    return parse_model(text, w=np.ones((16, 16, 1, 1), np.float32))
+
+
+def test_smoothing_puts_a_background_on_the_grid(tmp_path):
+    assert searched(tmp_path, summing(), page)[1].quality.sqnr_db > 50
+
+
+def test_a_winner_that_fp16_spoils_loses_a_second_race(tmp_path, monkeypatch):
+    """Without smoothing, its corrected bias doubles the background's error."""
+    monkeypatch.setattr("calibrant_workers.pipeline.stages.search.VARIANTS", ("none",))
+    job, manifest, _ = searched(tmp_path, summing(), page)
     assert "FP16 leaves the winner 37.2 dB: racing again, with FP16" in job.log
     assert manifest.quality.sqnr_db == pytest.approx(40.6, abs=0.2)

@@ -11,6 +11,7 @@ class Smoothing(Record):
     strength: float
     amax: float
     folded: bool
+    shift: float = 0  # Taken from a ReLU's result, so that it uses the negative levels too.
 
 
 class TensorRange(Record):

@@ -42,7 +42,9 @@ class Quality(Options):
     min_agreement: Percent | None = None
     min_accuracy: Percent | None = None
     outputs: dict[str, Gate] = {}
-    min_quantized_share: float = Field(0.5, ge=0, le=1, description="Of multiply-adds, for recovery")
+    min_quantized_share: float = Field(
+        0.5, ge=0, le=1, description="Of multiply-adds, when layers stay in FP16"
+    )
     samples: int | None = Field(None, ge=1, le=100_000, description="To evaluate; by default 512 or 128 MiB")
     # Never written while empty, since the first release refuses a field that it does not know.
     metrics: Annotated[list[Metric], AsList] = Field([], max_length=_MAX_METRICS, exclude_if=operator.not_)

@@ -74,6 +74,7 @@ FLOW: dict[str, Stage | Parallel] = {
             Route("candidates", lambda state: state.to_evaluate, each="evaluate", then="search"),
             Route("layers to tune", lambda state: state.to_tune, each="tune", then="search"),
             Route("smoothed model", lambda state: state.to_collect, each="collect", then="merge"),
+            Route("noisy model", lambda state: state.to_rank, each="sensitivity", then="search"),
             Route(then="quantize"),
         ],
     ),

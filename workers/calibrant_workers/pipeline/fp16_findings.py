@@ -27,7 +27,7 @@ def with_peaks(task: Task, state: FlowState, quantizer: Quantizer | None, scratc
 def with_fragile_nodes(
     task: Task, state: FlowState, quantizer: Quantizer | None, findings: Findings
 ) -> Findings:
-    model, plan = quantizer.model if quantizer else float_model(task, state), state.plan
+    model, plan = quantizer.unshifted() if quantizer else float_model(task, state), state.plan
     if (
         not state.reference
         or plan.already_quantized

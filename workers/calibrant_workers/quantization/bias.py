@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.graph.tensors import only_consumer
+from calibrant_workers.graph.tensors import is_op, only_consumer
 from calibrant_workers.quantization.layers import Layer
+from calibrant_workers.quantization.matrices import as_matrix, per_column
 from calibrant_workers.quantization.rewriter import Array, Rewriter, constant_of, input_of, is_constant
 
 
@@ -34,6 +35,22 @@ def add_bias(rewriter: Rewriter, layer: Layer, amounts: Array) -> None:
     readers = list(result.uses())
     bias = rewriter.constant(f"{layer.name}_bias", amounts)
     rewriter.take_over(result, rewriter.add("Add", [result, bias], f"{layer.output}_biased", dtype), readers)
+
+
+def bias_of(layer: Layer, node: ir.Node) -> Array | float:
+    """What `add_bias` would add to, by output channel; 0 where that is not one plain vector."""
+    holder = only_consumer(node.outputs[0]) if layer.op == "MatMul" else node
+    operands = (
+        holder.inputs[2:] if holder is node else holder.inputs if holder and is_op(holder, "Add") else ()
+    )
+    biases = (constant_of(each).ravel() for each in operands if is_constant(each))
+    return next((each for each in biases if each.size == layer.output_channels), 0)
+
+
+def response(rewriter: Rewriter, layer: Layer, offsets: Array) -> Array:
+    """What an offset in each channel of its input adds to the result of a layer that does not pad."""
+    matrix = as_matrix(layer, layer.weight(rewriter.nodes[layer.name]))
+    return np.asarray(np.einsum("gok,gk->go", matrix, per_column(layer, offsets)).ravel())
 
 
 def add_to_constant(rewriter: Rewriter, node: ir.Node, index: int, amounts: Array) -> bool:

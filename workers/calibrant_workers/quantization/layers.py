@@ -37,6 +37,7 @@ class Layer:
     input_axis: int  # The weight's axis of input channels.
     channel_axis: int  # The activation's axis of input channels.
     groups: int
+    is_padded: bool
 
     @property
     def input_index(self) -> int:
@@ -137,4 +138,6 @@ def find_layer(node: ir.Node) -> Layer | None:
         input_axis=input_axis,
         channel_axis=channel_axis,
         groups=node.attributes.get_int("group", 1),
+        is_padded=any(node.attributes.get_ints("pads", []))
+        or (node.attributes.get_string("auto_pad", "").startswith("SAME") and math.prod(shape[2:]) > 1),
     )

@@ -12,8 +12,9 @@ from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.tensors import all_values
 from calibrant_workers.quantization.algorithms.bias_correction import lost_mean
 from calibrant_workers.quantization.algorithms.regions import Region, find_regions
+from calibrant_workers.quantization.algorithms.shifting import fit_bias_to_fp16, leave_to_saturation
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_smoothing, smooth
-from calibrant_workers.quantization.bias import add_bias
+from calibrant_workers.quantization.bias import add_bias, bias_of
 from calibrant_workers.quantization.fp16 import convert_to_fp16, is_fp16
 from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes, is_outside_fp16
 from calibrant_workers.quantization.grids import FP8, Grid
@@ -56,6 +57,7 @@ class Quantizer:
         self.renamed: dict[str, str] = {}
         ranges = dict(scheme.ranges)
         self.regions: list[Region] = []  # The smoothed ones.
+        self._original, self._rescalings = model, dict[str, Rescaling]()
         if scheme.rescalings:
             # Regions are those of the tuning, when no layer had yet been given up; some are needless since.
             read = set(self._place(ranges, scheme.float_layers).tensors)
@@ -63,13 +65,24 @@ class Quantizer:
             self.regions = [
                 each for each in regions if each.name in scheme.rescalings and read & {*each.tensors}
             ]
-            self.renamed = smooth(self.model, self.regions, scheme.rescalings)
+            self._rescalings = {
+                each.name: scheme.rescalings[each.name].shifting(read) for each in self.regions
+            }
+            self.renamed = smooth(self.model, self.regions, self._rescalings)
             ranges = {self.renamed.get(name, name): amax for name, amax in ranges.items()}
+        self.shifts = {name: by for each in self._rescalings.values() for name, by in each.shifts.items()}
+        self._floors = _clips(self.model) - _clips(model)
         self.placement = self._place(ranges, scheme.float_layers)
         self.scales = activation_scales(self.placement, ranges, scheme.grid)
         self._nodes = nodes_by_name(self.model)
         self._weights: dict[str, QuantizedWeight] = {}
         self._lost: dict[str, Array] = {}
+
+    def unshifted(self) -> ir.Model:
+        """The float model on which to judge FP16, since only quantized layers get biases that it holds."""
+        rescalings = {name: each.shifting(()) for name, each in self._rescalings.items()}
+        smooth(model := self._original.clone(), self.regions, rescalings)
+        return model
 
     def writing(self, scheme: Scheme) -> Self:
         """For a scheme that differs only in how the graph is written."""
@@ -80,7 +93,7 @@ class Quantizer:
     def stays_in_fp16(self, peaks: Mapping[str, float]) -> bool:
         """Whether what smoothing changes is sure to fit FP16, given the peaks before it."""
         for region in self.regions:
-            rescaling = self._scheme.rescalings[region.name]
+            rescaling = self._rescalings[region.name]
             shift = 0 if rescaling.centres is None else peak(rescaling.centres)
             least, most = float(rescaling.divisors.min()), float(rescaling.divisors.max())
             before = [peaks.get(name, math.inf) for name in region.changed]
@@ -133,9 +146,14 @@ class Quantizer:
         rewriter, weights = Rewriter(model), self._weights_of(layers)
 
         def find(layer: Layer) -> None:
-            tuned, weight = self._scheme.tuned[layer.name], layer.weight(self._nodes[layer.name])
+            tuned, node = self._scheme.tuned[layer.name], self._nodes[layer.name]
             errors = self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
-            self._lost[layer.name] = lost_mean(layer, weight, weights[layer.name], tuned.mean, errors)
+            lost = lost_mean(layer, layer.weight(node), weights[layer.name], tuned.mean, errors)
+            if layer.input in self.shifts:
+                bias = lost + bias_of(layer, node)
+                weights[layer.name], change = fit_bias_to_fp16(layer, weights[layer.name], tuned.mean, bias)
+                lost += change
+            self._lost[layer.name] = lost
 
         tuned = [layer for layer in layers if layer.name in self._scheme.tuned]
         side_by_side(find, [layer for layer in tuned if layer.name not in self._lost])
@@ -162,6 +180,7 @@ class Quantizer:
             scheme.scaled_after,
             read_in_fp32,
         )
+        leave_to_saturation(model, self._floors)
 
     def _place(self, ranges: Mapping[str, float], float_layers: Mapping[str, str]) -> Placement:
         unranged = {
@@ -187,6 +206,10 @@ class Quantizer:
                 scales = weight_scales(layer.peaks(self._nodes[layer.name]), grid, nearest=True)
                 self._weights[layer.name] = QuantizedWeight(tuned[layer.name].codes, scales)
         return self._weights
+
+
+def _clips(model: ir.Model) -> set[str]:
+    return {name_of(node) for node in model.graph if node.op_type == "Clip"}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How far the search for one precision has come."""
 
+import math
 from typing import Self
 
 from calibrant.manifest import QualityReport
@@ -27,6 +28,13 @@ class Trial(Record):
         return self.margin_db if self.closeness is None else self.closeness
 
     @property
+    def least_db(self) -> float:
+        """The low end of its confidence interval, since a few hard samples may hold most of the error."""
+        if interval := self.quality.intervals.get("sqnr_db"):
+            return interval[0]
+        return math.inf if self.quality.sqnr_db is None else self.quality.sqnr_db
+
+    @property
     def rank(self) -> tuple[bool, float, float]:
         return self.passed, min(self.margin_db, 0), self.score_db
 
@@ -52,16 +60,20 @@ class Progress(Record):
         return len(self.trials) > 1 or self.recovery is not None
 
     @property
+    def best_trial(self) -> Trial | None:
+        return next((each for each in self.trials if each.recipe == self.best), None)
+
+    @property
     def best_db(self) -> float | None:
-        return next((each.quality.sqnr_db for each in self.trials if each.recipe == self.best), None)
+        return best.quality.sqnr_db if (best := self.best_trial) else None
 
     def rivals(self, built_db: float | None) -> list[Trial]:
         """The candidates that may beat the winner, if FP16 has cost it much of its figure.
 
         Where one value fills a tensor, as a background does, FP16 can tip all of it into the next code.
         """
-        is_settled = self.rounds_fp16 or self.recovery is not None
-        if is_settled or built_db is None or built_db >= (self.best_db or built_db) - _UPSET_DB:
+        best, is_settled = self.best_trial, self.rounds_fp16 or self.recovery is not None
+        if is_settled or built_db is None or best is None or built_db >= best.least_db - _UPSET_DB:
             return []
         others = (each for each in self.trials if each.recipe != self.best)
         ahead = (each for each in others if (each.quality.sqnr_db or built_db) > built_db)

@@ -22,7 +22,12 @@ def describe_quantized(statistics: Statistics, method: str, recipe: Recipe, quan
     else:
         tensors = describe_statistics(statistics, method, recipe.precision).tensors
     smoothing = {
-        name: Smoothing(strength=recipe.strengths[region.name], amax=recipe.ranges[name], folded=region.folds)
+        name: Smoothing(
+            strength=recipe.strengths[region.name],
+            amax=recipe.ranges[name],
+            folded=region.folds,
+            shift=quantizer.shifts.get(name, 0),
+        )
         for region in quantizer.regions
         for name in region.tensors
     }

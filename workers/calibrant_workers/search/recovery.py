@@ -49,4 +49,5 @@ def may_stay_float(sensitivity: dict[str, float], work: dict[str, int], least_sh
 
 def keeping(recipe: Recipe, layers: list[str], sensitivity: dict[str, float]) -> Recipe:
     reason = "recovery: quantized alone, it leaves the output at {:.1f} dB"
-    return recipe.replace(float_layers={name: reason.format(sensitivity[name]) for name in layers})
+    added = {name: reason.format(sensitivity[name]) for name in layers}
+    return recipe.replace(float_layers=recipe.float_layers | added)

@@ -11,6 +11,8 @@ from calibrant_workers.quantization.algorithms.smoothing import Rescaling
 from calibrant_workers.quantization.grids import Grid
 from calibrant_workers.quantization.scheme import TunedLayer
 
+_OF = "\0"  # Between a region's name and a tensor's, which may hold any other character.
+
 
 @dataclass
 class Tuned:
@@ -24,6 +26,7 @@ def save_tuned(tuned: Tuned, path: Path) -> None:
         arrays[f"divisors:{name}"] = rescaling.divisors
         if rescaling.centres is not None:
             arrays[f"centres:{name}"] = rescaling.centres
+        arrays |= {f"shift:{name}{_OF}{tensor}": np.array(each) for tensor, each in rescaling.shifts.items()}
     for name, layer in tuned.layers.items():
         arrays |= {
             f"codes:{name}": layer.codes.view(np.int8),
@@ -40,7 +43,11 @@ def load_tuned(paths: Iterable[Path], grid: Grid) -> Tuned:
         for key, array in arrays.items():
             kind, _, name = key.partition(":")
             if kind == "divisors":
-                tuned.rescalings[name] = Rescaling(array, arrays.get(f"centres:{name}"))
+                lead = f"shift:{name}{_OF}"
+                shifts = {
+                    each.removeprefix(lead): arrays[each].item() for each in arrays if each.startswith(lead)
+                }
+                tuned.rescalings[name] = Rescaling(array, arrays.get(f"centres:{name}"), shifts)
             elif kind == "codes":
                 codes = array.view(grid.dtype.numpy())
                 tuned.layers[name] = TunedLayer(codes, arrays[f"mean:{name}"], arrays[f"rows:{name}"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from calibrant.record import Record, StoredFile
 from calibrant_workers.arrays import on_host
 from calibrant_workers.quantization.algorithms.observations import covariance_bytes
-from calibrant_workers.quantization.algorithms.tuning import Tuner, Unit
+from calibrant_workers.quantization.algorithms.tuning import Choice, Tuner, Unit
 from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.scheme import TunedLayer
 from calibrant_workers.search.recipe import Recipe
@@ -54,17 +54,17 @@ class Variant:
 def tune_unit(unit: Unit, tuner: Tuner, variants: dict[str, Variant], grid: Grid) -> None:
     """Add the unit's part to each variant."""
     rows = {layer.input: on_host(tuner.rows[layer.input][:_STORED_ROWS]) for layer in unit.layers}
-    by_choice: dict[tuple[float, bool] | None, dict[str, TunedLayer]] = {}
+    by_choice: dict[Choice | None, dict[str, TunedLayer]] = {}
     for name, variant in variants.items():
         choice = None if name == UNSMOOTHED else tuner.choose(None if name == PER_LAYER else float(name))
-        rescaling = None
+        rescaling, ranges = tuner.fit(choice)
         if choice and unit.region:
-            rescaling = variant.tuned.rescalings[unit.region.name] = tuner.rescaling(*choice)
+            variant.tuned.rescalings[unit.region.name] = rescaling
             variant.strengths[unit.region.name] = choice[0]
-            variant.ranges.update(tuner.ranges(rescaling))
+            variant.ranges.update(ranges)
         if choice not in by_choice:
             weights = tuner.weights(rescaling, grid)
-            seen = {tensor: rescaling(each) if rescaling else each for tensor, each in rows.items()}
+            seen = {tensor: rescaling.of(tensor)(each) for tensor, each in rows.items()}
             by_choice[choice] = {
                 layer.name: TunedLayer(*weights[layer.name], seen[layer.input]) for layer in unit.layers
             }

@@ -1,6 +1,6 @@
 """Fold a BatchNormalization into the Conv before it, so that the weights quantized are those that run.
 
-A frozen BatchNorm, exported as a Mul and an Add by one constant for each channel, folds the same way.
+A frozen BatchNorm, exported as a Mul and an Add by a constant for each channel or for all, folds likewise.
 """
 
 from typing import Any
@@ -64,8 +64,9 @@ def _affine(node: ir.Node, source: ir.Value, channels: int, rank: int) -> Affine
             return scale, beta - mean * scale
     if is_op(node, "Mul", "Add"):
         values = _values(operands[0])
-        if (1,) * (rank - values.ndim) + values.shape == (1, channels) + (1,) * (rank - 2):
-            values = values.reshape(channels)
+        shape = (1,) * (rank - values.ndim) + values.shape
+        if shape in ((1, channels) + (1,) * (rank - 2), (1,) * rank):
+            values = np.broadcast_to(values.ravel(), channels)
             return (values, np.zeros(channels)) if node.op_type == "Mul" else (np.ones(channels), values)
     return None
 

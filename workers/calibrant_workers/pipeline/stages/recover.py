@@ -11,10 +11,11 @@ def run(task: Task, state: FlowState) -> FlowState:
     assert state.findings is not None
     sensitivity, work = state.search.sensitivity, task.load(state.findings, Findings).multiply_adds
     ranked = may_stay_float(sensitivity, work, task.spec.quality.min_quantized_share)
-    tried = {trial.float_layers: trial for trial in state.search.recovery or []}
-    trusted = enough(tried.values())
+    base = best_recipe(task, state)
+    spared = len(base.float_layers)
+    tried = {trial.float_layers - spared: trial for trial in state.search.recovery or []}
+    trusted = {count - spared: is_enough for count, is_enough in enough(tried.values()).items()}
     if wanted := next_counts(trusted, len(ranked)):
-        base = best_recipe(task, state)
         return propose(task, state, *([keeping(base, ranked[:count], sensitivity)] for count in wanted))
     best = max(tried.values(), key=lambda trial: trial.rank)
     chosen = next((tried[count] for count in sorted(tried) if trusted[count]), best)

@@ -8,15 +8,17 @@ from functools import partial
 
 from calibrant.system.settings import MIB
 from calibrant_workers.evaluation.batches import DEFAULT_BYTES, take, write_batches
+from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import runnable_part
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.pipeline.recipes import best_recipe, propose, quantizer_for
 from calibrant_workers.pipeline.samples import choosing_sizes, fitting, read_shards
-from calibrant_workers.pipeline.state import CollectRequest, FlowState, TuneRequest
+from calibrant_workers.pipeline.state import CollectRequest, FlowState, RankRequest, TuneRequest
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.algorithms.tuning import find_units
+from calibrant_workers.search import sparing
 from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.search.variants import UNSMOOTHED, VARIANTS, TuneResult, group_units, tuned_recipes
 from calibrant_workers.stats.methods import derive_amax
@@ -83,10 +85,12 @@ def tune_layers(task: Task, state: FlowState, budget: int) -> FlowState | None:
 
 def try_tuned(task: Task, state: FlowState, budget: int) -> FlowState | None:
     results = [task.load(stored, TuneResult) for stored in state.search.tuned]
-    if not results:
-        return None
+    return _race_tuned(task, state, tuned_recipes(best_recipe(task, state), results)) if results else None
+
+
+def _race_tuned(task: Task, state: FlowState, recipes: list[Recipe]) -> FlowState:
     patience = min(max(sum(choosing_sizes(state)) // 2, _TUNED_SAMPLES[0]), _TUNED_SAMPLES[1])
-    return propose(task, state, tuned_recipes(best_recipe(task, state), results), patience=patience)
+    return propose(task, state, recipes, patience=patience)
 
 
 def collect_smoothed(task: Task, state: FlowState, budget: int) -> FlowState | None:
@@ -98,9 +102,12 @@ def collect_smoothed(task: Task, state: FlowState, budget: int) -> FlowState | N
     if is_enough and any(trial.passed for trial in state.search.trials if not trial.dropped):
         return None
     quantizer = quantizer_for(task, state, recipe)
+    # Another range would move a shifted tensor's zero off the grid.
+    names = [name for each in quantizer.regions for name in each.tensors if name not in quantizer.shifts]
+    if not (renamed := {name: quantizer.renamed.get(name, name) for name in names}):
+        return None
     seed_random_nodes(smoothed := runnable_part(quantizer.model))
     save_model(smoothed, path)
-    renamed = {name: quantizer.renamed.get(name, name) for each in quantizer.regions for name in each.tensors}
     model, tensors = task.save_model(path), list(dict.fromkeys(renamed.values()))
     request = CollectRequest(into="smoothed", model=model, shards=state.calibration.kept, tensors=tensors)
     return state.replace(to_collect=[request]).with_search(renamed=renamed)
@@ -120,10 +127,51 @@ def try_smoothed_methods(task: Task, state: FlowState, budget: int) -> FlowState
     return propose(task, state, recipes)
 
 
+def rank_layers(task: Task, state: FlowState, budget: int) -> FlowState | None:
+    """A missed limit of the user's is left to recovery, which ranks layers by what that limit rests on."""
+    best, recipe = state.search.best_trial, best_recipe(task, state)
+    if best is None or recipe.precision != "int8" or best.least_db >= sparing.HARD_DB:
+        return None
+    if task.spec.quality.sets_limit and not best.passed:
+        return None
+    layers = [layer.name for layer in quantizer_for(task, state, recipe).placement.layers]
+    shares, total = _work(task, state, layers)
+    if min(shares.values(), default=1) > _room(task, shares):
+        return None
+    samples = sparing.ranking_samples(len(layers), total / sum(state.reference_samples))
+    return state.replace(to_rank=RankRequest(layers=layers, samples=samples, least_samples=samples))
+
+
+def try_sparing(task: Task, state: FlowState, budget: int) -> FlowState | None:
+    """The smoothed candidates race again, since the noise of the spared layers decided between them."""
+    if not (sensitivity := state.search.sensitivity):
+        return None
+    shares, _ = _work(task, state, list(sensitivity))
+    if not (spared := sparing.spared(sensitivity, shares, _room(task, shares))):
+        return None
+    tried, best = (task.load(trial.recipe, Recipe) for trial in state.search.trials), best_recipe(task, state)
+    recipes = [each for each in tried if each == best or (each.smoothing and each.method == best.method)]
+    return _race_tuned(task, state, [each.replace(float_layers=spared) for each in recipes[:budget]])
+
+
+def _work(task: Task, state: FlowState, layers: list[str]) -> tuple[dict[str, float], int]:
+    """Each layer's share of the multiply-adds on the evaluation samples, and the number of those."""
+    assert state.findings is not None
+    found = task.load(state.findings, Findings)
+    total = max(sum(found.multiply_adds.values()) + found.other_multiply_adds, 1)
+    return {name: found.multiply_adds.get(name, 0) / total for name in layers}, total
+
+
+def _room(task: Task, shares: dict[str, float]) -> float:
+    return sum(shares.values()) - max(sparing.LEAST_SHARE, task.spec.quality.min_quantized_share)
+
+
 PHASES: tuple[Callable[[Task, FlowState, int], FlowState | None], ...] = (
     try_methods,
     tune_layers,
     try_tuned,
     collect_smoothed,
     try_smoothed_methods,
+    rank_layers,
+    try_sparing,
 )

@@ -7,6 +7,8 @@ from calibrant_workers.quantization.matrices import as_matrix, per_column
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.rounding import QuantizedWeight
 
+_STANDARD_ERRORS = 3  # A mean error within these is the sample's, and correcting it would only add a bias.
+
 
 def lost_mean(layer: Layer, weight: Array, quantized: QuantizedWeight, mean: Array, errors: Array) -> Array:
     """`mean` is of the layer's input, and `errors` is what rounding takes from a sample of it.
@@ -15,7 +17,9 @@ def lost_mean(layer: Layer, weight: Array, quantized: QuantizedWeight, mean: Arr
     """
     exact = as_matrix(layer, weight).astype(np.float32, copy=False)
     codes = as_matrix(layer, quantized.codes).astype(np.float32)
-    seen = mean - per_column(layer, errors.mean(0))
+    drift = errors.mean(0)
+    is_real = np.square(drift) * len(errors) > _STANDARD_ERRORS**2 * errors.var(0)
+    seen = mean - per_column(layer, drift * is_real)
     # Not BLAS, whose last bits depend on the number of threads.
     wanted, got = np.einsum("gok,gk->go", exact, mean), np.einsum("gok,gk->go", codes, seen)
     return np.asarray(wanted.ravel() - got.ravel() * quantized.scales)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from calibrant_workers.graph.tensors import is_op
+from calibrant_workers.quantization.algorithms.shifting import can_shift
 from calibrant_workers.quantization.layers import Layer, find_layer
 from calibrant_workers.quantization.placement import Placement
 from calibrant_workers.quantization.rewriter import constant_of, input_of, is_constant, name_of, nodes_by_name
@@ -34,6 +36,9 @@ class Region:
     readers: list[Layer] = field(default_factory=list)
     constants: list[Divided] = field(default_factory=list)  # None of them, where it takes a Mul.
     between: list[str] = field(default_factory=list)  # The other tensors that are rescaled.
+    shiftable: list[str] = field(default_factory=list)  # Results of a ReLU that can use all the levels.
+    is_fused: bool = False  # The layer before writes it in 8 bits, which a further node would prevent.
+    parts_a_pair: bool = False  # A sum, a pool or a Concat would no longer share the layers' pair.
 
     @property
     def changed(self) -> list[str]:
@@ -59,24 +64,33 @@ def find_regions(model: ir.Model, placement: Placement) -> list[Region]:
     for layer in placement.layers:
         if layer.input in covered:
             continue
-        try:
-            start = input_of(nodes[layer.name], layer.input_index)
-            region = _Walk(layer.input_channels, placement.tensors).close(start, layer.channel_axis)
-        except _NotExactError:
-            readers = [other for other in placement.layers if other.input == layer.input]
-            region = Region(layer.input_channels, [layer.input], readers)
-            only_layers_read = sum(edge.tensor == layer.input for edge in placement.edges) == len(readers)
-            if not only_layers_read or any(
-                other.channel_axis != layer.channel_axis or shares_weight(other, nodes[other.name])
-                for other in readers
-            ):
-                continue
-        covered.update(region.tensors)
-        # Tensors that share a scale would have to be rescaled together.
-        touched = [group for group in placement.shared_scales if set(group) & set(region.tensors)]
-        if all(set(group) <= set(region.tensors) for group in touched):
+        if region := _folding(layer, nodes, placement) or _behind_a_mul(layer, nodes, placement):
             regions.append(region)
+        covered.update(region.tensors if region else [layer.input])
     return regions
+
+
+def _folding(layer: Layer, nodes: dict[str, ir.Node], placement: Placement) -> Region | None:
+    try:
+        start = input_of(nodes[layer.name], layer.input_index)
+        region = _Walk(layer.input_channels, placement.tensors).close(start, layer.channel_axis)
+    except _NotExactError:
+        return None
+    # Tensors that share a scale would have to be rescaled together.
+    touched = [group for group in placement.shared_scales if set(group) & set(region.tensors)]
+    return region if all(set(group) <= set(region.tensors) for group in touched) else None
+
+
+def _behind_a_mul(layer: Layer, nodes: dict[str, ir.Node], placement: Placement) -> Region | None:
+    readers = [other for other in placement.layers if other.input == layer.input]
+    if any(
+        other.channel_axis != layer.channel_axis or shares_weight(other, nodes[other.name])
+        for other in readers
+    ):
+        return None
+    others_read = sum(edge.tensor == layer.input for edge in placement.edges) > len(readers)
+    is_shared = any(layer.input in group for group in placement.shared_scales)
+    return Region(layer.input_channels, [layer.input], readers, parts_a_pair=others_read or is_shared)
 
 
 def shares_weight(layer: Layer, node: ir.Node) -> bool:
@@ -98,9 +112,13 @@ class _Walk:
             self._upstream(value, self._axes[value])
             for node, index in value.uses():
                 self._downstream(node, index, value)
-        names = {name_of(value) for value in self._axes}
-        self._region.tensors = [tensor for tensor in self._quantized if tensor in names]
-        self._region.between = sorted(names - {*self._region.tensors})
+        values = {name_of(value): value for value in self._axes}
+        self._region.tensors = [tensor for tensor in self._quantized if tensor in values]
+        self._region.between = sorted(values.keys() - self._region.tensors)
+        self._region.shiftable = [
+            name for name in self._region.tensors if can_shift(values[name], self._quantized)
+        ]
+        self._region.is_fused = not is_op(start.producer(), "Add", "Mul")
         return self._region
 
     def _join(self, value: ir.Value, axis: int) -> None:

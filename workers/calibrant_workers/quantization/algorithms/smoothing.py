@@ -1,22 +1,22 @@
 """SmoothQuant (Xiao et al. 2023): move the spread between an activation's channels into the weights.
 
 Activations have one scale a tensor, so one loud channel costs every other its resolution. Weights have a
-scale for each output channel, and can take some of that spread. Before a matrix product a channel can also be
+scale for each output channel, and can take some of that spread. Unless it is padded, a channel can also be
 centred, with the bias making up for it, so that a one-sided activation uses both halves of the 8 bits.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from calibrant_workers.arrays import library_of
 from calibrant_workers.quantization.algorithms.regions import Region
-from calibrant_workers.quantization.bias import add_bias, add_to_constant
+from calibrant_workers.quantization.algorithms.shifting import shift
+from calibrant_workers.quantization.bias import add_bias, add_to_constant, response
 from calibrant_workers.quantization.layers import Layer
-from calibrant_workers.quantization.matrices import as_matrix
 from calibrant_workers.quantization.rewriter import Array, Rewriter, constant_of, input_of, name_of
 from calibrant_workers.thread_pool import side_by_side
 
@@ -27,6 +27,16 @@ class Rescaling:
 
     divisors: Array
     centres: Array | None = None
+    shifts: Mapping[str, float] = field(default_factory=dict)  # By tensor, after dividing. Not with centres.
+
+    def shifting(self, tensors: Collection[str]) -> "Rescaling":
+        """Without the shifts of any others."""
+        return replace(self, shifts={name: each for name, each in self.shifts.items() if name in tensors})
+
+    def of(self, tensor: str) -> "Rescaling":
+        """With that tensor's shift as its centres."""
+        amount = self.shifts.get(tensor)
+        return Rescaling(self.divisors, amount * self.divisors) if amount else self
 
     def __call__(self, rows: Array) -> Array:
         near = library_of(rows).asarray
@@ -40,13 +50,18 @@ def smooth(model: ir.Model, regions: list[Region], rescalings: Mapping[str, Resc
     chosen = [(region, rescalings[region.name]) for region in regions if region.name in rescalings]
     for region, rescaling in chosen:
         _divide(rewriter, region, rescaling.divisors)
-    centred = [(region, each.centres / each.divisors) for region, each in chosen if each.centres is not None]
     # Only now are the weights final.
-    shifts = side_by_side(lambda pair: _shifts(rewriter, *pair), centred)
-    for (region, centres), by_reader in zip(centred, shifts, strict=True):
-        for layer, shift in zip(region.readers, by_reader, strict=True):
-            add_bias(rewriter, layer, shift)
+    centred = [(region, each.centres / each.divisors) for region, each in chosen if each.centres is not None]
+    readers = [(layer, centres) for region, centres in centred for layer in region.readers]
+    responses = side_by_side(lambda pair: response(rewriter, *pair), readers)
+    for (layer, _), amounts in zip(readers, responses, strict=True):
+        add_bias(rewriter, layer, amounts)
+    for region, centres in centred:
         _centre(rewriter, region, centres)
+    values = ir.convenience.create_value_mapping(model.graph)
+    for region, rescaling in chosen:
+        for name, amount in rescaling.shifts.items():
+            shift(rewriter, values[name], amount, region.tensors)
     rewriter.finish()
     return {
         layer.input: name_of(rewriter.nodes[layer.name].inputs[layer.input_index])
@@ -74,16 +89,10 @@ def _divide(rewriter: Rewriter, region: Region, divisors: Array) -> None:
         _insert(rewriter, region, "Mul", _spread(1 / divisors, first.channel_axis, len(first.weight_shape)))
 
 
-def _shifts(rewriter: Rewriter, region: Region, centres: Array) -> list[Array]:
-    """What centring takes from each reader's result."""
-    matrices = (as_matrix(layer, layer.weight(rewriter.nodes[layer.name]))[0] for layer in region.readers)
-    return [np.einsum("ok,k->o", matrix, centres) for matrix in matrices]
-
-
 def _centre(rewriter: Rewriter, region: Region, centres: Array) -> None:
     first = region.readers[0]
     source = input_of(rewriter.nodes[first.name], first.input_index)
-    producer = source.producer()
+    producer, centres = source.producer(), _spread(centres, first.channel_axis, len(first.weight_shape))
     others_read = sum(reader.op_type != "Shape" for reader in source.consumers()) > len(region.readers)
     if producer and not others_read and not source.is_graph_output():
         slots = {"LayerNormalization": [2], "Add": [0, 1]}.get(producer.op_type, []) if region.folds else []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
@@ -10,9 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant_workers.arrays import library_of, on_host
+from calibrant_workers.quantization.algorithms.backgrounds import Backgrounds
 from calibrant_workers.quantization.algorithms.gptq import Gptq
 from calibrant_workers.quantization.algorithms.observations import Channels, Moments
 from calibrant_workers.quantization.algorithms.regions import Region, find_regions, shares_weight
+from calibrant_workers.quantization.algorithms.shifting import shift_and_range
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling
 from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.layers import Layer
@@ -24,12 +26,16 @@ STRENGTHS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 # What a change must save of the region's noise: little if it is free, more if it adds a node.
 _WORTH_FOLDING_DB = 0.2
 _WORTH_A_NODE_DB = 1.0
+_WORTH_A_PAIR_DB = 5.0
 # Above half strength, channels are fitted ever closer to the extremes seen, and new data clips more often.
 _CLIPPING_RISK_DB = 3.0
 # Only a channel's extreme is kept, but its neighbours in a picture or a text overshoot with it.
 _OVERSHOOTS_TOGETHER = 4
 # So many random mixtures of a product's outputs have nearly the noise power of them all.
 _MIXTURES = 128
+_BACKGROUND_ROWS = 256
+
+Choice = tuple[float, bool]  # A strength, and whether to centre. At a strength of 0 a ReLU is only shifted.
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,14 @@ class Unit:
 
     @property
     def can_centre(self) -> bool:
-        """Padding would not be centred with a convolution's input, and a residual Add has no bias."""
-        if self.region is None or self.skips or len(self.region.tensors) > 1:
+        """Padding would not be centred with the rest, and a residual Add has no bias."""
+        region = self.region
+        if region is None or region.shiftable or self.skips or len(region.tensors) > 1:
             return False
-        return self.region.readers == self.layers and all(layer.channel_axis == -1 for layer in self.layers)
+        return region.readers == self.layers and all(
+            not (layer.is_padded or region.is_fused) if layer.op == "Conv" else layer.channel_axis == -1
+            for layer in self.layers
+        )
 
 
 def find_units(model: ir.Model, placement: Placement) -> list[Unit]:
@@ -71,7 +81,8 @@ def find_units(model: ir.Model, placement: Placement) -> list[Unit]:
     for region in find_regions(model, placement):
         layers = [layer for layer in region.readers if layer.name in layer_names]
         if all(layer in tunable for layer in layers):
-            units.append(Unit(layers, region, tuple(name for name in region.tensors if name in skips)))
+            own_skips = tuple(name for name in region.tensors if name in skips and region.folds)
+            units.append(Unit(layers, region, own_skips))
     taken = {layer.name for unit in units for layer in unit.layers}
     return units + [Unit([layer]) for layer in tunable if layer.name not in taken]
 
@@ -138,43 +149,68 @@ class Tuner:
     ) -> None:
         self._unit, self._channels, self._shrink_only = unit, channels, shrink_only
         self.rows = {name: seen.rows for name, seen in channels.items()}
-        self._known_noises: dict[tuple[float | None, bool], list[float]] = {}
+        self._known_noises: dict[Choice | None, list[float]] = {}
         factored = {key: Gptq(each) for key, each in moments.items()}
         self._fitted = [
             _Fitted(layer, weights[layer.name], moments[input_key(layer)], factored[input_key(layer)])
             for layer in unit.layers
         ]
 
-    def choose(self, wanted: float | None) -> tuple[float, bool] | None:
-        """Return a strength and whether to centre, or None if smoothing is not worth it.
+    def choose(self, wanted: float | None) -> Choice | None:
+        """None if smoothing is not worth it.
 
         That is the `wanted` strength unless it does harm here, and otherwise the one that adds least noise.
         """
         costs = self._costs
         if wanted is not None:
             costs = {choice: cost for choice, cost in costs.items() if choice[0] == wanted} or costs
-        return min(costs, key=costs.__getitem__, default=None)
+        return min(costs, key=costs.__getitem__, default=self._least)
+
+    @property
+    def _least(self) -> Choice | None:
+        """A shift costs nothing, and goes with every choice."""
+        return (0, False) if self._unit.region and self._unit.region.shiftable else None
 
     @cached_property
-    def _costs(self) -> dict[tuple[float, bool], float]:
-        """The noise in dB, with what a change must earn, of each choice that beats doing nothing."""
+    def _costs(self) -> dict[Choice, float]:
+        """The noise in dB, with what a change must earn, of each choice that beats the least."""
         region = self._unit.region
         if region is None or not self._fitted:
             return {}
-        unchanged, costs = self._noise_db(None, False), {}
+        unchanged, costs = self._noise_db(self._least), {}
         for strength, centred in product(STRENGTHS, (False, True) if self._unit.can_centre else (False,)):
-            cost = self._noise_db(strength, centred) + _CLIPPING_RISK_DB * max(strength - 0.5, 0)
+            cost = self._noise_db((strength, centred)) + _CLIPPING_RISK_DB * max(strength - 0.5, 0)
             cost += _WORTH_FOLDING_DB if region.folds else _WORTH_A_NODE_DB
             cost += (_WORTH_A_NODE_DB if region.folds else _WORTH_FOLDING_DB) * centred
+            cost += _WORTH_A_PAIR_DB * region.parts_a_pair
             if cost < unchanged:
                 costs[strength, centred] = cost
         return costs
 
-    def rescaling(self, strength: float | None, centred: bool, half: int | None = None) -> Rescaling:
+    def fit(self, choice: Choice | None) -> tuple[Rescaling, dict[str, float]]:
+        """The rescaling, and the greatest magnitude that each tensor then reaches on the tuning samples."""
+        rescaling, region = self._rescaling(choice), self._unit.region
+        ranges = {name: float(abs(rescaling(seen.extremes)).max()) for name, seen in self._channels.items()}
+        if choice and region and region.shiftable:
+            shifts = {}
+            for name in region.shiftable:
+                shifts[name], ranges[name] = shift_and_range(ranges[name])
+            rescaling = replace(rescaling, shifts=shifts)
+        elif choice and len(ranges) == 1:
+            rescaling = self._backgrounds.aligned(rescaling, *ranges.values())
+        return rescaling, ranges
+
+    @cached_property
+    def _backgrounds(self) -> Backgrounds:
+        ((name, seen),) = self._channels.items()
+        return Backgrounds(on_host(self.rows[name][:_BACKGROUND_ROWS]), seen.extremes)
+
+    def _rescaling(self, choice: Choice | None, half: int | None = None) -> Rescaling:
         """Fitted to all the tuning samples, or to one half of them."""
+        strength, centred = choice or (0, False)
         extremes = [seen.extremes if half is None else seen.halves[half] for seen in self._channels.values()]
         unscaled = Rescaling(np.ones_like(extremes[0][0]), extremes[0].mean(0) if centred else None)
-        if strength is None:
+        if not strength:
             return unscaled
         reach = _relative([np.abs(unscaled(each)).max(0) for each in extremes])
         weight = _relative([fitted.loudest for fitted in self._fitted])
@@ -182,42 +218,35 @@ class Tuner:
         divisors /= divisors.min() if self._shrink_only else np.exp(np.log(divisors).mean())
         return Rescaling(divisors.astype(np.float32), unscaled.centres)
 
-    def ranges(self, rescaling: Rescaling) -> dict[str, float]:
-        """The greatest magnitude that each tensor reaches on the tuning samples."""
-        return {name: float(np.abs(rescaling(seen.extremes)).max()) for name, seen in self._channels.items()}
-
-    def weights(self, rescaling: Rescaling | None, grid: Grid) -> dict[str, tuple[Array, Array]]:
+    def weights(self, rescaling: Rescaling, grid: Grid) -> dict[str, tuple[Array, Array]]:
         """For each layer, its weight's codes and the mean of the vectors that they multiply."""
         tuned = {}
         for fitted in self._fitted:
-            layer = fitted.layer
-            divisors = rescaling.divisors if rescaling else np.ones(layer.input_channels, np.float32)
-            columns = per_column(layer, divisors)
+            layer, divisors = fitted.layer, rescaling.divisors
+            columns, centres = per_column(layer, divisors), rescaling.of(layer.input).centres
             codes = fitted.gptq.round(fitted.matrix, fitted.steps(divisors, grid), columns, grid)
-            centred = rescaling is not None and rescaling.centres is not None
-            mean = rescaling(fitted.mean) if rescaling and centred else fitted.mean / columns
-            tuned[layer.name] = from_matrix(layer, codes), mean
+            mean = fitted.mean if centres is None else fitted.mean - per_column(layer, centres)
+            tuned[layer.name] = from_matrix(layer, codes), mean / columns
         return tuned
 
-    def layer_db(self, choice: tuple[float, bool] | None) -> dict[str, float]:
+    def layer_db(self, choice: Choice | None) -> dict[str, float]:
         """The signal to noise that is expected at each layer's own output, in INT8."""
-        noises = self._noises(*choice or (None, False))
-        return {
-            layer.name: -_decibels(noise) for layer, noise in zip(self._unit.layers, noises, strict=False)
-        }
+        noises = zip(self._unit.layers, self._noises(choice), strict=False)
+        return {layer.name: -_decibels(noise) for layer, noise in noises}
 
-    def _noise_db(self, strength: float | None, centred: bool) -> float:
-        return _decibels(sum(self._noises(strength, centred)))
+    def _noise_db(self, choice: Choice | None) -> float:
+        return _decibels(sum(self._noises(choice)))
 
-    def _noises(self, strength: float | None, centred: bool) -> list[float]:
+    def _noises(self, choice: Choice | None) -> list[float]:
         """Of each layer, then of each skip connection."""
-        if (strength, centred) in self._known_noises:
-            return self._known_noises[strength, centred]
-        rescaling, errors = self.rescaling(strength, centred), {}
-        for name, amax in self.ranges(rescaling).items():
-            errors[name] = INT8.rounding_errors(rows := rescaling(self.rows[name]), amax / INT8.limit)
+        if choice in self._known_noises:
+            return self._known_noises[choice]
+        (rescaling, ranges), errors = self.fit(choice), {}
+        for name, amax in ranges.items():
+            rows = rescaling.of(name)(self.rows[name])
+            errors[name] = INT8.rounding_errors(rows, amax / INT8.limit)
             errors[name] *= library_of(rows).asarray(rescaling.divisors)
-        clipped = self._clipping(strength, centred)
+        clipped = self._clipping(choice)
         noises = [
             fitted.noise(errors[fitted.layer.input], clipped[fitted.layer.input], rescaling.divisors)
             for fitted in self._fitted
@@ -225,10 +254,10 @@ class Tuner:
         for name in self._unit.skips:
             power = _mean_squares(self.rows[name]).sum() + 1e-30
             noises.append(float((_mean_squares(errors[name]) + clipped[name]).sum() / power))
-        self._known_noises[strength, centred] = noises
+        self._known_noises[choice] = noises
         return noises
 
-    def _clipping(self, strength: float | None, centred: bool) -> dict[str, Array]:
+    def _clipping(self, choice: Choice | None) -> dict[str, Array]:
         """Each channel's mean squared error from clipping on new data, as one half is to the other.
 
         A neuron that fires for one kind of input is quiet on most samples, and must not be scaled as if it
@@ -236,7 +265,7 @@ class Tuner:
         """
         clipped = {name: np.zeros(seen.halves.shape[2]) for name, seen in self._channels.items()}
         for half in (0, 1) if all(all(seen.positions) for seen in self._channels.values()) else ():
-            rescaling = self.rescaling(strength, centred, half)
+            rescaling = self._rescaling(choice, half)
             for name, seen in self._channels.items():
                 reach = np.abs(rescaling(seen.halves)).max(1)
                 overshoot = np.maximum(reach[1 - half] - reach[half].max(), 0) * rescaling.divisors

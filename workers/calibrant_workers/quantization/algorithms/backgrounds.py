@@ -1,0 +1,40 @@
+"""Putting the value that fills a channel on a level of the grid.
+
+Padding, paper and silence give a channel one value at many positions. Its rounding error is the same at all
+of them, so later layers add it up where they would average noise away.
+"""
+
+import numpy as np
+
+from calibrant_workers.quantization.algorithms.smoothing import Rescaling
+from calibrant_workers.quantization.grids import INT8
+from calibrant_workers.quantization.rewriter import Array
+
+# A background is a twentieth of the positions or more, within a twentieth of a step.
+_SHARE = _WIDTH = 0.05
+_LEAST_ROWS = 100
+_MOST_STRETCH = 2  # Stretching a quiet channel further would clip it on new data.
+
+
+class Backgrounds:
+    def __init__(self, rows: Array, extremes: Array) -> None:
+        ordered, span = np.sort(np.ascontiguousarray(rows.T, np.float32)), int(_SHARE * len(rows))
+        widths, channels = ordered[:, span:] - ordered[:, : len(rows) - span], np.arange(len(ordered))
+        densest = widths.argmin(1)
+        self._values = ordered[channels, densest + span // 2]
+        self._widths = widths[channels, densest] if len(rows) >= _LEAST_ROWS else np.inf
+        self._extremes = extremes
+
+    def aligned(self, rescaling: Rescaling, amax: float) -> Rescaling:
+        """Move each centre by part of a step or, where there are none, each divisor by a little."""
+        divisors, step = rescaling.divisors, np.float32(max(amax / INT8.limit, 1e-30))
+        is_filled = self._widths < _WIDTH * step * divisors
+        levels = rescaling(self._values) / step
+        if rescaling.centres is not None:
+            moves = is_filled * (levels - np.rint(levels)) * step * divisors
+            return Rescaling(divisors, (rescaling.centres + moves).astype(np.float32))
+        levels = np.maximum(np.abs(levels), 1e-9)
+        up, down = np.ceil(levels) / levels, np.floor(levels) / levels
+        has_room = (up <= _MOST_STRETCH) & (up * np.abs(rescaling(self._extremes)).max(0) <= amax)
+        stretches = np.where(has_room, up, np.where(down > 0, down, 1))
+        return Rescaling(np.where(is_filled, divisors / stretches, divisors).astype(np.float32))

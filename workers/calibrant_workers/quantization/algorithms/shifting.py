@@ -1,0 +1,134 @@
+"""Shifting a ReLU's result down, so that it uses all 256 levels although TensorRT takes only signed ones.
+
+Relu(z) - c is Clip(z - c, min=-c). The layer before takes c from its bias, and each reader gives it back in
+its own. With c at 128 steps, zero stays exact and the Q's saturation does the clipping, so no node is left.
+"""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from calibrant_workers.graph.editing import replace_node
+from calibrant_workers.graph.tensors import is_op, only_consumer
+from calibrant_workers.quantization.bias import add_bias, add_to_constant, response
+from calibrant_workers.quantization.grids import FP16_MAX, INT8, storable
+from calibrant_workers.quantization.layers import Layer, find_layer
+from calibrant_workers.quantization.matrices import as_matrix, from_matrix, is_one_matrix
+from calibrant_workers.quantization.rewriter import Array, Rewriter, constant_of, input_of, is_constant
+from calibrant_workers.quantization.rounding import QuantizedWeight
+
+_BELOW, _ABOVE = INT8.limit + 1, INT8.limit  # Levels on each side of zero.
+_QUIET_INPUTS = 16
+
+
+def shift_and_range(peak: float) -> tuple[float, float]:
+    """For values from 0 to `peak`. FP16 holds the step exactly, or zero would fall between two levels."""
+    step = float(storable(np.asarray(peak / (_BELOW + _ABOVE)), ir.DataType.FLOAT16))
+    return _BELOW * step, _ABOVE * step
+
+
+def can_shift(value: ir.Value, quantized: Collection[str]) -> bool:
+    """Not before padding, which would stand for c and not for zero."""
+    relu = _relu_behind(value)
+    if relu is None or _bias_behind(input_of(relu, 0), quantized) is None:
+        return False
+    return all(
+        is_one_matrix(layer) and not layer.is_padded
+        if (layer := find_layer(node))
+        else is_op(node, "Add") and _bias_in(node, quantized)
+        for node in _readers(value)
+    )
+
+
+def shift(rewriter: Rewriter, value: ir.Value, amount: float, quantized: Collection[str]) -> None:
+    """The ReLU becomes a Clip of the same name."""
+    relu = _relu_behind(value)
+    assert relu is not None
+    assert value.dtype is not None
+    _raise(rewriter, _bias_behind(input_of(relu, 0), quantized), -amount)
+    for node in _readers(value):
+        if layer := find_layer(node):
+            offsets = np.full(layer.input_channels, amount, np.float32)
+            add_bias(rewriter, layer, response(rewriter, layer, offsets))
+        else:
+            _raise(rewriter, _bias_in(node, quantized), amount)
+    relu.op_type = "Clip"
+    relu.resize_inputs(2)
+    relu.replace_input_with(1, rewriter.constant(f"{value.name}_floor", value.dtype.numpy().type(-amount)))
+
+
+def fit_bias_to_fp16(
+    layer: Layer, weight: QuantizedWeight, mean: Array, bias: Array
+) -> tuple[QuantizedWeight, Array]:
+    """Return the weight and what to add to the bias, so that FP16 holds it and the results stay as they are.
+
+    Giving the shift back makes a bias so large that its rounding would cost what the shift gains. The
+    quietest inputs are nearly always at the lowest level, so a step in a few of their weights restores it.
+    """
+    codes = as_matrix(layer, weight.codes).astype(np.int16)
+    scales = weight.scales.reshape(codes.shape[:2])
+    wanted = bias.clip(-FP16_MAX, FP16_MAX).astype(np.float16).astype(np.float32) - bias
+    left, groups = -wanted.reshape(scales.shape), np.arange(layer.groups)
+    for column in np.argsort(mean, axis=1, kind="stable").T[: min(_QUIET_INPUTS, mean.shape[1] // 8)]:
+        old, effect = codes[groups, :, column], scales * mean[groups, column, None].clip(max=-1e-20)
+        new = (old + np.rint(left / effect).clip(-1, 1) * (old != 0)).clip(
+            -_ABOVE, _ABOVE
+        )  # Pruned stays so.
+        codes[groups, :, column], left = new, left - (new - old) * effect
+    return QuantizedWeight(from_matrix(layer, codes.astype(np.int8)), weight.scales), wanted
+
+
+def leave_to_saturation(model: ir.Model, clips: Collection[str]) -> None:
+    """Remove those of these Clips that only a Q reads, and that clip nothing more than it does."""
+    for node in [each for each in model.graph if each.name in clips]:
+        value = node.outputs[0]
+        while (pool := only_consumer(value)) and is_op(pool, "MaxPool"):
+            value = pool.outputs[0]
+        floor = node.inputs[1]
+        if all(
+            is_op(reader, "QuantizeLinear")
+            and is_constant(floor)
+            and float(constant_of(floor)) <= -_BELOW * float(constant_of(reader.inputs[1]))
+            for reader in _readers(value)
+        ):
+            replace_node(node, input_of(node, 0))
+    if clips:
+        Rewriter(model).finish()
+
+
+def _readers(value: ir.Value) -> Iterator[ir.Node]:
+    return (use.node for use in list(value.uses()) if use.node.op_type != "Shape")
+
+
+def _relu_behind(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    if node is None or not is_op(node, "MaxPool", "Relu") or not only_consumer(input_of(node, 0)):
+        return None
+    return node if node.op_type == "Relu" else _relu_behind(input_of(node, 0))
+
+
+def _bias_behind(value: ir.Value, quantized: Collection[str]) -> Layer | ir.Node | None:
+    """What can add a number to this value for nothing. One with a pair has a range, and so must not move."""
+    node = value.producer()
+    if node is None or value.name in quantized or not only_consumer(value):
+        return None
+    if is_op(node, "Add"):
+        return _bias_in(node, quantized)
+    has_bias = is_op(node, "Conv", "Gemm") and all(map(is_constant, filter(None, node.inputs[2:])))
+    return find_layer(node) if has_bias and node.attributes.get_float("beta", 1) == 1 else None
+
+
+def _bias_in(total: ir.Node, quantized: Collection[str]) -> Layer | ir.Node | None:
+    if any(map(is_constant, total.inputs)):
+        return total
+    return next(filter(None, (_bias_behind(input_of(total, index), quantized) for index in (0, 1))), None)
+
+
+def _raise(rewriter: Rewriter, holder: Layer | ir.Node | None, amount: float) -> None:
+    assert holder is not None
+    if isinstance(holder, Layer):
+        alpha = rewriter.nodes[holder.name].attributes.get_float("alpha", 1)
+        add_bias(rewriter, holder, np.full(holder.output_channels, amount / alpha))
+    else:
+        add_to_constant(rewriter, holder, is_constant(holder.inputs[1]), np.asarray(amount))

@@ -1,0 +1,32 @@
+"""Keeping in FP16 the few layers that add much of a model's noise and do little of its work."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+HARD_DB = 28  # Above it, little is left to gain for the time that ranking the layers takes.
+LEAST_SHARE = 0.9  # Of the multiply-adds, which stay in INT8.
+_LEAST_NOISE = 0.01  # A layer's share of the noise that is left. Less is not worth the conversions around it.
+_LEAST_EXCESS = 1.5  # That share, over its share of the multiply-adds.
+_LEAST_GAIN_DB = 1
+_ENOUGH = 1e-4  # Of the signal's power: 40 dB.
+_RANKING_MULTIPLY_ADDS = 1e12
+_RANKING_SAMPLES = 2, 16
+
+
+def ranking_samples(layers: int, multiply_adds_a_sample: float) -> int:
+    """Each layer takes a run of the whole model."""
+    return int(np.clip(_RANKING_MULTIPLY_ADDS / max(layers * multiply_adds_a_sample, 1), *_RANKING_SAMPLES))
+
+
+def spared(sensitivity: Mapping[str, float], shares: Mapping[str, float], room: float) -> dict[str, str]:
+    """The reason for each layer. `shares` are of the multiply-adds, and `room` is how much of them may go."""
+    powers = {name: 10 ** (-db / 10) for name, db in sensitivity.items()}
+    left = total = sum(powers.values())
+    kept = {}
+    for name in sorted(powers, key=lambda name: shares[name] / powers[name]):
+        power, share = powers[name], shares[name]
+        if share <= room and power >= left * max(_LEAST_NOISE, _LEAST_EXCESS * share) and left > _ENOUGH:
+            room, left = room - share, left - power
+            kept[name] = f"it adds {power / total:.1%} of the noise for {share:.1%} of the multiply-adds"
+    return kept if left <= total * 10 ** (-_LEAST_GAIN_DB / 10) else {}
