@@ -25,8 +25,14 @@ def test_the_value_that_fills_a_channel_lands_on_a_level(centred):
     assert abs(after(rows)).max() / step <= 127.5
 
 
-@pytest.mark.parametrize("centred", [False, True])
+def test_a_value_at_which_a_channel_saturates_is_not_taken_for_it():
+    rows, background = np.maximum(normal(256, 16), 0), np.linspace(0.1, 1.5, 16, dtype=np.float32)
+    rows[::10] = background
+    _, after, step = aligned(rows, centred=True)
+    assert after(background) / step == pytest.approx(np.rint(after(background) / step), abs=1e-3)
+
+
 @pytest.mark.parametrize("rows", [normal(256, 16), normal(3, 16)])
-def test_channels_without_one_are_left_alone(rows, centred):
-    before, after, _ = aligned(rows, centred)
+def test_channels_without_one_are_not_stretched(rows):
+    before, after, _ = aligned(rows, centred=False)
     assert np.array_equal(before(rows), after(rows))

@@ -75,6 +75,7 @@ FLOW: dict[str, Stage | Parallel] = {
             Route("layers to tune", lambda state: state.to_tune, each="tune", then="search"),
             Route("smoothed model", lambda state: state.to_collect, each="collect", then="merge"),
             Route("noisy model", lambda state: state.to_rank, each="sensitivity", then="search"),
+            Route("noisy layers", lambda state: state.to_refit, then="refit"),
             Route(then="quantize"),
         ],
     ),
@@ -84,6 +85,14 @@ FLOW: dict[str, Stage | Parallel] = {
     "tune": Parallel(CALIBRATE_QUEUE),
     # Measure what each layer of a group costs when it alone is quantized.
     "sensitivity": Parallel(CALIBRATE_QUEUE),
+    # Fit the weights of the layers that follow the noisiest ones to what they are really fed.
+    "refit": Stage(
+        CALIBRATE_QUEUE,
+        [
+            Route("candidate", lambda state: state.to_evaluate, each="evaluate", then="search"),
+            Route(then="search"),
+        ],
+    ),
     # Write the recipe's graphs, and apply the quality gate.
     "quantize": Stage(
         CALIBRATE_QUEUE,

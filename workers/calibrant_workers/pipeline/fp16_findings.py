@@ -39,4 +39,4 @@ def with_fragile_nodes(
     signature, limits = yardstick(task, state).signature, task.spec.quality
     trial = fp16_error.Fp16Trial(batches, signature, limits, task.settings, task.scratch, task.progress)
     wanted_db = fp16_error.wanted_db(limits, state.search.best_db)
-    return findings.replace(fragile=trial.fragile_nodes(model, findings.peaks, wanted_db))
+    return findings.replace(fragile=trial.fragile_nodes(model, findings.peaks, wanted_db) | findings.fragile)

@@ -117,6 +117,7 @@ class FlowState(Record):
     to_evaluate: list[Heat] = []
     to_tune: TuneRequest | None = None
     to_rank: RankRequest | None = None
+    to_refit: list[str] = []  # Layers.
     to_adapt: AdaptRequest | None = None
 
     @property

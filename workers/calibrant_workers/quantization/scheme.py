@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.tensors import all_values
-from calibrant_workers.quantization.algorithms.bias_correction import lost_mean
+from calibrant_workers.quantization.algorithms.bias_correction import lost_mean, rounded_mean
 from calibrant_workers.quantization.algorithms.regions import Region, find_regions
 from calibrant_workers.quantization.algorithms.shifting import fit_bias_to_fp16, leave_to_saturation
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_smoothing, smooth
@@ -27,12 +27,15 @@ from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, no
 from calibrant_workers.quantization.rounding import QuantizedWeight, round_layers, weight_scales
 from calibrant_workers.thread_pool import side_by_side
 
+_LARGE_BIAS = "its input is centred, and the bias that makes up for that needs more digits than FP16 has"
+
 
 @dataclass(frozen=True)
 class TunedLayer:
     codes: Array
     mean: Array  # Of the vectors that the weight multiplies, after smoothing: [groups, K].
     rows: Array  # A sample of its input's channels, after smoothing.
+    fed_mean: Array | None = None  # As `mean`, but measured in the quantized model.
 
 
 @dataclass(frozen=True)
@@ -84,10 +87,22 @@ class Quantizer:
         smooth(model := self._original.clone(), self.regions, rescalings)
         return model
 
+    @property
+    def centred_convolutions(self) -> dict[str, str]:
+        """As `fragile` nodes. They still multiply in INT8, with scales, a bias and a result in FP32."""
+        centred = (each for each in self.regions if self._rescalings[each.name].centres is not None)
+        return {layer.name: _LARGE_BIAS for each in centred for layer in each.readers if layer.op == "Conv"}
+
     def writing(self, scheme: Scheme) -> Self:
         """For a scheme that differs only in how the graph is written."""
         other = copy.copy(self)
         other._scheme = scheme
+        return other
+
+    def retuned(self, name: str, tuned: TunedLayer) -> Self:
+        other = self.writing(replace(self._scheme, tuned={**self._scheme.tuned, name: tuned}))
+        other._weights = {key: each for key, each in self._weights.items() if key != name}
+        other._lost = {key: each for key, each in self._lost.items() if key != name}
         return other
 
     def stays_in_fp16(self, peaks: Mapping[str, float]) -> bool:
@@ -131,7 +146,7 @@ class Quantizer:
         centring = [
             node for node in model.graph if node.op_type == "Add" and is_smoothing(node)
         ] * self._scheme.centres_in_fp32
-        wide = {name: why for name, why in fragile.items() if name not in quantized}
+        wide = {name: why for name, why in fragile.items() if (name in quantized) == (why == _LARGE_BIAS)}
         narrowed = narrow_to_fp16(
             model, peaks, wide | {name_of(node): "it centres a tensor" for node in centring}
         )
@@ -147,8 +162,10 @@ class Quantizer:
 
         def find(layer: Layer) -> None:
             tuned, node = self._scheme.tuned[layer.name], self._nodes[layer.name]
-            errors = self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
-            lost = lost_mean(layer, layer.weight(node), weights[layer.name], tuned.mean, errors)
+            if (fed := tuned.fed_mean) is None:
+                errors = self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
+                fed = rounded_mean(layer, tuned.mean, errors)
+            lost = lost_mean(layer, layer.weight(node), weights[layer.name], tuned.mean, fed)
             if layer.input in self.shifts:
                 bias = lost + bias_of(layer, node)
                 weights[layer.name], change = fit_bias_to_fp16(layer, weights[layer.name], tuned.mean, bias)

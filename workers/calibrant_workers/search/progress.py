@@ -46,6 +46,7 @@ class Progress(Record):
     trials: list[Trial] = []
     tuned: list[StoredFile] = []  # A TuneResult for each group of layers.
     tuning_samples: int = 0
+    tuning_batches: tuple[StoredFile, int] | None = None  # Those samples, and the number of their batches.
     renamed: dict[str, str] = {}  # The name of each smoothed tensor in the smoothed model.
     rounds_fp16: bool = False  # The race has been run again, on the graphs as they are built.
     findings: StoredFile | None = None  # Of the winning recipe's float model.

@@ -20,6 +20,7 @@ class Recipe(Record):
     float_tensors: dict[str, str] = {}  # The reason, by name.
     float_layers: dict[str, str] = {}
     tuned: list[StoredFile] = []
+    refitted: list[str] = []  # Layers whose weights make up for the noise before them.
     smoothing: str | None = None  # How the strengths were chosen.
     strengths: dict[str, float] = {}  # By region.
     layer_db: dict[str, float] = {}  # What tuning expects at each layer's own output.
@@ -46,8 +47,9 @@ class Recipe(Record):
             parts.append(f"smoothing {self.smoothing}")
         if self.tuned:
             parts.append("tuned weights and biases")
-        if count := len(self.float_layers):
-            parts.append(f"{count} layer{'s' * (count > 1)} kept in FP16")
+        for layers, how in ((self.float_layers, "kept in FP16"), (self.refitted, "refitted")):
+            if count := len(layers):
+                parts.append(f"{count} layer{'s' * (count > 1)} {how}")
         return ", ".join(parts)
 
     def differs_in_scales(self, other: Self) -> bool:

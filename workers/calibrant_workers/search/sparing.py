@@ -1,6 +1,6 @@
-"""Keeping in FP16 the few layers that add much of a model's noise and do little of its work."""
+"""What to do about a noisy model's worst layers: which stay in FP16, and which others make up for them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ _LEAST_NOISE = 0.01  # A layer's share of the noise that is left. Less is not wo
 _LEAST_EXCESS = 1.5  # That share, over its share of the multiply-adds.
 _LEAST_GAIN_DB = 1
 _ENOUGH = 1e-4  # Of the signal's power: 40 dB.
+_NOISIEST = 0.15  # Of the noise. Where it is spread more evenly, refitting gains nothing.
+_FOLLOWERS = 2
 _RANKING_MULTIPLY_ADDS = 1e12
 _RANKING_SAMPLES = 2, 16
 
@@ -30,3 +32,10 @@ def spared(sensitivity: Mapping[str, float], shares: Mapping[str, float], room: 
             room, left = room - share, left - power
             kept[name] = f"it adds {power / total:.1%} of the noise for {share:.1%} of the multiply-adds"
     return kept if left <= total * 10 ** (-_LEAST_GAIN_DB / 10) else {}
+
+
+def after_the_noisiest(layers: Sequence[str], sensitivity: Mapping[str, float]) -> list[str]:
+    """Of these layers in their order, each that makes much of their noise, and the next few."""
+    powers = np.array([10 ** (-sensitivity.get(name, np.inf) / 10) for name in layers])
+    is_noisy = powers > _NOISIEST * max(powers.sum(), _ENOUGH)
+    return [name for n, name in enumerate(layers) if is_noisy[max(n - _FOLLOWERS, 0) : n + 1].any()]

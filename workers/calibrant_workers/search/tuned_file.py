@@ -33,10 +33,13 @@ def save_tuned(tuned: Tuned, path: Path) -> None:
             f"mean:{name}": layer.mean,
             f"rows:{name}": layer.rows,
         }
+        if layer.fed_mean is not None:
+            arrays[f"fed mean:{name}"] = layer.fed_mean
     save_file({key: np.ascontiguousarray(array) for key, array in arrays.items()}, path)
 
 
 def load_tuned(paths: Iterable[Path], grid: Grid) -> Tuned:
+    """A later file's layer replaces an earlier one's."""
     tuned = Tuned()
     for path in paths:
         arrays = load_file(path)
@@ -50,5 +53,7 @@ def load_tuned(paths: Iterable[Path], grid: Grid) -> Tuned:
                 tuned.rescalings[name] = Rescaling(array, arrays.get(f"centres:{name}"), shifts)
             elif kind == "codes":
                 codes = array.view(grid.dtype.numpy())
-                tuned.layers[name] = TunedLayer(codes, arrays[f"mean:{name}"], arrays[f"rows:{name}"])
+                tuned.layers[name] = TunedLayer(
+                    codes, arrays[f"mean:{name}"], arrays[f"rows:{name}"], arrays.get(f"fed mean:{name}")
+                )
     return tuned

@@ -14,6 +14,7 @@ from calibrant_workers.search.tuned_file import Tuned
 
 UNSMOOTHED, PER_LAYER = "none", "per layer"
 VARIANTS = (PER_LAYER, "0.8", UNSMOOTHED, "0.6")  # Likeliest first. A number is every layer's strength.
+SAMPLE_MAX = "sample max"  # The method of a smoothed recipe's ranges.
 _STORED_ROWS = 256
 
 
@@ -83,8 +84,6 @@ def tuned_recipes(plain: Recipe, results: list[TuneResult]) -> list[Recipe]:
         recipe = plain.replace(tuned=[part.file for part in parts], layer_db=layer_db)
         if strengths:
             ranges = plain.ranges | {name: amax for p in parts for name, amax in p.ranges.items() if amax > 0}
-            recipe = recipe.replace(
-                method="sample max", ranges=ranges, smoothing=variant, strengths=strengths
-            )
+            recipe = recipe.replace(method=SAMPLE_MAX, ranges=ranges, smoothing=variant, strengths=strengths)
         recipes.setdefault(repr(strengths), recipe)
     return list(recipes.values())

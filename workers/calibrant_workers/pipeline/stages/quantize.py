@@ -14,6 +14,7 @@ from calibrant_workers.search.recovery import LEAST_RANKING_SAMPLES, RANKING_SAM
 from calibrant_workers.thread_pool import side_by_side
 
 _BLAMED_LAYERS = 3
+_WORTH_FP32_DB = 3  # Less is chance, and an FP32 result is twice the bytes.
 
 
 def run(task: Task, state: FlowState) -> FlowState:
@@ -87,11 +88,15 @@ def _write(task: Task, state: FlowState) -> tuple[Written, Findings]:
     if progress.best_db is None or progress.rounds_fp16:
         return write(with_fragile_nodes(task, state, quantizer, findings))
     # The search ran without FP16, so its figure tells whether FP16 has done any harm.
-    written, _ = write(findings)
-    if not written.verdict.missed and (written.choosing_db or 0) >= progress.best_db - HARMLESS_LOSS_DB:
-        return written, findings
-    findings = with_fragile_nodes(task, state, quantizer, findings)
-    return write(findings) if findings.fragile else (written, findings)
+    written, last = write(findings)
+    db = written.choosing_db or 0
+    if quantizer and db < progress.best_db - _WORTH_FP32_DB and (wide := quantizer.centred_convolutions):
+        other, last = write(findings.replace(fragile=wide))
+        if (other.choosing_db or 0) > db + _WORTH_FP32_DB:
+            written, findings, db = other, last, other.choosing_db or 0
+    if written.verdict.missed or db < progress.best_db - HARMLESS_LOSS_DB:
+        findings = with_fragile_nodes(task, state, quantizer, findings)
+    return (written, findings) if findings == last else write(findings)
 
 
 def _record(task: Task, state: FlowState, written: Written) -> FlowState:

@@ -20,7 +20,14 @@ from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.algorithms.tuning import find_units
 from calibrant_workers.search import sparing
 from calibrant_workers.search.recipe import Recipe
-from calibrant_workers.search.variants import UNSMOOTHED, VARIANTS, TuneResult, group_units, tuned_recipes
+from calibrant_workers.search.variants import (
+    SAMPLE_MAX,
+    UNSMOOTHED,
+    VARIANTS,
+    TuneResult,
+    group_units,
+    tuned_recipes,
+)
 from calibrant_workers.stats.methods import derive_amax
 from calibrant_workers.thread_pool import side_by_side
 
@@ -80,7 +87,8 @@ def tune_layers(task: Task, state: FlowState, budget: int) -> FlowState | None:
     request = TuneRequest(
         samples=task.save(path.name, path), batches=len(counts), groups=groups, variants=variants
     )
-    return state.replace(to_tune=request).with_search(tuning_samples=sum(counts))
+    kept = request.samples, request.batches
+    return state.replace(to_tune=request).with_search(tuning_samples=sum(counts), tuning_batches=kept)
 
 
 def try_tuned(task: Task, state: FlowState, budget: int) -> FlowState | None:
@@ -150,8 +158,16 @@ def try_sparing(task: Task, state: FlowState, budget: int) -> FlowState | None:
     if not (spared := sparing.spared(sensitivity, shares, _room(task, shares))):
         return None
     tried, best = (task.load(trial.recipe, Recipe) for trial in state.search.trials), best_recipe(task, state)
-    recipes = [each for each in tried if each == best or (each.smoothing and each.method == best.method)]
+    recipes = [best, *(each for each in tried if each.method == SAMPLE_MAX and each != best)]
     return _race_tuned(task, state, [each.replace(float_layers=spared) for each in recipes[:budget]])
+
+
+def refit_layers(task: Task, state: FlowState, budget: int) -> FlowState | None:
+    if not state.search.sensitivity or not (recipe := best_recipe(task, state)).tuned:
+        return None
+    in_order = [layer.name for layer in quantizer_for(task, state, recipe).placement.layers]
+    layers = sparing.after_the_noisiest(in_order, state.search.sensitivity)
+    return state.replace(to_refit=layers) if layers else None
 
 
 def _work(task: Task, state: FlowState, layers: list[str]) -> tuple[dict[str, float], int]:
@@ -174,4 +190,5 @@ PHASES: tuple[Callable[[Task, FlowState, int], FlowState | None], ...] = (
     try_smoothed_methods,
     rank_layers,
     try_sparing,
+    refit_layers,
 )

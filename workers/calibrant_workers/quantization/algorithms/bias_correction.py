@@ -10,16 +10,20 @@ from calibrant_workers.quantization.rounding import QuantizedWeight
 _STANDARD_ERRORS = 3  # A mean error within these is the sample's, and correcting it would only add a bias.
 
 
-def lost_mean(layer: Layer, weight: Array, quantized: QuantizedWeight, mean: Array, errors: Array) -> Array:
+def rounded_mean(layer: Layer, mean: Array, errors: Array) -> Array:
     """`mean` is of the layer's input, and `errors` is what rounding takes from a sample of it.
 
     Clipping is left aside: it hits rare values, and making up for it would shift the rest.
     """
-    exact = as_matrix(layer, weight).astype(np.float32, copy=False)
-    codes = as_matrix(layer, quantized.codes).astype(np.float32)
     drift = errors.mean(0)
     is_real = np.square(drift) * len(errors) > _STANDARD_ERRORS**2 * errors.var(0)
-    seen = mean - per_column(layer, drift * is_real)
+    return np.asarray(mean - per_column(layer, drift * is_real))
+
+
+def lost_mean(layer: Layer, weight: Array, quantized: QuantizedWeight, mean: Array, fed: Array) -> Array:
+    """`mean` is of the float layer's input, and `fed` of the quantized one's."""
+    exact = as_matrix(layer, weight).astype(np.float32, copy=False)
+    codes = as_matrix(layer, quantized.codes).astype(np.float32)
     # Not BLAS, whose last bits depend on the number of threads.
-    wanted, got = np.einsum("gok,gk->go", exact, mean), np.einsum("gok,gk->go", codes, seen)
+    wanted, got = np.einsum("gok,gk->go", exact, mean), np.einsum("gok,gk->go", codes, fed)
     return np.asarray(wanted.ravel() - got.ravel() * quantized.scales)
