@@ -9,18 +9,19 @@ from tests.support.quantizing import Inspected, write_shards
 
 def filter_bank():
     """64 channels carry 16 dimensions, and the layer that reads them has most of its weight in the others."""
-    graph = """g (float[N,16] x) => (float[N,16] y) {
-        bank = MatMul(x, filters)  h = Clip(bank, low, high)  mixed = MatMul(h, mix)  t = Tanh(mixed)
-        y = MatMul(t, down) }"""
+    graph = """g (float[N,16,1] x) => (float[N,16,1] y) {
+        bank = Conv(x, filters)  h = Clip(bank, low, high)  mixed = Conv(h, mix)  t = Tanh(mixed)
+        y = Conv(t, down) }"""
     filters, mix = normal(16, 64), normal(64, 256, seed=1)
     used = np.linalg.pinv(filters) @ filters @ mix
     mix = np.float32(mix - 0.98 * used) / 4
     bounds = {"low": np.float32(-99), "high": np.float32(99)}
-    return parse_model(graph, filters=filters, mix=mix, down=normal(256, 16, seed=2), **bounds)
+    weights = {"filters": filters, "mix": mix, "down": normal(256, 16, seed=2)}
+    return parse_model(graph, **{name: each.T[..., None].copy() for name, each in weights.items()}, **bounds)
 
 
 def rows(seed):
-    return {"x": normal(64, 16, seed=seed)}
+    return {"x": normal(64, 16, 1, seed=seed)}
 
 
 def test_a_layer_is_refitted_to_what_it_is_fed(tmp_path):

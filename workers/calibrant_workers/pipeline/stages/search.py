@@ -163,11 +163,13 @@ def try_sparing(task: Task, state: FlowState, budget: int) -> FlowState | None:
 
 
 def refit_layers(task: Task, state: FlowState, budget: int) -> FlowState | None:
+    """Only convolutions: a transformer's inputs have too few dimensions to spare."""
     if not state.search.sensitivity or not (recipe := best_recipe(task, state)).tuned:
         return None
-    in_order = [layer.name for layer in quantizer_for(task, state, recipe).placement.layers]
-    layers = sparing.after_the_noisiest(in_order, state.search.sensitivity)
-    return state.replace(to_refit=layers) if layers else None
+    layers = quantizer_for(task, state, recipe).placement.layers
+    near = sparing.after_the_noisiest([layer.name for layer in layers], state.search.sensitivity)
+    names = [layer.name for layer in layers if layer.name in near and layer.op == "Conv"]
+    return state.replace(to_refit=names) if names else None
 
 
 def _work(task: Task, state: FlowState, layers: list[str]) -> tuple[dict[str, float], int]:
