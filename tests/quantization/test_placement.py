@@ -15,12 +15,14 @@ def test_a_residual_add_reads_the_pair_of_its_skip_input():
     assert [edge for edge in placement.edges if edge.node == "sum_node"] == [Edge("sum_node", 1, "r0")]
 
 
-def test_of_two_convolutions_into_one_add_the_shallower_is_the_skip():
+@pytest.mark.parametrize(("kept", "skips"), [([], ["short"]), (["short"], []), (["long"], [])])
+def test_of_two_convolutions_into_one_add_the_shallower_is_the_skip_unless_one_is_float(kept, skips):
     graph = """g (float[N,16,8,8] x) => (float[N,16,8,8] y) {
         short = Conv(x, a)  hidden = Conv(x, b)  long = Conv(hidden, c)
         sum = Add(short, long)  y = Relu(sum) }"""
     model = parse_model(graph, **{name: normal(16, 16, 1, 1, seed=ord(name)) for name in "abc"})
-    assert place(normalized(model)).edges[-1] == Edge("sum_node", 0, "short")
+    edges = [edge for edge in place(normalized(model), kept).edges if edge.node == "sum_node"]
+    assert edges == [Edge("sum_node", 0, name) for name in skips]
 
 
 def test_a_transformer_has_only_its_weighted_products_quantized():

@@ -12,6 +12,7 @@ from calibrant_workers.quantization.fp16 import FLOAT, convertible
 from calibrant_workers.quantization.grids import storable
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
+from calibrant_workers.quantization.placement import Edge, skip_edges
 from calibrant_workers.quantization.product_factors import factor_products
 from calibrant_workers.quantization.qdq import activation_scales
 from calibrant_workers.quantization.rewriter import Rewriter, input_of, name_of, nodes_by_name
@@ -21,10 +22,13 @@ FP16_SWITCHES = "calibrant/fp16_switches"
 
 
 def switchable_graph(quantizer: Quantizer, layers: list[Layer]) -> tuple[ir.Model, dict[str, str]]:
-    """Return the graph, and for each layer the name of the boolean input that quantizes it."""
-    model = quantizer.model.clone()
-    rewriter = Rewriter(model)
-    switches = {}
+    """Return the graph, and for each layer the name of the boolean input that quantizes it.
+
+    A skip connection's pair goes with the convolution that takes in the Add, since it is there only for that.
+    """
+    model, placement = quantizer.model.clone(), quantizer.placement
+    rewriter, skips = Rewriter(model), skip_edges(model.graph, placement.layers)
+    switches, edges = {}, []
     for layer in layers:
         node = rewriter.nodes[layer.name]
         result, readers = node.outputs[0], list(node.outputs[0].uses())
@@ -36,10 +40,14 @@ def switchable_graph(quantizer: Quantizer, layers: list[Layer]) -> tuple[ir.Mode
         switches[layer.name] = name_of(switch)
         chosen = rewriter.add("Where", [switch, result, exact], f"{layer.output}_chosen", result.dtype)
         rewriter.take_over(result, chosen, readers)
-    edges = [edge for edge in quantizer.placement.edges if edge.node in switches]
-    placement = replace(quantizer.placement, layers=layers, edges=edges)
+        if (skip := skips.get(layer.name)) and skip in placement.edges:
+            value = input_of(rewriter.nodes[skip.node], skip.index)
+            chosen = rewriter.add("Where", [switch, value, value], f"{skip.tensor}_skip", result.dtype)
+            rewriter.nodes[skip.node].replace_input_with(skip.index, chosen)
+            edges.append(Edge(name_of(chosen.producer()), 1, skip.tensor))
+    edges += [edge for edge in placement.edges if edge.node in switches]
     quantizer.correct(model, layers)
-    quantizer.quantize(model, placement)
+    quantizer.quantize(model, replace(placement, layers=layers, edges=edges))
     return model, switches
 
 

@@ -84,7 +84,7 @@ def place(
     edges = [Edge(layer.name, layer.input_index, layer.input) for layer in layers]
     edges += [
         edge
-        for edge in _skip_edges(graph, layers)
+        for edge in skip_edges(graph, layers).values()
         if edge.tensor not in float_tensors and edge.node not in reasons
     ]
     quantized = {edge.tensor for edge in edges}
@@ -166,8 +166,9 @@ def _narrow(layers: list[Layer]) -> dict[str, str]:
     return {layer.name: reason for layer in narrow}
 
 
-def _skip_edges(graph: ir.Graph, layers: Iterable[Layer]) -> Iterator[Edge]:
-    convolutions = {layer.name for layer in layers if layer.op == "Conv"}
+def skip_edges(graph: ir.Graph, layers: Iterable[Layer]) -> dict[str, Edge]:
+    """By the convolution that takes in the Add. Where a float one can take it in, no pair is needed."""
+    quantized, edges = {layer.name for layer in layers if layer.op == "Conv"}, {}
     depth: dict[ir.Value | None, int] = {}
     for node in graph:
         below = max((depth.get(value, 0) for value in node.inputs), default=0)
@@ -175,10 +176,11 @@ def _skip_edges(graph: ir.Graph, layers: Iterable[Layer]) -> Iterator[Edge]:
         if node.op_type != "Add" or any(map(is_constant, node.inputs)) or not _feeds_float_ops(node):
             continue
         left, right = input_of(node, 0), input_of(node, 1)
-        fused = [index for index in (0, 1) if _convolution_behind(input_of(node, index)) in convolutions]
-        if fused and not broadcasts(left, right):
-            skip = 1 - max(fused, key=lambda index: depth[node.inputs[index]])
-            yield Edge(name_of(node), skip, name_of(node.inputs[skip]))
+        behind = {index: name for index in (0, 1) if (name := _convolution_behind(input_of(node, index)))}
+        if behind and quantized.issuperset(behind.values()) and not broadcasts(left, right):
+            fused = max(behind, key=lambda index: depth[node.inputs[index]])
+            edges[behind[fused]] = Edge(name_of(node), 1 - fused, name_of(node.inputs[1 - fused]))
+    return edges
 
 
 def _feeds_float_ops(node: ir.Node) -> bool:
@@ -193,7 +195,7 @@ def _convolution_behind(value: ir.Value) -> str | None:
         return None
     if producer.op_type == "BatchNormalization":
         return _convolution_behind(input_of(producer, 0))
-    return producer.name
+    return producer.name if producer.op_type == "Conv" else None
 
 
 def broadcasts(left: ir.Value, right: ir.Value) -> bool:
