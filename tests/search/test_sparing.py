@@ -50,6 +50,20 @@ def test_noise_that_is_spread_evenly_spares_nothing():
     assert spared(dict.fromkeys(range(40), 35), dict.fromkeys(range(40), 0.025), 0.1) == {}
 
 
+def test_a_convolution_answers_for_the_pair_of_the_skip_that_it_takes_in(tmp_path):
+    graph = """g (float[N,16,8,8] x) => (float[N,16,8,8] y) {
+        top = Hardmax<axis=1>(x)  spike = Mul(top, height)  skip = Add(x, spike)
+        innocent = Conv(x, w0)  sum = Add(innocent, skip)  d = Clip(sum, low, high)
+        e = Conv(d, up)  y = Conv(e, down) }"""
+    bounds = {"height": np.float32(100), "low": np.float32(-3), "high": np.float32(3)}
+    weights = {"w0": normal(16, 16, 1, 1, scale=0.1), "up": normal(128, 16, 1, 1)}
+    model = parse_model(graph, down=normal(16, 128, 1, 1), **weights, **bounds)
+    data = write_shards(tmp_path / "calib", lambda seed: {"x": normal(8, 16, 8, 8, seed=seed)})
+    manifest, out = run_job(tmp_path, model=model, data=data)
+    assert Inspected(out / "model.int8-fp16.onnx").reads_quantized("sum_node") == [False, False]
+    assert (manifest.quality.quantized_share, manifest.quality.sqnr_db > 33) == (round(16 / 17, 4), True)
+
+
 def test_uneven_channels_are_smoothed_although_a_sum_reads_them_too(tmp_path):
     graph = """g (float[N,16,8,8] x) => (float[N,16,8,8] y) {
         a = Conv(x, w0)  h = HardSwish(a)  d = Conv<pads=[1,1,1,1], group=16>(h, w1)  r = Tanh(d)

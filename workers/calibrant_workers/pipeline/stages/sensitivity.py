@@ -6,7 +6,7 @@ from calibrant.record import Record
 from calibrant_workers.evaluation.batches import take
 from calibrant_workers.evaluation.noise import DB_LIMIT
 from calibrant_workers.evaluation.scoring import Comparison
-from calibrant_workers.evaluation.simulation import Simulation, save_simulated
+from calibrant_workers.evaluation.simulation import SwitchedSimulation
 from calibrant_workers.evaluation.switches import switchable_graph
 from calibrant_workers.pipeline.recipes import best_recipe, quantizer_for
 from calibrant_workers.pipeline.samples import reference_batches, yardstick
@@ -38,7 +38,7 @@ def run(task: Task, state: FlowState, order: LayerGroup) -> Sensitivity:
     request, quantizer = state.to_rank, quantizer_for(task, state, best_recipe(task, state))
     layers = [layer for layer in quantizer.placement.layers if layer.name in order.layers]
     model, switches = switchable_graph(quantizer, layers)
-    simulation = Simulation(save_simulated(model, task.scratch, task.settings), task.settings)
+    simulation = SwitchedSimulation(model, switches.values(), task.scratch, task.settings)
     positions = [{switch: np.array(switch == on) for switch in switches.values()} for on in switches.values()]
     comparisons, samples, values = {name: Comparison(yardstick(task, state)) for name in switches}, 0, 0
     for batch in take(reference_batches(task, state, "choosing"), request.samples, None):

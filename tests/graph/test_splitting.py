@@ -1,0 +1,41 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from calibrant_workers.graph.rewrites.shapes import infer_shapes
+from calibrant_workers.graph.splitting import split_off_front
+from tests.support.models import normal, parse_model, run_model
+
+BRANCHES = """y = If(on) <
+    then_branch = t () => (float[2,4] t) { t = Neg(a) },
+    else_branch = e () => (float[2,4] e) { e = Abs(b) }>"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "handed", "left"),
+    [
+        ("y = Where(on, a, b)", ["a", "b"], ["Where"]),
+        ("v = Neg(w)  c = Where(on, b, x)  y = MatMul(c, v)", ["b"], ["Neg", "Where", "MatMul"]),
+        (BRANCHES, ["a", "b"], ["If"]),
+        ("c, d = Split(a)  e = Where(on, c, d)  y = Add(e, b)", ["b", "c", "d"], ["Where", "Add"]),
+        (
+            "s = SequenceConstruct(a, x)  i = Cast<to=7>(on)  y = SequenceAt(s, i)",
+            ["a", "b"],
+            ["SequenceConstruct", "Cast", "SequenceAt"],
+        ),
+    ],
+    ids=["plain", "constants stay", "read in a branch", "several outputs", "no tensor"],
+)
+@pytest.mark.parametrize("on", [False, True])
+def test_the_two_parts_give_what_the_whole_does(rest, handed, left, on):
+    graph = f"""g (float[2,4] x, bool on) => (float[2,4] y, float[2,4] b) {{
+        a = MatMul(x, w)  b = Relu(a)  {rest} }}"""
+    whole, feeds = parse_model(graph, w=normal(4, 4)), {"x": normal(2, 4, seed=1), "on": np.array(on)}
+    expected = run_model(whole, **feeds)
+    infer_shapes(back := ir.from_proto(whole))
+    front = split_off_front(back, ["on"])
+
+    names = [value.name for value in front.graph.outputs]
+    assert (sorted(names), [node.op_type for node in back.graph]) == (handed, left)
+    given = dict(zip(names, run_model(ir.to_proto(front), **feeds), strict=True))
+    np.testing.assert_array_equal(run_model(ir.to_proto(back), **feeds, **given), expected)
