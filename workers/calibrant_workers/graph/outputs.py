@@ -1,11 +1,10 @@
 """What a graph shows of its outputs: the parts that each one joins, and whether it lists detections."""
 
-from collections.abc import Iterator
 from functools import cache
 
 import onnx_ir as ir
 
-from calibrant_workers.graph.tensors import is_op
+from calibrant_workers.graph.tensors import is_op, with_inner
 
 # They only move the values of their first input.
 REARRANGING = (
@@ -66,8 +65,8 @@ def entries_axes(model: ir.Model) -> dict[ir.Value, int]:
     """For each output that lists what an NMS, a threshold or a TopK selected, the axis of its entries."""
     selectors: dict[ir.Value | None, frozenset[ir.Node]] = {}
     for node in model.graph:
-        own = [inner for inner in _with_inner(node) if is_op(inner, "NonMaxSuppression", "TopK", *_SELECTING)]
-        operands = [] if is_op(node, "Shape", "Size") else [v for n in _with_inner(node) for v in n.inputs]
+        own = [inner for inner in with_inner(node) if is_op(inner, "NonMaxSuppression", "TopK", *_SELECTING)]
+        operands = [] if is_op(node, "Shape", "Size") else [v for n in with_inner(node) for v in n.inputs]
         selectors |= dict.fromkeys(
             node.outputs, frozenset(own).union(*(selectors.get(v, ()) for v in operands))
         )
@@ -85,10 +84,6 @@ def entries_axes(model: ir.Model) -> dict[ir.Value, int]:
         elif fitting := [axis for axis, size in enumerate(shape[:2]) if _size(size) in lengths]:
             axes[value] = fitting[-1]
     return axes
-
-
-def _with_inner(node: ir.Node) -> Iterator[ir.Node]:
-    return ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
 
 
 def _length(node: ir.Node) -> int | str | None:

@@ -2,10 +2,9 @@
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
-from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.graph.editing import Editor
-from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign
+from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign, with_inner
 
 # ONNX has dropped these, and ONNX Runtime still runs them.
 _RETIRED = ("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
@@ -18,8 +17,7 @@ def beyond_plugins(model: ir.Model) -> list[ir.Node]:
     nodes: list[ir.Node] = []
     unknown: set[ir.Value | None] = set()
     for node in model.graph:
-        whole = RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
-        if any(_needs_plugin(each) or not unknown.isdisjoint(each.inputs) for each in whole):
+        if any(_needs_plugin(each) or not unknown.isdisjoint(each.inputs) for each in with_inner(node)):
             nodes.append(node)
             unknown.update(node.outputs)
     return nodes

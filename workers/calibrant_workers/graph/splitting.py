@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
-from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.graph.editing import Editor
+from calibrant_workers.graph.tensors import with_inner
 
 # What ONNX Runtime can hand to NumPy and take back.
 _PASSED = {ir.DataType[name] for name in ("BOOL", "FLOAT", "FLOAT16", "INT32", "INT64")}
@@ -20,8 +20,8 @@ def split_off_front(model: ir.Model, varying: Collection[str]) -> ir.Model:
     front.graph.outputs.clear()
     for value in handed:
         assert value.name is not None
-        front.graph.outputs.append(twin := twins[value.name])
-        graph.inputs.append(given := ir.Value(name=value.name, type=twin.type))
+        front.graph.outputs.append(twins[value.name])
+        graph.inputs.append(given := ir.Value(name=value.name, type=value.type))
         value.replace_all_uses_with(given, replace_graph_outputs=True)
         value.name = editor.unique(value.name)
     for part in (front, model):
@@ -55,5 +55,5 @@ def _depending_on(graph: ir.Graph, values: set[ir.Value]) -> set[ir.Value]:
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
     """With what its subgraphs read."""
-    for each in RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])):
+    for each in with_inner(node):
         yield from filter(None, each.inputs)

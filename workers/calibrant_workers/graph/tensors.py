@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.traversal import RecursiveGraphIterator
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -43,6 +44,11 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
         yield from graph.initializers.values()
         for node in graph:
             yield from node.outputs
+
+
+def with_inner(*nodes: ir.Node) -> Iterator[ir.Node]:
+    """Each node, and then those of its subgraphs."""
+    return RecursiveGraphIterator(ir.GraphView([], [], nodes=nodes))
 
 
 def sources_of(values: Iterable[ir.Value | None]) -> set[ir.Value]:

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.graph.coordinates import MOVING_OPS, coordinate_nodes
 from calibrant_workers.graph.rewrites.branch_layers import idle_nodes
-from calibrant_workers.graph.tensors import FLOAT_TYPES
+from calibrant_workers.graph.tensors import FLOAT_TYPES, with_inner
 from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
 from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
 from calibrant_workers.quantization.rewriter import (
@@ -63,7 +62,7 @@ def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, st
             with_integers.update(node.outputs)
 
         # Of control flow, only what goes in and comes out is measured, and that decides for all of it.
-        whole = list(RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])))
+        whole = list(with_inner(node))
         touched = [name_of(value) for each in whole for value in (*each.inputs, *each.outputs) if value]
         reasons |= {name_of(inner): _EXTREME for inner in whole[1:] if _has_extreme_constant(inner)}
         if unsafe := next((name for name in touched if is_outside_fp16(peaks.get(name, 0))), None):

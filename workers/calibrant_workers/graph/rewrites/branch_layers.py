@@ -10,7 +10,6 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
-from onnx_ir.traversal import RecursiveGraphIterator
 
 from calibrant_workers.graph.branches import (
     SIDES,
@@ -23,7 +22,7 @@ from calibrant_workers.graph.branches import (
 from calibrant_workers.graph.editing import Editor
 from calibrant_workers.graph.rewrites.opset import mark_converted
 from calibrant_workers.graph.rewrites.shapes import forget_shapes, infer_shapes
-from calibrant_workers.graph.tensors import is_op, only_consumer
+from calibrant_workers.graph.tensors import is_op, only_consumer, with_inner
 
 _IDLE = "calibrant_idle"  # The name of a piece's other branch.
 # They take any shape, and fuse with the layer before them if they have its precision.
@@ -184,7 +183,7 @@ def _constant_shapes(node: ir.Node) -> list[tuple[int, ...]]:
 
 
 def _with_inner(nodes: list[ir.Node]) -> set[ir.Node]:
-    return {*RecursiveGraphIterator(ir.GraphView([], [], nodes=nodes))}
+    return {*with_inner(*nodes)}
 
 
 def _piece_side(node: ir.Node) -> bool | None:
