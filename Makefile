@@ -36,8 +36,9 @@ $(BIN)/uv:
 	@touch $@
 
 # The tests check the builder's calls against classic TensorRT's own bindings, which exist for Linux x86-64.
-$(BINDINGS)/ready: | $(BIN)/uv
+$(BINDINGS)/ready: Makefile | $(BIN)/uv
 ifeq ($(shell uname -sm),Linux x86_64)
+	$(INSTALL) --no-deps --target $(BINDINGS)/8.6 tensorrt-bindings==8.6.1
 	$(INSTALL) --no-deps --target $(BINDINGS)/10.4 tensorrt-cu12-bindings==10.4.0
 	$(INSTALL) --no-deps --target $(BINDINGS)/11.4 tensorrt-cu13-bindings==11.4.0.106
 endif

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from calibrant.catalog import ModelSummary, Version
 from calibrant.jobs.records import Event, Job, Queue, Worker
-from calibrant.record import Options, Record, Sha256
+from calibrant.record import Options, Problem, Record, Sha256
 from calibrant.releases import Release
 from calibrant.spec.engines import EngineRequest
 
@@ -25,13 +25,18 @@ class MissingUploads(Hashes):
     max_size: int = Field(description="Of one upload, in bytes")
 
 
+class SubmittedJob(Job):
+    warnings: list[Problem] = Field([], description="What the spec and the fleet show will fall short")
+
+
 class JobBatch(Record):
-    jobs: list[Job]
+    jobs: list[SubmittedJob]
 
 
 class JobPreview(Record):
     name: str
     engines: list[EngineRequest]
+    warnings: list[Problem] = []
 
 
 class Link(Record):

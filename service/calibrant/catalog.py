@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, get_args
 
 from calibrant.errors import CalibrantError
+from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Precision, Runtime, version_numbers
 from calibrant.manifest import ManifestFile, QualityReport
 from calibrant.record import Record
@@ -77,6 +78,7 @@ class EngineQuery(Record):
     """What is left out matches anything."""
 
     capability: int
+    card: str | None = None  # Among a job's plans for one model of GPU each, its own comes first.
     runtime: Runtime | None = None
     version: str | None = None
     os: str | None = None
@@ -94,9 +96,13 @@ class EngineQuery(Record):
             and self.runtime in (None, engine.runtime)
             and self.precision in (None, engine.precision)
             and version_numbers(engine.runtime_version or "")[: len(numbers)] == numbers
-            and self.os in (None, engine.os)
+            and (self.os in (None, engine.os) or engine.runtime == "tensorrt-rtx")  # Those are portable.
             and (self.architecture is None or engine.architecture in (None, self.architecture))
         )
+
+    def is_for_another_card(self, engine: PublishedEngine) -> bool:
+        is_bound = engine.runtime == "tensorrt" and not engine.hardware_compatibility
+        return bool(self.card) and is_bound and card_of(engine.gpu) not in (None, self.card)
 
     def __str__(self) -> str:
         system = self.os and f"on {self.os}"
@@ -144,7 +150,7 @@ def choose_engine(
     newest: dict[str, PublishedEngine] = {}
     fitting: dict[Runtime, PublishedEngine] = {}
     for entry in entries:
-        for engine in entry.engines:
+        for engine in sorted(entry.engines, key=query.is_for_another_card):
             newest.setdefault(engine.kind, engine)
             if query.fits(engine):
                 fitting.setdefault(engine.runtime, engine)

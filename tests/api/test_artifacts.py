@@ -148,3 +148,9 @@ def test_finding_an_engine_without_a_runtime_reads_a_few_of_many_versions(api, m
         assert problem(answer) == (409, "ambiguous_runtime")
     else:
         assert (answer.json()["job"], len(keys) < 20) == (newest, True)
+
+
+def test_only_a_tensorrt_rtx_engine_is_served_to_another_operating_system(api):
+    publish(api.store, engines=[engine(), engine("rtx3080", runtime="tensorrt-rtx", runtime_version="1.7")])
+    assert api.client.find_engine("net", "rtx3080", os="windows").runtime == "tensorrt-rtx"
+    assert problem(api.http.get("/v1/models/net/engine?gpu=t4&os=windows")) == (404, "no_engine")

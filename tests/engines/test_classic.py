@@ -1,32 +1,58 @@
-"""Jobs for classic TensorRT, against a stand-in that is held to the real 10.4 and 11.4 bindings."""
+"""Jobs for classic TensorRT, against a stand-in that is held to the real 8.6, 10.4 and 11.4 bindings."""
 
 import ast
 import importlib.machinery
 import itertools
+import json
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 
+from calibrant.catalog import EngineQuery, choose_engine
+from calibrant.errors import SpecError
 from calibrant.hardware.machine import Gpu
 from calibrant.manifest import Manifest
+from calibrant.store.index import entry_of
 from calibrant_workers import engines
 from calibrant_workers.engines import probe, self_test
+from calibrant_workers.engines.device_memory import device_memory
+from calibrant_workers.engines.library import Library
+from calibrant_workers.engines.runner import EngineRunner
 from calibrant_workers.pipeline import timing_caches
 from tests.support.classic.bindings import VERSIONS, Checked, real_api
 from tests.support.classic.host_cuda import HostCuda
 from tests.support.classic.stand_in import TensorRT
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, write_conv_shards
-from tests.support.pipeline import InProcessJob, run_job
+from tests.support.pipeline import InProcessJob, calibrate, run_job
 
 # What the source calls TensorRT's objects.
 HOLDERS = {"trt", "builder", "network", "parser", "fault", "config", "bounds", "tensor", "cache", "runtime"}
 HOLDERS |= {"_engine", "_context", "inspector", "engine", "context"}
-RTX_ONLY = {"ComputeCapability", "num_compute_capabilities", "set_compute_capability"}
+RTX_ONLY = {
+    "ComputeCapability",
+    "num_compute_capabilities",
+    "set_compute_capability",
+    "create_runtime_config",
+}
+RTX_ONLY |= {"DynamicShapesKernelSpecializationStrategy", "dynamic_shapes_kernel_specialization_strategy"}
+STRONG_ONLY = {"node_name", "node_operator"}
+WEAK_ONLY = {
+    "DataType",
+    "ELEMENTWISE",
+    "FLOAT",
+    "dtype",
+    "LayerType",
+    "PLUGIN_V2",
+    "get_layer",
+    "node",
+    "num_layers",
+}
 TIMINGS = "timing-caches/tesla-t4/10.4.0-linux-x86_64"
 
 
@@ -35,7 +61,7 @@ def worker(monkeypatch):
     """Returns a function that gives this process a GPU and a TensorRT."""
 
     def equip(version="10.4", name="Tesla T4", capability=75):
-        stand_in, cuda = TensorRT(), HostCuda()
+        stand_in, cuda = TensorRT(version), HostCuda()
         stand_in.checked = Checked(stand_in, real_api(version))
         pycuda = SimpleNamespace(driver=cuda, __spec__=importlib.machinery.ModuleSpec("pycuda", None))
         for module_name, module in {
@@ -115,8 +141,11 @@ def test_every_name_and_signature_is_in_the_real_bindings(tmp_path, worker, job,
     assert (config.workspace, config.builder_optimization_level) == (1 << 32, 5)
     sources = real.TacticSource
     assert config.tactic_sources == 1 << sources.EDGE_MASK_CONVOLUTIONS | 1 << sources.JIT_CONVOLUTIONS
-    assert config.network_flags == 1 << real.NetworkDefinitionCreationFlag.STRONGLY_TYPED
-    assert config.builder_flag == real.BuilderFlag.SPARSE_WEIGHTS
+    kind = "EXPLICIT_BATCH" if version == "8.6" else "STRONGLY_TYPED"
+    assert (config.network_flags, config.flags) == (
+        1 << getattr(real.NetworkDefinitionCreationFlag, kind),
+        {"SPARSE_WEIGHTS"},
+    )
     assert config.hardware_compatibility_level.name == "AMPERE_PLUS"
     assert trt.plugins == [str(tmp_path / "plugins/libmine.so")]
 
@@ -124,12 +153,18 @@ def test_every_name_and_signature_is_in_the_real_bindings(tmp_path, worker, job,
     custom.opset_import.add(domain="acme", version=1)
     assert not lacks(run(custom, builder=builder).error.message, '"y_node"', "Twirl", "Plugin")
     assert "NumPy" in self_test.self_test("tensorrt")
-    assert names_in_source() - RTX_ONLY - trt.checked.used == set()
+    assert names_in_source() - RTX_ONLY - trt.checked.used == (STRONG_ONLY if version == "8.6" else WEAK_ONLY)
 
 
-def test_the_calls_that_run_an_engine_are_in_the_bindings_of_tensorrt_rtx_too(worker):
-    worker("rtx")
-    assert "NumPy" in self_test.self_test("tensorrt")
+def test_tensorrt_rtx_compiles_its_kernels_before_an_engine_is_timed(monkeypatch, worker):
+    trt = worker("rtx")
+    plan = b"[]\n" + parse_model("g (float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString()
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", trt.checked)
+    with device_memory() as memory, EngineRunner(Library("tensorrt-rtx"), plan, memory) as runner:
+        runner.use_profile(0)
+        assert runner.run({"x": np.float32([1, -2])})["y"].tolist() == [-1, 2]
+        assert runner.layer_precisions() == {}
+    assert trt.runtime_config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
 
 
 @pytest.mark.parametrize(
@@ -173,7 +208,12 @@ def test_the_manuals_example_loads_an_engine(tmp_path, monkeypatch, worker, vers
 def test_an_engine_is_run_and_gated_on_every_profile(tmp_path, worker, job):
     trt = worker()
     manifest, out = run_job(
-        tmp_path, profiles=[batches(1, 2), batches(4, 5)], exports=["triton"], name="net", **job
+        tmp_path,
+        precision="int8",
+        profiles=[batches(1, 2), batches(4, 5)],
+        exports=["triton"],
+        name="net",
+        **job,
     )
     (engine,) = manifest.engines
     trial = engine.details["execution"]
@@ -257,9 +297,19 @@ def test_an_engine_is_held_to_the_task_metric(tmp_path, worker, job):
     assert (engine.error.code, "segmentation" in engine.error.message) == ("quality_gate", True)
 
 
-@pytest.mark.parametrize(("int8_ms", "chosen", "speedup"), [(2, "int8", 1.5), (4, "fp16", 1)])
-def test_auto_takes_the_engine_that_is_measured_faster(
-    tmp_path, monkeypatch, worker, job, int8_ms, chosen, speedup
+@pytest.mark.parametrize(
+    ("precision", "int8_ms", "chosen", "speedup"),
+    [
+        ("auto", 2, "int8", 1.5),
+        ("auto", 4, "fp16", 1),
+        (None, 2, "int8", 1.5),
+        (None, 2.99, "fp16", 1),
+        (None, 4, "fp16", 1),
+        ("int8", 4, "int8", 0.75),
+    ],
+)
+def test_unless_int8_is_named_the_engine_that_is_measured_faster_is_taken(
+    tmp_path, monkeypatch, worker, job, precision, int8_ms, chosen, speedup
 ):
     trt, ran = worker(), []
 
@@ -268,20 +318,140 @@ def test_auto_takes_the_engine_that_is_measured_faster(
 
     trt.on_run = run
     monkeypatch.setattr(HostCuda.Event, "time_since", lambda end, start: ran[-1])
-    (engine,) = run_job(tmp_path, precision="auto", **job)[0].engines
-    assert (engine.precision, engine.executed) == (chosen, True)
+    manifest, out = run_job(tmp_path, precision=precision, **job)
+    (engine,) = manifest.engines
+    assert (engine.precision, engine.executed, (out / "model.int8.onnx").exists()) == (chosen, True, True)
+    assert ("measured" in engine.details.get("reason", "")) == (precision == "auto" or chosen == "fp16")
     assert engine.details["speedup"] == {"over": "fp16", "value": speedup, "basis": "measured"}
     assert engine.details["kernels"]["products"] == {chosen: 2}
     assert len(list(itertools.groupby(ran))) > 6  # They took turns.
 
 
-def test_auto_falls_back_when_the_faster_engine_misses_the_gate_on_the_gpu(
-    tmp_path, monkeypatch, worker, job
+@pytest.mark.parametrize(
+    ("spec", "gets_fp16"),
+    [({"precision": "auto"}, True), ({}, True), ({"quality": {"min_sqnr_db": 20}}, False)],
+)
+def test_fp16_stands_in_for_an_engine_that_misses_on_the_gpu_unless_the_limit_is_the_users(
+    tmp_path, monkeypatch, worker, job, spec, gets_fp16
 ):
     trt, is_int8 = worker(), []
     trt.on_run = lambda model: is_int8.append(any(n.op_type == "QuantizeLinear" for n in model.graph.node))
     trt.distort = lambda y, profile: y * (0.3 if is_int8[-1] else 1)
     monkeypatch.setattr(HostCuda.Event, "time_since", lambda end, start: 1 if is_int8[-1] else 2)
-    (engine,) = run_job(tmp_path, precision="auto", **job)[0].engines
-    assert (engine.state, engine.precision) == ("succeeded", "fp16")
-    assert not lacks(engine.details["reason"], "int8", "missed the quality gate")
+    (engine,) = run_job(tmp_path, **spec, **job)[0].engines
+    assert (engine.state, engine.precision) == (("succeeded", "fp16") if gets_fp16 else ("failed", "int8"))
+    assert "missed the quality gate" in (engine.details["reason"] if gets_fp16 else engine.error.message)
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+@pytest.mark.parametrize("source", ["no data", "an earlier job", "a profile with no sample"])
+def test_no_engine_with_a_non_finite_output_is_published(tmp_path, worker, job, source, spoilt):
+    graph = "g (float[N,16,H,W] x) => (float[N,16,H,W] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    job |= {"model": parse_model(graph, w=normal(16, 16, 3, 3)), "precision": "fp16"}
+    job |= {"profiles": [batches(1, 8), batches(1, 2, 16, 12, 4)]}
+    trt = worker()
+    if source == "an earlier job":
+        job["model"] = f"job://{run_job(tmp_path, **job)[0].job}"
+    if source != "a profile with no sample":
+        del job["data"]
+    trt.distort = lambda y, profile: np.where(y == y.max(), spoilt, y) if profile else y
+    manifest, out = run_job(tmp_path, **job)
+    assert (manifest.error.code, lacks(manifest.error.message, "profile 2", "NaN or infinite")) == (
+        "quality_gate",
+        [],
+    )
+    assert not list(out.rglob("*.plan"))
+
+
+def test_an_infinity_that_the_model_gives_too_is_no_fault(tmp_path, worker):
+    worker()
+    model = parse_model(
+        "g (float[N,4] x) => (float[N,4] y) { y = Add(x, mask) }", mask=np.float32([0, 0, 0, -np.inf])
+    )
+    assert (
+        run_job(tmp_path, model=model, precision="fp32", runtime="tensorrt", targets=["t4"])[0].error is None
+    )
+
+
+def test_tensorrt_8_6_builds_a_lowered_graph_that_is_published_with_its_fp32_nodes_held(tmp_path, worker):
+    trt = worker("8.6")
+    graph = """g (int64[N,4] ids) => (float[N,4,32] y) {
+        e = Gather(table, ids)  m = MatMul(e, w)  squares = Mul(m, m)  power = ReduceMean<axes=[2]>(squares)
+        rms = Sqrt(power)  y = Div(m, rms) }"""
+    model = parse_model(graph, table=normal(50, 32), w=normal(32, 32, seed=1))
+    data = {"ids": np.random.default_rng(0).integers(0, 50, (8, 4))}
+    spec = {"runtime": "tensorrt", "targets": ["t4"], "precision": "int8", "exports": ["trt-cache"]}
+    manifest, out = calibrate(tmp_path, model, data, **spec)
+    details, config = manifest.engines[0].details, trt.builds[0]
+    assert config.flags == {"FP16", "INT8", "OBEY_PRECISION_CONSTRAINTS"}
+    held = [layer.name for layer in config.layers if layer.precision is not None and layer.output_types]
+    assert held == ["squares_node", "power_node", "rms_node", "y_node"]
+    lowered = onnx.load(out / details["lowered_graph"])
+    assert (out / manifest.engines[0].path).read_bytes().endswith(lowered.SerializeToString())
+    assert {each.key: json.loads(each.value) for each in lowered.metadata_props} == {
+        "calibrant.fp32_nodes": held
+    }
+    assert details["int32_tensors"] == ["ids"]
+    assert "int64_narrowed" in [warning.code for warning in manifest.warnings]
+    assert (out / "calibration.cache").read_text().startswith("TRT-8601-")
+
+
+def test_tensorrt_8_6_has_no_fp8(tmp_path, worker, job):
+    worker("8.6", "NVIDIA L4", 89)
+    job |= {"targets": ["l4"], "precision": "fp8"}
+    assert not lacks(run_job(tmp_path, **job)[0].error.message, "8.6", "float8", "10.4")
+    assert run_job(tmp_path, **job | {"precision": "auto"})[0].state == "succeeded"
+    with pytest.raises(SpecError, match=r"8\.6 has no FP8"):
+        run_job(tmp_path, **job | {"targets": [{"gpu": "l4", "version": "8.6"}]})
+
+
+@pytest.mark.parametrize(
+    ("targets", "level"),
+    [
+        (["a10", "rtx3080"], "SAME_COMPUTE_CAPABILITY"),
+        (["rtx30xx"], "SAME_COMPUTE_CAPABILITY"),
+        (["A10"], None),
+    ],
+)
+def test_a_plan_for_other_cards_than_the_builders_is_made_for_the_whole_capability(
+    tmp_path, worker, job, targets, level
+):
+    trt = worker("11.4", "NVIDIA A10", 86)
+    manifest, _ = run_job(tmp_path, **job | {"targets": targets})
+    (engine,) = manifest.engines
+    assert engine.details.get("hardware_compatibility") == (level and level.lower())
+    assert {getattr(config, "hardware_compatibility_level", None) for config in trt.builds} == {
+        level and getattr(trt.checked.HardwareCompatibilityLevel, level)
+    }
+    assert "built_on_other_card" not in [warning.code for warning in manifest.warnings]
+
+
+@pytest.mark.parametrize("version", ["8.6", "10.4"])
+def test_before_10_9_each_card_gets_a_plan_from_a_worker_that_has_it(tmp_path, worker, version):
+    spec = {"model": conv_model(), "precision": "fp16", "runtime": "tensorrt"}
+    job, queues = InProcessJob(tmp_path, targets=["a10", "RTX 3080", "sm86"], **spec), []
+    run_step = job.run_step
+
+    def on_its_worker(step, inputs=()):
+        queues.extend([step.queue] * (step.stage == "build"))
+        worker(version, "NVIDIA GeForce RTX 3080" if "rtx3080" in step.queue else "NVIDIA A10", 86)
+        return run_step(step, inputs)
+
+    job.run_step = on_its_worker
+    manifest, _ = job.finish()
+    assert queues == ["build.tensorrt.sm86", "build.tensorrt.sm86.a10", "build.tensorrt.sm86.rtx3080"]
+    assert [(each.path, each.details["environment"]["gpu"]["name"]) for each in manifest.engines] == [
+        ("engines/sm86/model.plan", "NVIDIA A10"),
+        ("engines/sm86-rtx3080/model.plan", "NVIDIA GeForce RTX 3080"),
+    ]
+    served = {
+        gpu: choose_engine("net", [entry_of(manifest)], EngineQuery(capability=86, card=gpu)).path
+        for gpu in ("a10", "rtx3080", "a40", None)
+    }
+    assert [path.split("/")[1] for path in served.values()] == ["sm86", "sm86-rtx3080", "sm86", "sm86"]
+
+    alone, _ = run_job(tmp_path, targets=["a40"], **spec)
+    assert (alone.state, "built_on_other_card" in [warning.code for warning in alone.warnings]) == (
+        "succeeded",
+        True,
+    )

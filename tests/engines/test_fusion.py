@@ -81,15 +81,72 @@ def test_a_single_weight_scale_neither_overflows_nor_loses_quiet_channels(tmp_pa
     assert (own["graph"], adapted) == ("model.int8-fp16.rtx.onnx", pytest.approx(standard, rel=0.01))
 
 
-def test_a_t4_gets_no_idle_pairs_and_both_warnings(tmp_path):
-    manifest, out, (own,) = built(tmp_path, families.residual(), "t4")
-    assert (own["kernels"]["products"], len(own["not_quantized"])) == ({"fp16": 4}, 4)
-    assert Inspected(out / own["graph"]).of_type("QuantizeLinear") == []
-    assert codes(manifest) >= {"not_quantized_in_engine", "slower_than_fp16"}
+def test_an_engine_is_called_int8_only_if_it_is(tmp_path):
+    manifest, out, (own, _) = built(tmp_path, families.residual(), "t4", "rtx3080")
+    assert [engine.precision for engine in manifest.engines] == ["fp16", "int8"]
+    assert (own["graph"], own["kernels"]["products"]) == ("model.fp16.onnx", {"fp16": 4})
+    assert not lacks(own["reason"], "int8", "0%")
+    assert (manifest.quality.precision, (out / "model.int8.onnx").exists()) == ("int8", True)
+    assert Inspected(out / "model.int8-fp16.rtx-sm75.onnx").of_type("QuantizeLinear") == []
 
-    old, _ = run_job(tmp_path, model=without_forms(tmp_path, manifest), targets=["t4"])
+    named, out, _ = built(tmp_path, families.residual(), "t4", "rtx3080", precision="int8")
+    refused = named.engines[0].error
+    assert (named.state, refused.code) == ("partial", "not_quantized_in_engine")
+    assert not lacks(refused.message, "0%", "no INT8 convolution for sm75", "fp16")
+    assert [path.parent.name for path in out.rglob("*.plan")] == ["sm86"]
+    assert (out / "model.int8-fp16.onnx").exists()
+
+
+def test_a_later_job_falls_back_on_the_fp16_graph_that_one_without_targets_wrote(tmp_path):
+    model, data = families.residual()
+    first, _ = calibrate(tmp_path, model, data)
+    (engine,) = run_job(tmp_path, model=f"job://{first.job}", targets=["t4"])[0].engines
+    assert (engine.precision, engine.details["graph"]) == ("fp16", "model.fp16.onnx")
+
+
+@pytest.mark.parametrize(
+    ("spec", "state", "precisions"),
+    [
+        ({"targets": ["rtx3080"]}, "succeeded", ["int8", "fp16"]),
+        ({"targets": ["rtx3080"], "precision": "int8"}, "failed", ["int8"]),
+        ({"targets": ["rtx3080"], "quality": {"min_sqnr_db": 11}}, "failed", ["int8"]),
+        ({}, "failed", ["int8"]),
+    ],
+)
+def test_only_a_default_target_takes_fp16_where_int8_misses_the_default_gate(
+    tmp_path, spec, state, precisions
+):
+    x, w = normal(32, 32), normal(32, 32, seed=1)
+    x[:, 0], w[0] = 3000, 0  # It takes the whole range, and is not used.
+    model = parse_model("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=w)
+    manifest, out = calibrate(tmp_path, model, {"x": x}, **spec)
+    assert (manifest.state, list(manifest.quality_by_precision)) == (state, precisions)
+    assert not (out / "model.int8.onnx").exists()
+    if state == "succeeded":
+        (engine,) = manifest.engines
+        assert (engine.precision, manifest.quality.precision) == ("fp16", "fp16")
+        assert "quality gate" in engine.details["reason"]
+
+
+def test_a_default_target_takes_fp16_where_nothing_can_be_quantized(tmp_path):
+    relu = parse_model("g (float[N,32] x) => (float[N,32] y) { y = Relu(x) }")
+    (engine,) = built(tmp_path, (relu, {"x": normal(4, 32)}))[0].engines
+    assert (engine.precision, "no layer" in engine.details["reason"]) == ("fp16", True)
+
+
+def test_an_estimate_alone_only_warns(tmp_path):
+    manifest, _, (own,) = built(tmp_path, families.residual())
+    assert (manifest.engines[0].precision, own["speedup"]["value"] < 1) == ("int8", True)
+    assert "slower_than_fp16" in codes(manifest)
+
+
+def test_without_an_fp16_graph_the_engine_is_at_least_called_what_it_is(tmp_path):
+    manifest, _, _ = built(tmp_path, families.residual(), precision="int8")
+    old, out = run_job(tmp_path, model=without_forms(tmp_path, manifest), targets=["t4"])
     details = old.engines[0].details
-    assert (details["not_quantized"], details["speedup"]["value"] < 0.9) == (own["not_quantized"], True)
+    assert (old.engines[0].precision, details["graph"]) == ("fp16", "model.int8-fp16.onnx")
+    assert (len(details["not_quantized"]), details["speedup"]["value"] < 0.9) == (4, True)
+    assert codes(old) >= {"not_quantized_in_engine", "slower_than_fp16"}
     job = Job(id=old.job, state="succeeded", created_at=old.created_at, deadline_at=old.created_at)
     for text in describe_result(job, old), (out / "report.html").read_text():
         assert not lacks(text, "4 in fp16", "MiB moved", "estimated", "c0_node")
@@ -150,7 +207,7 @@ def test_a_later_job_builds_the_form_that_one_without_targets_wrote(tmp_path):
 def test_auto_gives_each_target_its_fastest(tmp_path):
     manifest, _, details = built(tmp_path, families.residual(), "t4", precision="auto")
     assert (manifest.engines[0].precision, manifest.quality.precision) == ("fp16", "fp16")
-    assert not lacks(details[0]["reason"], "int8", "1.00", "estimated")
+    assert not lacks(details[0]["reason"], "int8", "0%")
     assert not codes(manifest) & {"slower_than_fp16", "not_quantized_in_engine"}
 
     manifest, _, details = built(
@@ -191,16 +248,16 @@ def test_auto_with_nothing_to_calibrate_on_or_to_quantize_gives_fp16(tmp_path):
     )
 
 
-@pytest.mark.parametrize("precision", ["int8", "auto"])
+@pytest.mark.parametrize("precision", ["int8", "auto", None])
 def test_a_target_that_misses_min_speedup_fails_alone(tmp_path, precision):
-    targets = "t4", {"gpu": "rtx3080", "precision": "fp16"}
+    targets = "a100", {"gpu": "rtx3080", "precision": "fp16"}
     manifest, out, _ = built(
         tmp_path, families.residual(), *targets, precision=precision, quality={"min_speedup": 1.1}
     )
     slow, exempt = manifest.engines
     assert (manifest.state, slow.error.code, exempt.state) == ("partial", "too_slow", "succeeded")
-    assert not lacks(slow.error.message, "1.1", "1.00", "estimated")
-    assert ("option_ignored" in codes(manifest), (out / "engines/sm75").exists()) == (True, False)
+    assert not lacks(slow.error.message, "1.1", "estimated")
+    assert ("option_ignored" in codes(manifest), (out / "engines/sm80").exists()) == (True, False)
     assert (
         built(tmp_path, wide_layers(), quality={"min_speedup": 1.05}, **LARGE_BATCH)[0].state == "succeeded"
     )

@@ -3,6 +3,9 @@ import pytest
 from calibrant.manifest import Engine
 from calibrant_workers.exports.triton import write_repositories
 from calibrant_workers.signature import TensorSpec
+from tests.support.messages import lacks
+from tests.support.models import parse_model
+from tests.support.pipeline import run_job
 
 
 def tensor(name, *shape, **traits):
@@ -59,7 +62,6 @@ def test_each_classic_version_gets_a_repository_keyed_by_capability():
         ([tensor("x", 1, 3)], [1, 5], None),
         ([tensor("x", 8, 3)], [8, 5], ["[8, 3]"]),
         ([tensor("x", "N", 3)], ["boxes", 4], ["[-1, 3]"]),
-        ([tensor("x", "N", 3)], [], ["[-1, 3]"]),
         ([tensor("x", "time", "batch", 3)], ["time", "batch", 5], ["[-1, -1, 3]"]),
         ([tensor("x", "rows", 3, mixes_rows=True)], ["rows", 3], ["[-1, 3]"]),
         ([tensor("x", "N", 3), tensor("state", 2, "N", 7)], ["N", 5], ["[-1, 3]", "[2, -1, 7]"]),
@@ -76,3 +78,27 @@ def test_batching_is_off_unless_the_first_axis_of_everything_is_the_batch(inputs
         for each, shape in zip(inputs, dims or [], strict=False)
     ]
     assert config.decode().splitlines()[2:-1] == (["max_batch_size: 0", *said] if dims else [])
+
+
+def test_a_plan_for_ampere_and_later_is_also_the_one_for_gpus_that_are_not_listed():
+    portable = engine("sm86", "11").replace(details={"hardware_compatibility": "ampere_plus"})
+    for built, line in (portable, 'default_model_filename: "sm86.plan"'), (engine("sm86", "11"), None):
+        (config,) = write_repositories(
+            "net", [built], [tensor("x", "N", 3)], [tensor("y", "N")]
+        ).configs.values()
+        assert next((each for each in config.decode().splitlines() if "default" in each), None) == line
+
+
+@pytest.mark.parametrize(
+    ("graph", "scalar"),
+    [
+        ("g (float[N,4] x, float gain) => (float[N,4] y) { y = Mul(x, gain) }", '"gain"'),
+        ("g (float[N,4] x) => (float y) { y = ReduceSum<keepdims=0>(x) }", '"y"'),
+    ],
+)
+def test_a_model_with_a_scalar_gets_the_reason_in_place_of_a_config_that_would_not_load(
+    tmp_path, graph, scalar
+):
+    manifest, out = run_job(tmp_path, model=parse_model(graph), precision="fp16", exports=["triton"])
+    (message,) = (each.message for each in manifest.warnings if each.code == "export_skipped")
+    assert (lacks(message, "scalar", scalar), (out / "triton").exists()) == ([], False)

@@ -6,6 +6,7 @@ import pytest
 
 from calibrant.errors import SpecError
 from calibrant.hardware import deployer
+from calibrant.hardware.gpu_names import parse_gpu
 
 
 @pytest.mark.gpu
@@ -13,7 +14,7 @@ from calibrant.hardware import deployer
 def test_the_real_gpu_is_what_nvidia_smi_reports():
     command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     capability = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
-    assert deployer.local_gpu() == f"sm{capability.replace('.', '')}"
+    assert parse_gpu(deployer.local_gpu()) == int(capability.replace(".", ""))
 
 
 def test_among_unlike_gpus_only_the_visible_ones_count(monkeypatch):
@@ -23,11 +24,12 @@ def test_among_unlike_gpus_only_the_visible_ones_count(monkeypatch):
         "nvmlDeviceGetCount": lambda: 2,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetUUID": lambda device: f"GPU-{device}abc",
+        "nvmlDeviceGetName": lambda device: ["Some new card", "NVIDIA A10"][device],
         "nvmlDeviceGetCudaComputeCapability": lambda device: [(7, 5), (8, 6)][device],
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(pynvml, name, stand_in)
-    for visible, expected in [("1", "sm86"), ("GPU-0a", "sm75")]:
+    for visible, expected in [("1", "a10"), ("GPU-0a", "sm75")]:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert deployer.local_gpu() == expected
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

@@ -36,7 +36,9 @@ def test_without_a_gpu_only_rtx_builds_are_taken():
         (machine(70, tensorrt="10.5.0"), r"10\.5\.0.*V100.*10\.4"),
         (machine(70, tensorrt="11.4.0.106"), r"11\.4\.0.*V100.*10\.4"),
         (machine(120, tensorrt="10.7.0.post1"), r"10\.7\.0.*sm120.*10\.8"),
-        (machine(75, tensorrt="8.6.1"), r"8\.6\.1.*10\.4.*11\.x"),
+        (machine(75, tensorrt="8.5.3"), r"8\.5\.3.*8\.6.*10\.4.*11\.x"),
+        (machine(75, tensorrt="10.0.1"), r"10\.0\.1.*8\.6.*10\.4.*11\.x"),
+        (machine(120, tensorrt="8.6.1"), r"8\.6\.1.*sm120.*10\.8"),
         (machine(75, tensorrt="12.0.0"), r"12\.0\.0.*10\.4.*11\.x"),
         (machine(61, tensorrt="10.4.0"), "too old"),
         (machine(86, os="windows", tensorrt="10.4.0"), "only on Linux"),
@@ -50,7 +52,10 @@ def test_an_impossible_pair_is_refused_at_start(impossible, reason):
     assert raised.value.code == "unusable_worker"
 
 
-@pytest.mark.parametrize(("capability", "version"), [(70, "10.4.0"), (75, "10.10.0.31"), (120, "10.8.0.43")])
+@pytest.mark.parametrize(
+    ("capability", "version"),
+    [(70, "8.6.1"), (90, "8.6.0.12"), (70, "10.4.0"), (75, "10.10.0.31"), (120, "10.8.0.43")],
+)
 def test_the_edges_of_the_supported_range_are_accepted(capability, version):
     assert machine(capability, tensorrt=version).refusal is None
 

@@ -77,8 +77,8 @@ def test_what_an_earlier_job_cannot_give_is_refused(tmp_path):
     assert refusal(tmp_path, model="job://nothing").code == "not_found"
     assert refusal(tmp_path, model=failed).code == "quality_gate"
     assert refusal(tmp_path, model=passed, quality=strict).code == "quality_gate"
-    precision = refusal(tmp_path, model=passed, precision="fp16")
+    precision = refusal(tmp_path, model=passed, precision="fp32")
     export = refusal(tmp_path, model=passed, exports=["trt-cache"])
     assert precision.code == export.code == "invalid_source"
-    assert all(fact in precision.message for fact in ("fp16", "int8"))
+    assert all(fact in precision.message for fact in ("fp32", "int8"))
     assert "cache export" in export.message

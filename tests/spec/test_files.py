@@ -47,7 +47,7 @@ def test_encodings_and_line_ends_change_nothing(load, text):
         f"---\n{YAML}...\n",
         f"{YAML}---\n",
         YAML.replace("  min", "\xa0\xa0min"),
-        YAML.replace("12.5", "12.50") + "data:\nexports:\nprecision: INT8",
+        YAML.replace("12.5", "12.50") + "data:\nexports:\nprecision:\nobserve: QUANTIZED",
         YAML.replace("café", "cafe\N{COMBINING ACUTE ACCENT}"),
         YAML.replace("  min_sqnr_db: 12.5", "  <<: {min_sqnr_db: 1}\n  min_sqnr_db: 12.5"),
         "# Réglages\n".encode("cp1252") + YAML.encode(),

@@ -1,6 +1,7 @@
 """A small model of each family that fuses in its own way, with data."""
 
 import numpy as np
+from onnx import numpy_helper
 
 from tests.support.models import normal, parse_model
 
@@ -38,6 +39,20 @@ def depthwise():
         pool = GlobalAveragePool(r1)  e = Conv(pool, w2, b)  gate = Sigmoid(e)  excited = Mul(r1, gate)
         y = Conv(excited, w3, b)"""
     return _convolutional(body, w0=(32, 32, 1, 1), w1=(32, 1, 3, 3), w2=(32, 32, 1, 1), w3=(32, 32, 1, 1))
+
+
+def affine():
+    """As PaddleOCR's blocks: a hard swish spelt out, and then one factor and one offset for all channels."""
+    steps = "s# = Add(c#, three)  k# = Clip(s#, zero, six)  m# = Mul(c#, k#)  h# = Div(m#, six)"
+    steps += "  f# = Mul(factor, h#)  a# = Add(f#, offset)"
+    body = f"""c0 = Conv(x, w0, b)  {steps.replace("#", "0")}  c1 = Conv<{SAME}, group=32>(a0, w1, b)
+        {steps.replace("#", "1")}  c2 = Conv(a1, w2, b)  a2 = HardSwish(c2)  y = Conv(a2, w3, b)"""
+    model, data = _convolutional(
+        body, w0=(32, 32, 1, 1), w1=(32, 1, 3, 3), w2=(32, 32, 1, 1), w3=(32, 32, 1, 1)
+    )
+    numbers = {"zero": 0, "three": 3, "six": 6, "factor": [0.7], "offset": [0.2]}
+    model.graph.initializer.extend(numpy_helper.from_array(np.float32(v), k) for k, v in numbers.items())
+    return model, data
 
 
 def upsampling():

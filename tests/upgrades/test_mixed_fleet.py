@@ -8,6 +8,7 @@ import sys
 import httpx
 import pytest
 
+from calibrant.jobs.steps import TASK_FORMAT
 from calibrant.spec.quality import Quality
 from calibrant.store.published import artifact_key
 from tests.support.api import engine
@@ -74,7 +75,7 @@ def test_released_workers_run_a_new_servers_job_but_leave_what_a_new_worker_bega
     (wait,) = wait_for(lambda: fleet.ledger.get(job).waiting_for)
     assert (wait.queue, "newer release" in wait.needs) == ("calibrate", True)
     assert fleet.ledger.events(job)[-1].message.endswith(wait.needs)
-    assert sorted(worker.task_format for worker in fleet.ledger.workers()) == [1, 2]
+    assert sorted(worker.task_format for worker in fleet.ledger.workers()) == [1, TASK_FORMAT]
 
     fleet.start_workers(1, "--queues", "calibrate")
     assert (fleet.wait(job).state, fleet.retries(job)) == ("succeeded", [])

@@ -3,6 +3,8 @@ import { card, el, empty, field, fill, heading, lines, notice, row } from "./dom
 import { sourceField } from "./source.js";
 
 const MORE = "quality: {min_sqnr_db: 20}\nlabels: {team: vision}";
+// Other faults may be only a field that is half typed.
+const FORESEEN = ["fp8_unsupported", "invalid_target", "unknown_metric", "unsupported_export", "unsupported_target"];
 const OPTIONS = ["name", "targets", "runtime", "precision", "method", "baseline", "promote", "label_key"];
 const TYPING_PAUSE_MS = 300;
 
@@ -47,8 +49,9 @@ export function submitPage(context) {
   // The sources may not be there yet, and make no difference to which engines are built.
   async function preview() {
     const name = session.names[0].replaceAll("*", "x");
-    const body = specText(controls, { model: "store://model.onnx", data: controls.data.value && "store://data/", name, baseline: "", promote: "" });
-    const own = (asked = post("v1/jobs/preview", body).then(drawPlan, () => null));
+    const hasData = controls.data.value || controls.model.value.startsWith("job://");
+    const body = specText(controls, { model: "store://model.onnx", data: hasData ? "store://data/" : "", name, baseline: "", promote: "" });
+    const own = (asked = post("v1/jobs/preview", body).then(drawPlan, (error) => (FORESEEN.includes(error.code) ? notice("bad", error) : null)));
     if (await own.then(() => own === asked)) fill(plan, await own);
   }
 
@@ -93,7 +96,7 @@ function optionFields(session, plan) {
     field("Name", input("name", "From the model's file")),
     field("Target GPUs", input("targets", "Such as t4, rtx3080")),
     field("Runtime", select("runtime", session.default_runtime, "tensorrt", "tensorrt-rtx")),
-    field("Precision", select("precision", "int8", "fp8", "fp16", "fp32", "auto")),
+    field("Precision", select("precision", "int8 where it is worth it", "int8", "fp8", "fp16", "fp32", "auto")),
     field("Method", select("method", "auto", "max", "percentile:99.99", "mse", "entropy")),
     field("Baseline", input("baseline", "An alias to be as good as")),
     field("Promote to", input("promote", "An alias to move if it succeeds")),
@@ -118,14 +121,16 @@ function specText(controls, { tokenizer = "", config = "", ...given }) {
 const asYaml = (fields, between = "\n") =>
   Object.entries(fields).flatMap(([name, value]) => (value === "" ? [] : `${name}: ${JSON.stringify(value)}`)).join(between);
 
-function drawPlan({ engines }) {
-  const describe = ({ gpu, also_for, folder, precision, runtime, version }) => {
+function drawPlan({ engines, warnings }) {
+  const describe = ({ gpu, also_for, folder, precision, is_default, runtime, version }) => {
     const shared = also_for.length ? ", which share an architecture" : "";
-    const kind = [precision.toUpperCase(), runtime, version].filter(Boolean).join(", ");
+    const kind = [is_default ? "INT8 or else FP16" : precision.toUpperCase(), runtime, version].filter(Boolean).join(", ");
     return `One ${folder.split("-")[0]} engine for ${[gpu, ...also_for].join(" and ")}${shared}: ${kind}`;
   };
-  if (engines.length) return notice("busy", { message: lines(engines.map((engine) => el("span", {}, describe(engine)))) });
-  return notice("warn", { message: "Without a target GPU, no engine is built: the job ends with the ONNX model and its report." });
+  const plan = engines.length
+    ? notice("busy", { message: lines(engines.map((engine) => el("span", {}, describe(engine)))) })
+    : notice("warn", { message: "Without a target GPU, no engine is built: the job ends with the ONNX model and its report." });
+  return [plan, ...warnings.map((warning) => notice("warn", warning))];
 }
 
 // Fills the form from an earlier job's spec. What no field can hold goes among the other fields.

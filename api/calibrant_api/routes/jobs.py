@@ -8,12 +8,15 @@ from urllib.parse import urlsplit
 from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
-from calibrant.bodies import JobBatch, JobPreview
+from calibrant.bodies import JobBatch, JobPreview, SubmittedJob
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.jobs.admission import admit, reads_store
 from calibrant.jobs.records import Job, JobPage, JobState
+from calibrant.jobs.steps import CONTROL_QUEUE
+from calibrant.record import Problem
 from calibrant.spec import JobSpec
 from calibrant.spec.engines import request_engines
+from calibrant.spec.outlook import foresee, plugin_metrics, without_data
 from calibrant.spec.parsing import parse_spec
 from calibrant_api.access import SUBMIT, Reader, VisibleJob
 from calibrant_api.problems import problem_response
@@ -28,6 +31,7 @@ _log = logging.getLogger(__name__)
 _SPEC = {"$ref": "#/components/schemas/JobSpec"}
 _BATCH = {"type": "object", "required": ["jobs"], "properties": {"jobs": {"type": "array", "items": _SPEC}}}
 
+_Admitted = tuple[JobSpec, list[Problem]]  # With its warnings.
 Filter = Annotated[str | None, Query(max_length=256)]
 
 
@@ -38,9 +42,9 @@ async def submit_job(
     document: Document,
     response: Response,
     idempotency_key: IdempotencyKey = None,
-) -> Job:
-    spec = await _admit(service, caller, document)
-    job, created = await run_in_threadpool(_submit, service, caller, spec, idempotency_key or None)
+) -> SubmittedJob:
+    admitted = await _admit(service, caller, document)
+    job, created = await run_in_threadpool(_submit, service, caller, admitted, idempotency_key or None)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     response.headers["Idempotent-Replayed"] = "false" if created else "true"
     return job
@@ -71,9 +75,9 @@ async def submit_batch(
 
 
 def _submit_all(
-    service: Service, caller: Caller, specs: list[JobSpec], idempotency_key: str | None
+    service: Service, caller: Caller, specs: list[_Admitted], idempotency_key: str | None
 ) -> JobBatch | Response:
-    jobs: list[Job] = []
+    jobs: list[SubmittedJob] = []
     for number, spec in enumerate(specs):
         try:
             # No header can hold a line break, so these keys never meet a single job's.
@@ -88,8 +92,9 @@ def _submit_all(
 @router.post("/preview", dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
 async def preview_job(service: Served, caller: Reader, document: Document) -> JobPreview:
     """Refuse a spec as submitting would, or say what it would build. Nothing is queued."""
-    spec = await _admit(service, caller, document)
-    return JobPreview(name=spec.model_name, engines=request_engines(spec, service.settings.default_runtime))
+    spec, warnings = await _admit(service, caller, document)
+    engines = request_engines(spec, service.settings.default_runtime)
+    return JobPreview(name=spec.model_name, engines=engines, warnings=warnings)
 
 
 @router.get("")
@@ -133,21 +138,33 @@ def cancel_job(service: Served, job: VisibleJob) -> Job:
     return _public(service.ledger.cancel(job.id))
 
 
-async def _admit(service: Service, caller: Caller, fields: Any) -> JobSpec:
+async def _admit(service: Service, caller: Caller, fields: Any) -> _Admitted:
     spec = await on_machine(parse_spec)(fields)
     if spec.promote:
         caller.require_scope("promote")
     # Whatever the process's own settings, a request never names the server's files.
     settings = service.settings.replace(allow_local_paths=False)
     pool = on_store if reads_store(spec) else on_machine
-    return await pool(admit)(spec, settings, service.store, caller.require_name)
+    spec = await pool(admit)(spec, settings, service.store, caller.require_name)
+    warnings = [*foresee(spec, settings.default_runtime), *without_data(spec)]
+    if any(metric.is_plugin for metric in spec.quality.metrics):
+        warnings += plugin_metrics(spec, await run_in_threadpool(_fleets_metrics, service))
+    return spec, warnings
 
 
-def _submit(service: Service, caller: Caller, spec: JobSpec, key: str | None) -> tuple[Job, bool]:
+def _fleets_metrics(service: Service) -> set[str] | None:
+    planners = [each.metrics for each in service.ledger.workers() if CONTROL_QUEUE in each.queues]
+    return {name for each in planners for name in each or ()} if planners and None not in planners else None
+
+
+def _submit(
+    service: Service, caller: Caller, admitted: _Admitted, key: str | None
+) -> tuple[SubmittedJob, bool]:
+    spec, warnings = admitted
     job, created = service.ledger.submit(spec, submitted_by=caller.name, idempotency_key=key)
     if created:
         _log.info("job_submitted", extra={"job": job.id, "model": job.name, "submitted_by": caller.name})
-    return _public(job), created
+    return SubmittedJob(**dict(_public(job)), warnings=warnings), created
 
 
 def _public(job: Job) -> Job:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from calibrant.bodies import ModelHistory, ModelList, ReleasePage
 from calibrant.catalog import ChosenEngine, EngineQuery, choose_engine
 from calibrant.errors import CalibrantError, SpecError
-from calibrant.hardware.gpu_names import parse_gpu
+from calibrant.hardware.gpu_names import card_of, parse_gpu
 from calibrant.hardware.targets import Precision, Runtime, usual_architecture, version_numbers
 from calibrant.spec.names import split_reference
 from calibrant.store.registry import Model
@@ -87,6 +87,7 @@ def get_engine(
         raise SpecError("invalid_request", f"{version!r} is not a version such as 10.4 or 11.4.0.106")
     query = EngineQuery(
         capability=parse_gpu(gpu),
+        card=card_of(gpu),
         runtime=runtime or None,
         version=version or None,
         os=os.lower() or None,

@@ -19,6 +19,7 @@ from calibrant.embedded.redis_server import RedisServer
 from calibrant.embedded.stack import this_machine
 from calibrant.errors import CalibrantError
 from calibrant.hardware.machine import Machine
+from calibrant.hardware.packages import ONE_ONNX_RUNTIME, onnx_runtimes
 from calibrant.hardware.targets import Runtime
 from calibrant.jobs.database import Database
 from calibrant.record import Problem, Record
@@ -143,6 +144,11 @@ def _check_gpu(machines: list[Machine]) -> str:
 
 
 def _check_calibration() -> str:
+    if len(installed := onnx_runtimes()) > 1:
+        message = (
+            f"{' and '.join(installed)} are both installed, and overwrite each other; {ONE_ONNX_RUNTIME}"
+        )
+        raise CalibrantError("unusable_worker", message)
     found = _ask("calibrant_workers.inference.check")
     return f"on the GPU, {found['name']}" if found["device"] == "cuda" else f"on the CPU: {found['reason']}"
 
@@ -155,7 +161,7 @@ def _refuse_without_builder() -> str:
     raise CalibrantError(
         "missing_dependency",
         "this machine can build no engine; install calibrant[cpu] for TensorRT-RTX, "
-        "or calibrant[gpu,tensorrt] where there is a GPU",
+        "or in its place calibrant[gpu,tensorrt] where there is a GPU",
     )
 
 

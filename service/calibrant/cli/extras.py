@@ -15,7 +15,11 @@ def load(module: str) -> ModuleType:
 
 def missing_extra(command: str, module: str | None) -> CalibrantError:
     extra = _EXTRAS.get(command, "local")
-    others = {"api": " ([local] adds workers)", "cpu": " (or [gpu] on a machine with one)"}.get(extra, "")
+    others = {
+        "api": " ([local] adds workers)",
+        "cpu": " (or, with a GPU, [gpu] in its place)",
+        "local": " (or, with a GPU, [local-gpu] in its place)",
+    }[extra]
     return CalibrantError(
         "missing_dependency",
         f"`calibrant {command}` needs {module or 'a package'}, which is not installed; "

@@ -46,7 +46,11 @@ def add_job_options(parser: argparse.ArgumentParser, *, sources: bool = True) ->
     field("--keep-outlier-shards", None, "keep shards whose values are far larger than the others'")
 
     group = parser.add_argument_group("quantization")
-    field("--precision", "int8|fp8|fp16|fp32|auto", "auto is the fastest that passes the gate (int8)")
+    field(
+        "--precision",
+        "int8|fp8|fp16|fp32|auto",
+        "auto is the fastest that passes the gate (int8, or fp16 where int8 is not worth having)",
+    )
     field("--method", "auto|max|percentile:P|mse|entropy", "how ranges are chosen (auto)")
     field("--observe", "quantized|all", "which tensors get statistics (quantized)")
     field("--keep-float", "PATTERN", "leave matching layers in float; repeatable", action="append")

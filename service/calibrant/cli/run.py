@@ -8,9 +8,10 @@ from calibrant.cli.job_options import add_job_options, spec_from_args
 from calibrant.cli.local_workers import add_workers_option, require_worker_packages
 from calibrant.cli.progress import follow
 from calibrant.cli.summary import show_result
-from calibrant.cli.terminal import say
+from calibrant.cli.terminal import say, warn
 from calibrant.embedded.local_job import local_job
 from calibrant.spec import JobSpec
+from calibrant.spec.outlook import foresee
 from calibrant.store.published import export_job
 from calibrant.system.settings import Settings
 
@@ -33,6 +34,7 @@ def run_spec(spec: JobSpec, out: Path, *, workers: int = 1, as_json: bool = Fals
     out = out.expanduser()
     check_out_folder(out)
     with local_job(spec, Settings.load(), workers) as local:
+        warn(foresee(spec, local.default_runtime))
         follow(local.get, local.events, poll_seconds=0.05)
         manifest = export_job(local.store, local.id, out, inputs=spec.local_paths)
         job = local.await_webhook()

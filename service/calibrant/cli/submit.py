@@ -7,7 +7,7 @@ from pathlib import Path
 from calibrant.artifacts.out_folder import check_out_folder
 from calibrant.cli.job_options import add_job_options, spec_from_args
 from calibrant.cli.remote import add_server_option, add_wait_options, wait_and_show
-from calibrant.cli.terminal import format_size, print_json, say
+from calibrant.cli.terminal import format_size, print_json, say, warn
 from calibrant.client import Client
 
 _REPORT_SECONDS = 3
@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
         check_out_folder(args.out)
     with Client(args.url) as client:
         handle = client.submit(spec, idempotency_key=args.idempotency_key, on_upload=_UploadReport())
+        warn(handle.warnings)
         try:
             if args.wait or args.out or args.timeout is not None:
                 say(f"submitted {handle.id}")

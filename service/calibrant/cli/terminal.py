@@ -3,8 +3,11 @@
 import json
 import re
 import sys
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
+
+from calibrant.record import Problem
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -16,6 +19,11 @@ def plain(text: object) -> str:
 def say(text: object) -> None:
     """Print for people, on standard error, which leaves standard output to the result."""
     print(plain(text), file=sys.stderr, flush=True)
+
+
+def warn(problems: Iterable[Problem]) -> None:
+    for problem in problems:
+        say(f"warning: {problem.message} [{problem.code}]")
 
 
 def print_json(document: Any) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from calibrant.artifacts.out_folder import check_out_folder, holds, write_verified
-from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList, ReleasePage
+from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList, ReleasePage, SubmittedJob
 from calibrant.catalog import ChosenEngine, ModelSummary, PublishedEngine, Version
 from calibrant.client.handle import DEFAULT_WAIT_SECONDS, JobFailedError, JobHandle
 from calibrant.client.transport import ApiError, Transport, segment
@@ -95,8 +95,10 @@ class Client:
         """Upload the spec's local files and queue the job. `on_upload` gets the bytes sent and to send."""
         parsed = _as_spec(spec, fields)
         [body] = self._upload([parsed], on_upload)
-        job = self._transport.call("POST", "/v1/jobs", Job, json=body, headers=_once(idempotency_key))
-        return JobHandle(self._transport, job.id, parsed.local_paths)
+        job = self._transport.call(
+            "POST", "/v1/jobs", SubmittedJob, json=body, headers=_once(idempotency_key)
+        )
+        return JobHandle(self._transport, job.id, parsed.local_paths, job.warnings)
 
     def submit_many(self, specs: Iterable[Spec], *, idempotency_key: str | None = None) -> list[JobHandle]:
         """Queue several jobs in one request. If any spec is wrong, none is queued."""
@@ -104,7 +106,7 @@ class Client:
         batch = self._transport.call(
             "POST", "/v1/jobs/batch", JobBatch, json=body, headers=_once(idempotency_key)
         )
-        return [self.job(job.id) for job in batch.jobs]
+        return [JobHandle(self._transport, job.id, warnings=job.warnings) for job in batch.jobs]
 
     def job(self, job_id: str) -> JobHandle:
         return JobHandle(self._transport, job_id.strip().removeprefix("job://"))

@@ -11,6 +11,7 @@ from calibrant.client.transport import Transport, segment
 from calibrant.errors import CalibrantError
 from calibrant.jobs.records import Event, Job
 from calibrant.manifest import Manifest
+from calibrant.record import Problem
 
 DEFAULT_WAIT_SECONDS = 86_400
 _LONGEST_PAUSE = 1.0
@@ -28,8 +29,15 @@ class JobFailedError(CalibrantError):
 
 
 class JobHandle:
-    def __init__(self, transport: Transport, job_id: str, inputs: Collection[Path] = ()) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        job_id: str,
+        inputs: Collection[Path] = (),
+        warnings: Collection[Problem] = (),
+    ) -> None:
         self.id = job_id
+        self.warnings = list(warnings)  # What the server said when the job was submitted.
         self._transport = transport
         self._path = f"/v1/jobs/{segment(job_id)}"
         self._inputs = inputs

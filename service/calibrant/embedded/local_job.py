@@ -47,6 +47,7 @@ class LocalJob:
         self.id = job
         self.store = store
         self.log = log
+        self.default_runtime = stack.settings.default_runtime
         self._ledger = ledger
         self._stack = stack
         self._on_builds: Callable[[], None] | None = on_builds

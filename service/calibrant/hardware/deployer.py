@@ -7,13 +7,14 @@ from importlib import metadata
 from typing import Any
 
 from calibrant.errors import SpecError
+from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Runtime, usual_architecture
 
 _DISTRIBUTION = re.compile(r"tensorrt(-rtx)?(-cu\d+)?(-bindings|-libs)?")
 
 
 def local_gpu() -> str:
-    """Return the compute capability of the GPUs that CUDA would offer here, such as "sm75"."""
+    """Return the GPUs that CUDA would offer here: "t4", or "sm75" if they differ or are not known by name."""
     import pynvml
 
     try:
@@ -21,8 +22,9 @@ def local_gpu() -> str:
         try:
             devices = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
             found = {
-                (str(index), pynvml.nvmlDeviceGetUUID(device)): pynvml.nvmlDeviceGetCudaComputeCapability(
-                    device
+                (str(index), pynvml.nvmlDeviceGetUUID(device)): (
+                    "sm{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(device)),
+                    card_of(pynvml.nvmlDeviceGetName(device)),
                 )
                 for index, device in enumerate(devices)
             }
@@ -32,15 +34,16 @@ def local_gpu() -> str:
         found = {}
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     chosen = [
-        capability
-        for (index, uuid), capability in found.items()
+        gpu
+        for (index, uuid), gpu in found.items()
         if index in visible or any(uuid.startswith(name) for name in visible)
     ]
-    kinds = sorted({f"sm{major}{minor}" for major, minor in chosen or found.values()})
+    gpus: set[tuple[str, str | None]] = {*(chosen or found.values())}
+    kinds = sorted({capability for capability, _ in gpus})
     if len(kinds) != 1:
         has = f"GPUs of several kinds ({', '.join(kinds)})" if kinds else "no NVIDIA GPU"
         raise SpecError("no_local_gpu", f"this machine has {has}; name one, as in --gpu t4")
-    return kinds[0]
+    return (len(gpus) == 1 and gpus.pop()[1]) or kinds[0]
 
 
 def installed_runtimes() -> dict[Runtime, str]:

@@ -34,6 +34,7 @@ _AMBIGUOUS = {
     "rtx5000": '"Quadro RTX 5000" (sm75), "RTX 5000 Ada" (sm89) or rtx50xx (sm120)',
     "rtx6000": '"Quadro RTX 6000" (sm75), "RTX 6000 Ada" (sm89) or "RTX PRO 6000" (sm120)',
 }
+_FAMILY = re.compile(r".*xx|volta|turing|ada|hopper")
 _BEFORE_VOLTA = re.compile(r"[kmp]\d{1,4}|gtx(9|10)\d0|titanxp?|kepler|maxwell|pascal")
 _BRAND = re.compile(r"\((r|tm)\)|nvidia|geforce|tesla|jetson|^gpu \d+:|\(uuid.*")
 # Memory, form factor, partition and trim, none of which changes the compute capability.
@@ -58,15 +59,8 @@ def parse_gpu(text: str) -> int:
             raise _too_old(text)
         nearest = min(_NAMES, key=lambda known: abs(known - capability))
         raise SpecError("unknown_gpu", f'unknown compute capability "{text}"; did you mean "sm{nearest}"?')
-    # "3080" is clear enough, but "a1000" is as likely a slip for a100 as the RTX A1000.
-    for spelling in (
-        name,
-        re.sub(r"^(?=\d|pro)", "rtx", name),
-        name.removeprefix("quadro"),
-        name.removeprefix("rtx"),
-    ):
-        if spelling in _CAPABILITIES:
-            return _CAPABILITIES[spelling]
+    if known := _known_name(name):
+        return _CAPABILITIES[known]
     if name in _AMBIGUOUS:
         raise SpecError("unknown_gpu", f'the GPU "{text}" is ambiguous; write {_AMBIGUOUS[name]}')
     if _BEFORE_VOLTA.fullmatch(name.removeprefix("quadro")):
@@ -76,6 +70,23 @@ def parse_gpu(text: str) -> int:
         f'unknown GPU "{text}"; did you mean "{_nearest(name)}"? '
         "A compute capability, such as sm86, works too",
     )
+
+
+def card_of(text: str) -> str | None:
+    """Return "rtx3080" for "NVIDIA GeForce RTX 3080", and None for a family such as "rtx30xx" or "sm86"."""
+    known = _known_name(plain_name(text[:200]))
+    return None if not known or _FAMILY.fullmatch(known) else known
+
+
+def _known_name(name: str) -> str | None:
+    # "3080" is clear enough, but "a1000" is as likely a slip for a100 as the RTX A1000.
+    spellings = (
+        name,
+        re.sub(r"^(?=\d|pro)", "rtx", name),
+        name.removeprefix("quadro"),
+        name.removeprefix("rtx"),
+    )
+    return next((each for each in spellings if each in _CAPABILITIES), None)
 
 
 def plain_name(text: str) -> str:
@@ -93,6 +104,4 @@ def _nearest(name: str) -> str:
 
 
 def _too_old(text: str) -> SpecError:
-    return SpecError(
-        "unsupported_gpu", f'the GPU "{text}" is too old for TensorRT 10.4; the oldest target is v100 (sm70)'
-    )
+    return SpecError("unsupported_gpu", f'the GPU "{text}" is too old; the oldest target is v100 (sm70)')

@@ -1,6 +1,7 @@
 """What a worker's machine has, and so which engines it can build."""
 
 from calibrant.errors import CalibrantError
+from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Runtime, build_queue, incompatibility, old_driver, version_numbers
 from calibrant.record import Record
 
@@ -41,12 +42,16 @@ class Machine(Record):
 
     @property
     def queues(self) -> list[str]:
-        """The build queues that this machine can serve: unpinned, and pinned to each part of its version."""
+        """The build queues that this machine can serve: for each part of its version, and for its card."""
         queues = []
         if self.tensorrt_rtx:
             queues += [build_queue("tensorrt-rtx", 0, pin) for pin in _pins(self.tensorrt_rtx)]
         if self.gpu and self.tensorrt and not self.refusal:
-            queues += [build_queue("tensorrt", self.gpu.capability, pin) for pin in _pins(self.tensorrt)]
+            queues += [
+                build_queue("tensorrt", self.gpu.capability, pin, card)
+                for card in dict.fromkeys([None, card_of(self.gpu.name)])
+                for pin in _pins(self.tensorrt)
+            ]
         return queues
 
     def queues_under(self, name: str) -> list[str]:

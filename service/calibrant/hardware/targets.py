@@ -10,6 +10,7 @@ WantedPrecision = Literal["int8", "fp8", "fp16", "fp32", "auto"]  # Only a spec 
 RUNTIME_NAMES: dict[Runtime, str] = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX"}
 BUILD_QUEUE = "build"  # Every build queue's name starts with this and a dot.
 FIRST_FP8_CAPABILITY = 89
+FIRST_SHARED_PLANS = (10, 9)  # The classic TensorRT from which a plan can serve a whole compute capability.
 
 _RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 _FIRST_CLASSIC = {100: (10, 8), 103: (10, 13), 110: (10, 13), 120: (10, 8), 121: (10, 13)}
@@ -26,7 +27,15 @@ def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, leading[0].split("."))) if leading else ()
 
 
-def candidates(precision: WantedPrecision, capability: int) -> list[Precision]:
+def is_weakly_typed(runtime: Runtime, version: str | None) -> bool:
+    """TensorRT 8.6 chooses each layer's type itself, and has no FP8."""
+    return runtime == "tensorrt" and version_numbers(version or "")[:1] == (8,)
+
+
+def candidates(precision: WantedPrecision | None, capability: int) -> list[Precision]:
+    """None, a spec's default, is INT8 where that is worth having."""
+    if precision is None:
+        return ["int8", "fp16"]
     if precision != "auto":
         return [precision]
     return ["fp8", "int8", "fp16"] if capability >= FIRST_FP8_CAPABILITY else ["int8", "fp16"]
@@ -44,10 +53,12 @@ def old_driver(library: str, built_for: str | None, driver: str) -> str | None:
     )
 
 
-def build_queue(runtime: Runtime, capability: int, version: str | None = None) -> str:
+def build_queue(
+    runtime: Runtime, capability: int, version: str | None = None, card: str | None = None
+) -> str:
     """TensorRT-RTX builds for any GPU on any machine; classic TensorRT only for the GPU that it runs on."""
     gpu = f"sm{capability}" if runtime == "tensorrt" else None
-    return ".".join(part for part in (BUILD_QUEUE, runtime, gpu, version) if part)
+    return ".".join(part for part in (BUILD_QUEUE, runtime, gpu, version, card) if part)
 
 
 def is_classic_queue(queue: str) -> bool:
@@ -70,9 +81,9 @@ def incompatibility(runtime: Runtime, capability: int, version: str | None = Non
     if not numbers:
         return None
     if capability < 70:
-        return f"sm{capability} is too old for TensorRT 10.4 and later"
-    if not (10, 4)[: len(numbers)] <= numbers < (12,):
-        return f"TensorRT {version} is not supported; use 10.4 to 11.x"
+        return f"sm{capability} is too old; the oldest target is v100 (sm70)"
+    if numbers != (8, 6)[: len(numbers)] and not (10, 4)[: len(numbers)] <= numbers < (12,):
+        return f"TensorRT {version} is not supported; use 8.6, or 10.4 to 11.x"
     if capability == 70 and numbers > (10, 4):
         return f"TensorRT {version} does not support the V100 (sm70); the last version that does is 10.4"
     first = _FIRST_CLASSIC.get(capability)

@@ -6,6 +6,7 @@ from calibrant.errors import SpecError
 from calibrant.jobs.webhooks import check_webhook
 from calibrant.spec import JobSpec, uris
 from calibrant.spec.build import check_targets
+from calibrant.spec.outlook import foresee
 from calibrant.store.base import Store
 from calibrant.store.published import read_manifest
 from calibrant.store.registry import Registry
@@ -30,6 +31,7 @@ def admit(
     runtime = spec.runtime or settings.default_runtime
     check_targets(spec.targets, spec.precision, runtime, spec.builder)
     _check_sources(spec)
+    foresee(spec, runtime)
     earlier_name = _earlier_name(spec.model, store)
     name = spec.name or earlier_name or spec.model_name
     for each in filter(None, (earlier_name, name)):

@@ -100,6 +100,7 @@ class Worker(Record):
     queues: list[str]
     device: str = "cpu"  # What it calibrates on.
     details: dict[str, Any] = {}  # Its GPU and TensorRT versions.
+    metrics: list[str] | None = None  # Its plug-ins.
     started_at: datetime
     seen_at: datetime
     problem: Problem | None = None  # Why it takes no work now.

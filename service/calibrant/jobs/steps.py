@@ -16,7 +16,7 @@ from calibrant.spec import JobSpec
 CONTROL_QUEUE = "control"
 CALIBRATE_QUEUE = "calibrate"
 # Raise it with any release that changes what stages hand each other, or what a spec may hold.
-TASK_FORMAT = 2
+TASK_FORMAT = 3
 
 # Why an attempt failed, where the job is not plainly to blame. docs/faults.md has each one's limits.
 Cause = Literal["bug", "crash", "environment", "interruption", "outage"]
@@ -62,9 +62,8 @@ FIRST_STEP = Step(stage="plan", queue=CONTROL_QUEUE)
 
 def first_step(spec: JobSpec) -> Step:
     """The first release's workers fail a spec that they cannot read, so they must not be given one."""
-    is_new = (
-        spec.quality.metrics or spec.quality.min_speedup or spec.has_auto or spec.baseline or spec.promote
-    )
+    is_auto = "auto" in (spec.precision, *spec.named_precisions)
+    is_new = spec.quality.metrics or spec.quality.min_speedup or is_auto or spec.baseline or spec.promote
     return FIRST_STEP.replace(format=2) if is_new or spec.has_raw_options else FIRST_STEP
 
 

@@ -8,7 +8,13 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from calibrant.errors import SpecError
 from calibrant.hardware.gpu_names import parse_gpu
-from calibrant.hardware.targets import FIRST_FP8_CAPABILITY, Runtime, WantedPrecision, incompatibility
+from calibrant.hardware.targets import (
+    FIRST_FP8_CAPABILITY,
+    Runtime,
+    WantedPrecision,
+    incompatibility,
+    is_weakly_typed,
+)
 from calibrant.record import Options
 from calibrant.spec.auto import as_asked
 
@@ -77,7 +83,10 @@ class BuilderOptions(Options):
 
 
 def check_targets(
-    targets: Sequence[Target], precision: WantedPrecision, runtime: Runtime | None, builder: BuilderOptions
+    targets: Sequence[Target],
+    precision: WantedPrecision | None,
+    runtime: Runtime | None,
+    builder: BuilderOptions,
 ) -> None:
     """Refuse what the spec alone shows to be wrong. A GPU that the runtime lacks fails later, and alone."""
     for target in targets:
@@ -94,6 +103,10 @@ def check_targets(
                 f"{label} is older than Ampere, so hardware_compatibility cannot be ampere_plus",
             )
         chosen = target.runtime or runtime
+        if (target.precision or precision) == "fp8" and chosen and is_weakly_typed(chosen, target.version):
+            raise SpecError(
+                "fp8_unsupported", f"{label}: TensorRT 8.6 has no FP8; use int8 or fp16, or 10.4 or later"
+            )
         if (
             target.version
             and chosen

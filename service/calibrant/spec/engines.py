@@ -1,7 +1,7 @@
 """From a job's targets to the distinct engines that they ask for."""
 
 from calibrant.hardware.gpu_names import parse_gpu
-from calibrant.hardware.targets import Runtime, WantedPrecision
+from calibrant.hardware.targets import Precision, Runtime, WantedPrecision, candidates
 from calibrant.manifest import Engine
 from calibrant.record import Problem, Record
 from calibrant.spec.job import JobSpec
@@ -10,7 +10,11 @@ from calibrant.spec.job import JobSpec
 class EngineRequest(Record):
     gpu: str  # As the user wrote it.
     also_for: list[str] = []  # Other targets, whose GPUs load the same engine.
+    card: str | None = None  # Only a worker with this model of GPU builds it.
     precision: WantedPrecision
+    is_default: bool = (
+        False  # No precision was given, so INT8 gives way to FP16 where it is not worth having.
+    )
     runtime: Runtime
     version: str | None = None
     folder: str = ""
@@ -18,6 +22,14 @@ class EngineRequest(Record):
     @property
     def capability(self) -> int:
         return parse_gpu(self.gpu)
+
+    @property
+    def gpus(self) -> list[str]:
+        return [self.gpu, *self.also_for]
+
+    @property
+    def candidates(self) -> list[Precision]:
+        return candidates(None if self.is_default else self.precision, self.capability)
 
     def failed(self, error: Problem) -> Engine:
         return self.engine().replace(state="failed", path=None, error=error)
@@ -38,7 +50,8 @@ def request_engines(spec: JobSpec, default_runtime: Runtime) -> list[EngineReque
     """The first engine for a GPU gets the folder `sm86`; a later one adds whatever sets it apart."""
     requests: dict[tuple[int, str, str, str], EngineRequest] = {}
     for target in spec.targets:
-        precision = target.precision or spec.precision
+        named = target.precision or spec.precision
+        precision = named or "int8"
         runtime = target.runtime or spec.runtime or default_runtime
         key = (target.capability, precision, runtime, target.version or "unpinned")
         first = next((other for other in requests if other[0] == target.capability), key)
@@ -47,9 +60,14 @@ def request_engines(spec: JobSpec, default_runtime: Runtime) -> list[EngineReque
         request = requests.setdefault(
             key,
             EngineRequest(
-                gpu=target.gpu, precision=precision, runtime=runtime, version=target.version, folder=folder
+                gpu=target.gpu,
+                precision=precision,
+                is_default=True,
+                runtime=runtime,
+                version=target.version,
+                folder=folder,
             ),
         )
-        if target.gpu not in (request.gpu, *request.also_for):
-            requests[key] = request.replace(also_for=[*request.also_for, target.gpu])
+        others = list(dict.fromkeys([*request.gpus, target.gpu]))[1:]
+        requests[key] = request.replace(also_for=others, is_default=request.is_default and not named)
     return list(requests.values())

@@ -58,7 +58,9 @@ class JobSpec(DataOptions):
     data: Shards = []
     eval_data: Shards = []
     calib: Source | None = Field(None, description="A TensorRT calibration cache to take the scales from")
-    precision: Annotated[WantedPrecision, AnyCase] = "int8"
+    precision: Annotated[WantedPrecision, AnyCase] | None = Field(
+        None, description="By default INT8 where that is worth having, and otherwise FP16"
+    )
     method: Method = "auto"
     observe: Annotated[Literal["quantized", "all"], AnyCase] = "quantized"
     keep_float: Annotated[list[Text], Field(max_length=limits.MAX_PATTERNS), AsList] = []
@@ -107,17 +109,35 @@ class JobSpec(DataOptions):
 
     @property
     def required_precisions(self) -> set[Precision]:
-        """Those that were named, and are not only candidates of `auto`."""
-        wanted = [target.precision or self.precision for target in self.targets] or [self.precision]
-        return {each for each in wanted if each != "auto"}
+        """Those that the job cannot do without."""
+        return {
+            each or "int8"
+            for each in self.named_precisions
+            if each != "auto" and (each or not self.yields_to_fp16)
+        }
+
+    @property
+    def named_precisions(self) -> set[WantedPrecision | None]:
+        """With None where the default applies."""
+        return {target.precision or self.precision for target in self.targets} or {self.precision}
+
+    @property
+    def asks_for_eight_bits(self) -> bool:
+        return bool(self.named_precisions & {None, "int8", "fp8"})
+
+    @property
+    def writes_fp16_in_reserve(self) -> bool:
+        """Whether its FP16 graph is only for a default target to fall back on, now or in a later job."""
+        return None in self.named_precisions and not self.named_precisions & {"fp16", "auto"}
+
+    @property
+    def yields_to_fp16(self) -> bool:
+        """Whether a default target takes FP16 if there is no good INT8 graph. A user's own limit fails it."""
+        return bool(self.targets) and None in self.named_precisions and not self.quality.sets_limit
 
     @property
     def main_precision(self) -> Precision:
-        return "int8" if self.precision == "auto" else self.precision
-
-    @property
-    def has_auto(self) -> bool:
-        return "auto" in (self.precision, *(target.precision for target in self.targets))
+        return "int8" if self.precision is None or self.precision == "auto" else self.precision
 
     @property
     def exports_ranges(self) -> bool:

@@ -1,5 +1,7 @@
 """Task metrics: the figures by which people decide a release."""
 
+import difflib
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -10,6 +12,7 @@ from calibrant.spec.fields import AnyCase, Percent, Source, Text
 
 DetectionFormat = Literal["yolo", "yolov5", "detr", "rt-detr", "ssd", "nms"]
 
+PLUGIN_GROUP = "calibrant.metrics"  # Of entry points.
 METRIC_SOURCES = ("labels", "charset")
 _COMMON = {"type", "output", "min", "max_drop"}
 _LABELLED = {"labels", "label_key", "against"}
@@ -22,6 +25,22 @@ _OWN_FIELDS = {
     "tokens": _LABELLED | {"mask", "threshold"},
     "ctc": _LABELLED | {"blank", "charset"},
 }
+_OTHER_NAMES = {
+    "map": "detection",
+    "miou": "segmentation",
+    "cer": "ctc",
+    "cosine": "embedding",
+    "accuracy": "classification",
+}
+
+
+def unknown_metric(kind: str, plugins: Collection[str]) -> str:
+    known = [*_OWN_FIELDS, *sorted(plugins)]
+    likeliest = _OTHER_NAMES.get(kind) or difflib.get_close_matches(kind, known, n=1, cutoff=0)[0]
+    return (
+        f'there is no metric "{kind}"; did you mean "{likeliest}"? There are {", ".join(known)}, '
+        f"and others are installed on the workers as entry points of {PLUGIN_GROUP}"
+    )
 
 
 class Metric(Options):
@@ -68,6 +87,10 @@ class Metric(Options):
         if sum(map(bool, (self.labels, self.label_key, self.against == "float"))) > 1:
             raise ValueError("give only one of labels, label_key and `against: float`")
         return self
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.type not in _OWN_FIELDS
 
     @property
     def has_limit(self) -> bool:

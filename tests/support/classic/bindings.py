@@ -14,13 +14,16 @@ from pathlib import Path
 from tests.support.servers import missing
 
 FOLDER = Path(__file__).parents[3] / ".tools" / "tensorrt-bindings"
-VERSIONS = ["10.4", "11.4"]
+VERSIONS = ["8.6", "10.4", "11.4"]
 _ENTRY_POINTS = """
     createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL
     createNvOnnxParser_INTERNAL createNvOnnxParserRefitter_INTERNAL getBuilderPluginRegistry
-    getNvOnnxParserVersion getPluginRegistry initLibNvInferPlugins"""
+    getNvOnnxParserVersion getPluginRegistry initLibNvInferPlugins
+    _ZN11nvuffparser15createUffParserEv _ZN11nvuffparser8FieldMapC1EPKcPKvNS_9FieldTypeEi
+    _ZN14nvcaffeparser117createCaffeParserEv _ZN14nvcaffeparser123shutdownProtobufLibraryEv"""
 # Where a signature gives a C++ type, or none, for what is returned.
 _RESULTS = {"get_error": "ParserError", "get_plugin_registry": "IPluginRegistry"}
+_RESULTS |= {"create_engine_inspector": "EngineInspector"}
 _PLAIN = {"int": int, "SupportsInt": int, "bool": bool, "str": str, "tuple": tuple, "list": list}
 
 
@@ -36,7 +39,7 @@ def real_api(version):
         source = "".join(f"void *{name}(void) {{ return 0; }}" for name in _ENTRY_POINTS.split())
         empty = Path(libraries, "empty.so")
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", empty], input=source.encode(), check=True)
-        for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+        for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser", "nvparsers"):
             Path(libraries, f"lib{name}.so.{version.split('.')[0]}").symlink_to(empty)
         environment = {"LD_LIBRARY_PATH": libraries, "PYTHONPATH": str(FOLDER / version)}
         return json.loads(
@@ -61,6 +64,8 @@ class Checked:
         actual = getattr(self._target, name)
         if "get" in member:
             return self._result(name, actual, member["get"][0])
+        if member == {"call": []}:  # Written in Python, as nptype is.
+            return actual
         if "call" in member:
             return functools.partial(self._call, name, actual, member["call"], [self] if self._kind else [])
         if name in ("ILogger", "IOutputAllocator"):  # These are subclassed, and called by TensorRT.
@@ -87,7 +92,7 @@ class Checked:
         return Checked(constructor(*map(_unwrap, arguments)), self._api, name, self.used)
 
     def _result(self, name, value, signature):
-        kind = _RESULTS.get(name, signature["result"].rpartition(".")[2])
+        kind = _RESULTS.get(name, _last_name(signature["result"]))
         real = {} if kind in _PLAIN else self._api["members"].get(kind, {})
         if "enum" in real:
             return _real_enum(kind, **real["enum"])[value.name]
@@ -111,6 +116,10 @@ def _real_enum(kind, **members):
     return enum.IntEnum(kind, members)
 
 
+def _last_name(annotation):
+    return re.split(r"\.|::", annotation)[-1]
+
+
 def _unwrap(value):
     return value._target if isinstance(value, Checked) else value
 
@@ -127,7 +136,7 @@ def _match(name, overloads, arguments):
 
 
 def _fits(value, annotation):
-    kind = annotation.rpartition(".")[2]
+    kind = _last_name(annotation)
     if kind == "Dims" or re.search(r"(List|Sequence)\[.*[iI]nt\]$", annotation):
         return isinstance(value, list | tuple) and all(type(item) is int for item in value)
     if kind in _PLAIN:

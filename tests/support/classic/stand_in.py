@@ -1,8 +1,8 @@
 """Classic TensorRT acted out with ONNX Runtime. Tensors pass through whichever `pycuda.driver` is loaded."""
 
 import ctypes
+import importlib
 import json
-import sys
 from enum import IntEnum
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,14 +21,14 @@ class ILogger:
 
 
 class IOutputAllocator:
-    CALLBACKS = ("reallocate_output_async", "notify_shape")
+    CALLBACKS = ("reallocate_output", "notify_shape")
 
 
 class TensorRT:
     """The module. A test reads `builds` and `runs`, and sets `distort` to make an engine go wrong."""
 
     ILogger, Logger, IOutputAllocator = ILogger, ILogger, IOutputAllocator
-    BuilderFlag = IntEnum("BuilderFlag", {"SPARSE_WEIGHTS": 7})
+    BuilderFlag = IntEnum("BuilderFlag", "FP16 INT8 OBEY_PRECISION_CONSTRAINTS SPARSE_WEIGHTS")
     NetworkDefinitionCreationFlag = IntEnum("Flag", "EXPLICIT_BATCH STRONGLY_TYPED", start=0)
     ProfilingVerbosity = IntEnum("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", start=0)
     LayerInformationFormat = IntEnum("LayerInformationFormat", "ONELINE JSON", start=0)
@@ -43,6 +43,10 @@ class TensorRT:
         self.Builder = lambda logger: Builder(self, logger)
         self.OnnxParser = Parser
         self.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda plan: Engine(self, plan))
+
+    @staticmethod
+    def nptype(dtype):
+        return np.dtype({"FLOAT": "float32", "HALF": "float16"}.get(dtype.name, dtype.name.lower()))
 
     def init_libnvinfer_plugins(self, logger, namespace):
         return True
@@ -64,6 +68,34 @@ def _tensors(values, model):
     ]
 
 
+def _layers(model):
+    """One for each node. Of a tensor's type, they know only whether it is FP32."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    described = (*inferred.input, *inferred.value_info, *inferred.output)
+    floats = {each.name for each in described if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
+
+    def tensors(names):
+        return [
+            SimpleNamespace(name=n, dtype=SimpleNamespace(name="FLOAT" if n in floats else "INT32"))
+            for n in names
+        ]
+
+    def layer(node):
+        types, outputs = {}, tensors(node.output)
+        return SimpleNamespace(
+            name=node.name,
+            type=SimpleNamespace(name="ELEMENTWISE"),
+            precision=None,
+            num_outputs=len(outputs),
+            get_input=tensors(node.input).__getitem__,
+            get_output=outputs.__getitem__,
+            set_output_type=types.__setitem__,
+            output_types=types,
+        )
+
+    return list(map(layer, model.graph.node))
+
+
 class Parser:
     def __init__(self, network, logger):
         self.network, self.num_errors = network, 0
@@ -72,14 +104,19 @@ class Parser:
         model = self.network.model = onnx.load(Path(path))
         inputs = _tensors(model.graph.input, model)
         self.network.num_inputs, self.network.get_input = len(inputs), inputs.__getitem__
-        self.unknown = [node for node in model.graph.node if node.domain]
+        self.network.layers = layers = _layers(model)
+        self.network.num_layers, self.network.get_layer = len(layers), layers.__getitem__
+        self.unknown = [(number, node) for number, node in enumerate(model.graph.node) if node.domain]
         self.num_errors = len(self.unknown)
         return not self.unknown
 
     def get_error(self, index):
-        node = self.unknown[index]
+        number, node = self.unknown[index]
         return SimpleNamespace(
-            node_name=lambda: node.name, node_operator=lambda: node.op_type, desc=lambda: "Plugin not found"
+            node=lambda: number,
+            node_name=lambda: node.name,
+            node_operator=lambda: node.op_type,
+            desc=lambda: "Plugin not found",
         )
 
 
@@ -92,10 +129,10 @@ class Profile(dict):
 
 class Config:
     def __init__(self):
-        self.profiles, self.cache, self.timings_given = [], None, None
+        self.profiles, self.cache, self.timings_given, self.flags = [], None, None, set()
 
     def set_flag(self, flag):
-        self.builder_flag = flag
+        self.flags.add(flag.name)
 
     def set_memory_pool_limit(self, pool, size):
         self.workspace = size
@@ -125,7 +162,7 @@ class Builder:
         return SimpleNamespace(flags=flags)
 
     def build_serialized_network(self, network, config):
-        config.network_flags = network.flags
+        config.network_flags, config.layers = network.flags, network.layers
         self.trt.builds.append(config)
         self.logger.log(Severity.INFO, "Engine generation completed")
         return json.dumps(config.profiles).encode() + b"\n" + network.model.SerializeToString()
@@ -139,6 +176,10 @@ class Engine:
         self.outputs = {tensor.name: tensor for tensor in _tensors(self.model.graph.output, self.model)}
         self.tensors = self.inputs | self.outputs
         self.num_io_tensors = len(self.tensors)
+        for tensor in self.tensors.values():
+            tensor.in_model = tensor.dtype
+            if trt.__version__.startswith("8.") and tensor.dtype == np.int64:
+                tensor.dtype = np.dtype(np.int32)
 
     def get_tensor_name(self, index):
         return list(self.tensors)[index]
@@ -153,7 +194,11 @@ class Engine:
         dtype = self.tensors[name].dtype.name
         return SimpleNamespace(name=_TYPES.get(dtype, dtype.upper()))
 
-    def create_execution_context(self):
+    def create_runtime_config(self):
+        return SimpleNamespace()
+
+    def create_execution_context(self, config=None):
+        self.trt.runtime_config = config
         return Context(self)
 
     def create_engine_inspector(self):
@@ -180,7 +225,7 @@ class Engine:
 
 class Context:
     def __init__(self, engine):
-        self.engine, self.cuda = engine, sys.modules["pycuda.driver"]
+        self.engine, self.cuda = engine, importlib.import_module("pycuda.driver")
         self.profile, self.shapes, self.addresses, self.allocators = 0, {}, {}, {}
         self.known = None, None
 
@@ -214,7 +259,7 @@ class Context:
         self.engine.trt.on_run(self.engine.model)
         self.engine.trt.runs.append((self.profile, dict(self.shapes)))
         for name, array in self._compute().items():
-            array = np.asarray(self.engine.trt.distort(array, self.profile), array.dtype)
+            array = np.asarray(self.engine.trt.distort(array, self.profile), self.engine.outputs[name].dtype)
             if allocator := self.allocators.get(name):
                 self.addresses[name] = allocator.reallocate_output_async(name, 0, array.nbytes, 256, stream)
                 allocator.notify_shape(name, array.shape)
@@ -231,6 +276,7 @@ class Context:
                 self.cuda.memcpy_dtoh(array.reshape(-1).view(np.uint8), self.addresses[name])
         seen = [(array.shape, array.tobytes()) for array in feeds.values()]
         if seen != self.known[0]:
+            feeds = {name: array.astype(self.engine.inputs[name].in_model) for name, array in feeds.items()}
             self.known = (
                 seen,
                 dict(zip(self.engine.outputs, run_model(self.engine.model, **feeds), strict=True)),

@@ -1,8 +1,9 @@
-"""One strongly typed build, the same for TensorRT 10.4 to 11.x and for TensorRT-RTX.
+"""One build, the same for classic TensorRT and for TensorRT-RTX.
 
-Every precision is written in the graph, so no builder flag or calibrator decides any of them.
+Every precision is written in the graph, and the network is strongly typed. Only TensorRT 8.6 has to be told.
 """
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import Profile
 from calibrant_workers.engines.kernels import Kernel, from_log
 from calibrant_workers.engines.library import Library, gist, name_in_model
+from calibrant_workers.engines.lowering import Lowered, lower
+from calibrant_workers.graph.files import load_model, save_model
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Built:
     timing_cache: bytes | None
     warnings: list[Problem]
     logged: list[Kernel] | None  # Its kernels, with -1 for the sizes that vary.
+    lowered: Path | None  # The file that was built, where that is not the one given.
 
 
 def build_engine(
@@ -32,20 +36,31 @@ def build_engine(
     options: BuilderOptions,
     timing_cache: bytes | None = None,
     *,
+    scratch: Path | None = None,
     is_sparse: bool = False,
+    threads: int = 1,
 ) -> Built:
-    """Classic TensorRT builds for the GPU that is present; pass it `b""` to start a timing cache."""
+    """Classic TensorRT builds for the GPU that is present; pass it `b""` to start a timing cache.
+
+    A lowered graph is left in `scratch`, or else beside the model.
+    """
     trt = library.trt
     library.errors.clear()
     library.kernel_lines.clear()
-    builder = trt.Builder(library.logger)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    lowered = None
+    if library.is_weakly_typed:
+        lowered = lower(graph := load_model(model))
+        save_model(graph, model := Path(tempfile.mkdtemp(dir=scratch or model.parent), "model.onnx"))
+    builder, kinds = trt.Builder(library.logger), trt.NetworkDefinitionCreationFlag
+    network = builder.create_network(1 << int(kinds.EXPLICIT_BATCH if lowered else kinds.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)  # It owns the weights, so it must outlive the build.
     if not parser.parse_from_file(str(model)):
-        raise _parse_error(library, parser)
+        raise _parse_error(library, parser, lowered)
 
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Lets the kernels be read.
+    if lowered:
+        _constrain(trt, network, config, lowered)
     if is_sparse:
         config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
     warnings = _apply_options(library, config, options)
@@ -57,24 +72,62 @@ def build_engine(
         chosen = _member(library, trt.ComputeCapability, f"SM{capability}", "target")
         if not config.set_compute_capability(chosen, 0):
             raise library.failure("build_failed", f"cannot target sm{capability}")
-    elif timing_cache is not None:
-        cache = config.create_timing_cache(timing_cache)
-        if cache is None or not config.set_timing_cache(cache, False):
+    else:
+        builder.max_threads = threads  # Compiling the kernels that it tries is most of a build.
+        if timing_cache is not None and (cache := _attach(library, config, timing_cache)) is None:
             raise library.failure("timing_cache_refused", "refused the timing cache")
 
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise library.failure("build_failed", f"could not build for sm{capability}")
     timings = None if cache is None else bytes(cache.serialize())
-    return Built(memoryview(plan), timings, warnings, from_log(library.kernel_lines))
+    if timings and _attach(library, builder.create_builder_config(), timings) is None:
+        timings = None  # TensorRT 8.6.0 cannot read its own timings of a transformer.
+    return Built(
+        memoryview(plan), timings, warnings, from_log(library.kernel_lines), model if lowered else None
+    )
 
 
-def _parse_error(library: Library, parser: Any) -> CalibrantError:
+def _attach(library: Library, config: Any, timings: bytes) -> Any:
+    complaints = len(library.errors)
+    cache = config.create_timing_cache(timings)
+    is_taken = cache is not None and config.set_timing_cache(cache, False)
+    return cache if is_taken and len(library.errors) == complaints else None
+
+
+def _constrain(trt: Any, network: Any, config: Any, lowered: Lowered) -> None:
+    """Allow FP16 and INT8, and hold the graph's FP32 nodes."""
+    flags, fp32 = trt.BuilderFlag, trt.DataType.FLOAT
+    for flag in [flags.FP16, flags.OBEY_PRECISION_CONSTRAINTS] * lowered.has_fp16:
+        config.set_flag(flag)
+    if lowered.has_int8:
+        config.set_flag(flags.INT8)
+    layers, stays_fp32 = [network.get_layer(index) for index in range(network.num_layers)], False
+    # A node's layers come in a row, and only the last one's output is sure to have the node's name for it.
+    for layer in reversed(layers):
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        stays_fp32 = lowered.stays_fp32.get(outputs[0].name, stays_fp32) if outputs else False
+        floats = [index for index, tensor in enumerate(outputs) if tensor.dtype == fp32]
+        compares = layer.type == trt.LayerType.ELEMENTWISE and layer.get_input(0).dtype == fp32
+        if stays_fp32 and (floats or compares):
+            layer.precision = fp32
+            for index in floats:
+                layer.set_output_type(index, fp32)
+    # JIT convolutions take over ten minutes a build, and only plugins use cuBLAS and cuDNN.
+    has_plugins = any(layer.type == trt.LayerType.PLUGIN_V2 for layer in layers)
+    sources = ["EDGE_MASK_CONVOLUTIONS", *["CUBLAS", "CUBLAS_LT", "CUDNN"] * has_plugins]
+    config.set_tactic_sources(sum(1 << int(getattr(trt.TacticSource, name)) for name in sources))
+
+
+def _parse_error(library: Library, parser: Any, lowered: Lowered | None) -> CalibrantError:
     faults = []
     for index in range(parser.num_errors):
         fault = parser.get_error(index)
-        node = f'node "{fault.node_name()}" ({fault.node_operator()}): ' if fault.node_name() else ""
-        faults.append(node + fault.desc().strip())
+        if lowered:
+            name, operator = dict(enumerate(lowered.nodes)).get(fault.node(), ("", ""))
+        else:
+            name, operator = fault.node_name(), fault.node_operator()
+        faults.append((f'node "{name}" ({operator}): ' if name else "") + fault.desc().strip())
     message = f"{library} cannot read the model: {gist(faults or library.errors) or 'it gave no reason'}"
     if library.runtime == "tensorrt-rtx" and "plugin" in message.lower():
         message += " TensorRT-RTX lacks some operators that classic TensorRT has; try runtime: tensorrt"

@@ -47,7 +47,7 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    kind: Literal["product", "attention", "other"]
+    kind: Literal["product", "attention", "opaque", "other"]  # An opaque layer hides its kernels.
     inputs: list[Tensor]
     constants: list[Tensor]
     outputs: list[Tensor]
@@ -67,7 +67,7 @@ class Kernel:
     @property
     def is_eight_bit(self) -> bool:
         """A residual that is added in FP16 may be larger than the operands."""
-        return self.kind != "other" and any(each.dtype in EIGHT_BIT for each in self.inputs)
+        return self.kind in ("product", "attention") and any(each.dtype in EIGHT_BIT for each in self.inputs)
 
 
 def type_named(words: str) -> str | None:
@@ -106,8 +106,11 @@ def from_inspector(text: str) -> list[Kernel] | None:
             ]
             for key in ("Inputs", "Constants", "Outputs")
         )
-        if (weights := layer.get("Weights", {})).get("Count") and "OutMaps" in layer:
-            constants.append(([layer["OutMaps"], weights["Count"] // layer["OutMaps"], 1], weights["Type"]))
+        for part in ("", "Conv"):  # The second is a convolution with its pooling.
+            if (weights := layer.get(f"{part}Weights", {})).get("Count") and (
+                maps := layer.get(f"{part}OutMaps")
+            ):
+                constants.append(([maps, weights["Count"] // maps, 1], weights["Type"]))
         kind = layer["LayerType"]
         outputs *= kind not in ("Constant", "NoOp")
         return _kernel(layer["Name"], kind, layer.get("Metadata", ""), inputs, constants, outputs)
@@ -128,7 +131,8 @@ def _kernel(name: str, layer_type: str, metadata: str, *groups: list[tuple[Any, 
     inputs, constants, outputs = ([tensor(*each) for each in group] for group in groups)
     is_product = bool(_PRODUCT.search(layer_type))
     is_attention = not is_product and "mha" in name.partition("/")[0]
-    kind: Any = "product" if is_product else "attention" if is_attention else "other"
+    plain = "opaque" if layer_type == "Myelin" else "other"
+    kind: Any = "product" if is_product else "attention" if is_attention else plain
     return Kernel(kind, inputs, constants, outputs, _ONNX_LAYER.findall(metadata))
 
 
@@ -137,13 +141,18 @@ def _running(listed: list[Kernel]) -> list[Kernel] | None:
     return [kernel for kernel in listed if kernel.outputs] or None
 
 
+def is_whole(kernels: list[Kernel]) -> bool:
+    return all(kernel.kind != "opaque" for kernel in kernels)
+
+
 def has_sizes(kernels: list[Kernel]) -> bool:
     """Not where a shape depends on the data, as after NMS."""
-    return all(size >= 0 for kernel in kernels for tensor in kernel.tensors for size in tensor.shape)
+    sizes = (size for kernel in kernels for tensor in kernel.tensors for size in tensor.shape)
+    return is_whole(kernels) and all(size >= 0 for size in sizes)
 
 
 def summary(kernels: list[Kernel] | None) -> dict[str, Any] | str:
-    if kernels is None:
+    if kernels is None or not is_whole(kernels):
         return "unknown"
     moved = sum(tensor.bytes for kernel in kernels for tensor in kernel.tensors)
     return {
@@ -158,7 +167,7 @@ def summary(kernels: list[Kernel] | None) -> dict[str, Any] | str:
 def not_quantized(layers: list[str], kernels: list[Kernel]) -> list[str]:
     """Those of these layers that the account shows to run in float."""
     narrow = {name for kernel in kernels if kernel.is_eight_bit for name in kernel.layers}
-    if not any(kernel.is_eight_bit for kernel in kernels):
+    if is_whole(kernels) and not any(kernel.is_eight_bit for kernel in kernels):
         return layers
-    wide = {name for kernel in kernels for name in kernel.layers} - narrow
+    wide = {name for kernel in kernels if kernel.kind != "opaque" for name in kernel.layers} - narrow
     return [name for name in layers if name in wide]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError
-from calibrant.hardware.targets import RUNTIME_NAMES, Runtime
+from calibrant.hardware.targets import RUNTIME_NAMES, Runtime, is_weakly_typed
 from calibrant_workers.engines.kernels import LOG_MARK
 
 _MODULES: dict[Runtime, str] = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
@@ -26,6 +26,7 @@ class Library:
         self.runtime = runtime
         self.trt = _import(runtime)
         self.version: str = self.trt.__version__
+        self.is_weakly_typed = is_weakly_typed(runtime, self.version)
         self.log: list[str] = []
         self.errors: list[str] = []
         self.kernel_lines: list[str] = []  # Only TensorRT-RTX logs them.

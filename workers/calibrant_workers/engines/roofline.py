@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from calibrant.hardware.gpu_names import parse_gpu, plain_name
-from calibrant_workers.engines.kernels import Kernel, has_sizes
+from calibrant_workers.engines.kernels import Kernel, has_sizes, is_whole
 
 LAUNCH_SECONDS = 5e-6
 
@@ -59,6 +59,17 @@ def estimate_seconds(kernels: list[Kernel] | None, card: Card) -> float | None:
         )
         seconds += LAUNCH_SECONDS + max(computing, moving)
     return seconds
+
+
+def eight_bit_share(kernels: list[Kernel] | None) -> float | None:
+    """Of the engine's multiply-adds, where its account shows it."""
+    if kernels is None or not is_whole(kernels):
+        return None
+    if not any(kernel.is_eight_bit for kernel in kernels):
+        return 0
+    products = [kernel for kernel in kernels if kernel.kind != "other"]
+    total = sum(map(multiply_adds, products)) if has_sizes(products) else 0
+    return sum(multiply_adds(each) for each in products if each.is_eight_bit) / total if total else None
 
 
 def multiply_adds(kernel: Kernel) -> float:

@@ -1,11 +1,10 @@
 """Loading a serialized engine and running it on arrays."""
 
 import importlib.util
-import json
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import ml_dtypes
@@ -16,7 +15,7 @@ from calibrant.errors import CalibrantError
 from calibrant.hardware.machine import Gpu
 from calibrant.hardware.targets import RUNTIME_NAMES, Runtime, old_driver
 from calibrant_workers.engines.device_memory import DeviceMemory
-from calibrant_workers.engines.kernels import Kernel, from_inspector, type_named
+from calibrant_workers.engines.kernels import Kernel, from_inspector
 from calibrant_workers.engines.library import Library, name_in_model
 from calibrant_workers.engines.probe import built_for_cuda
 
@@ -49,29 +48,46 @@ def inspect_engine(
     library: Library, plan: memoryview, shapes: Mapping[str, list[int]]
 ) -> list[Kernel] | None:
     """Its kernels at these shapes of the first profile. This needs the engine's GPU, but runs nothing."""
-    runtime = library.trt.Runtime(library.logger)
-    engine = runtime.deserialize_cuda_engine(plan)
-    if engine is None or (context := engine.create_execution_context()) is None:
-        return None
+    loaded = _Loaded(library, plan)
     for name, shape in shapes.items():
-        context.set_input_shape(name, shape)
-    inspector = engine.create_engine_inspector()
-    inspector.execution_context = context
-    return from_inspector(inspector.get_engine_information(library.trt.LayerInformationFormat.JSON) or "")
+        loaded.context.set_input_shape(name, shape)
+    return loaded.kernels()
+
+
+class _Loaded:
+    def __init__(self, library: Library, plan: memoryview) -> None:
+        self._trt = trt = library.trt
+        self._runtime = trt.Runtime(library.logger)
+        self.engine = engine = self._runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            raise library.failure("engine_failed", "cannot load the engine that it built")
+        if library.runtime == "tensorrt-rtx":
+            # By default it runs slower fallback kernels while it compiles those for a new shape.
+            config, strategy = engine.create_runtime_config(), trt.DynamicShapesKernelSpecializationStrategy
+            config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER
+            self._config, self.context = config, engine.create_execution_context(config)
+        else:
+            self.context = engine.create_execution_context()
+        if self.context is None:
+            raise library.failure("engine_failed", "cannot prepare the engine to run")
+
+    def kernels(self) -> list[Kernel] | None:
+        inspector = self.engine.create_engine_inspector()
+        inspector.execution_context = self.context  # Without it, dynamic shapes have no sizes or formats.
+        return from_inspector(inspector.get_engine_information(self._trt.LayerInformationFormat.JSON) or "")
+
+    def __del__(self) -> None:
+        # Each has to go before what it was made from.
+        self.context = self._config = None
+        self.engine = None
 
 
 class EngineRunner:
     def __init__(self, library: Library, plan: memoryview, memory: DeviceMemory) -> None:
         trt = library.trt
         self._library, self._memory = library, memory
-        runtime = trt.Runtime(library.logger)
-        self._engine = runtime.deserialize_cuda_engine(plan)
-        if self._engine is None:
-            raise library.failure("engine_failed", "cannot load the engine that it built")
-        self._context = self._engine.create_execution_context()
-        if self._context is None:
-            raise library.failure("engine_failed", "cannot prepare the engine to run")
-
+        self._loaded = _Loaded(library, plan)
+        self._engine, self._context = self._loaded.engine, self._loaded.context
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self._inputs = [
             name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
@@ -87,13 +103,13 @@ class EngineRunner:
 
     def __exit__(self, *exception: object) -> None:
         # They must go while the CUDA context and their buffers still exist.
-        del self._context, self._engine
+        del self._context, self._engine, self._loaded
 
     def use_profile(self, index: int) -> None:
-        try:
-            self._context.set_optimization_profile_async(index, self._memory.stream)
-        except RuntimeError:
-            raise self._library.failure("engine_failed", f"cannot select profile {index}") from None
+        with suppress(RuntimeError):
+            if self._context.set_optimization_profile_async(index, self._memory.stream):
+                return
+        raise self._library.failure("engine_failed", f"cannot select profile {index}")
 
     def run(self, feeds: Arrays) -> dict[str, NDArray[Any]]:
         for name in self._inputs:
@@ -110,14 +126,8 @@ class EngineRunner:
         return self._memory.time(self._launch, runs)
 
     def layer_precisions(self) -> dict[str, int]:
-        """Count the engine's layers, after fusion, by the narrowest type that each reads."""
-        inspector = self._engine.create_engine_inspector()
-        text = inspector.get_engine_information(self._library.trt.LayerInformationFormat.JSON)
-        try:
-            layers = json.loads(text or "{}").get("Layers", [])
-        except ValueError:  # Layer names come from the model, and are not always escaped.
-            return {}
-        return dict(Counter(_precision(layer) for layer in layers if isinstance(layer, dict)))
+        """Count the kernels of the last `run` by the narrowest type that each reads."""
+        return dict(Counter(map(_precision, self._loaded.kernels() or ())))
 
     def _dtype(self, name: str) -> np.dtype[Any]:
         kind = self._engine.get_tensor_dtype(name).name
@@ -169,8 +179,10 @@ def _new_allocator(trt: Any, memory: DeviceMemory) -> Any:
             super().__init__()
             self.shapes: dict[str, tuple[int, ...]] = {}
 
-        def reallocate_output_async(self, name: str, old: int, size: int, alignment: int, stream: int) -> int:
+        def reallocate_output(self, name: str, old: int, size: int, alignment: int, stream: int = 0) -> int:
             return memory.reserve(name, size)
+
+        reallocate_output_async = reallocate_output  # Its name from TensorRT 10.
 
         def notify_shape(self, name: str, shape: Any) -> None:
             self.shapes[name] = tuple(shape)
@@ -178,8 +190,7 @@ def _new_allocator(trt: Any, memory: DeviceMemory) -> Any:
     return Allocator()
 
 
-def _precision(layer: dict[str, Any]) -> str:
-    tensors = layer.get("Inputs") or layer.get("Outputs") or []
-    types = " ".join(str(value) for tensor in tensors for key, value in tensor.items() if "Datatype" in key)
-    named = type_named(re.sub(r"(?i)bool|uint8", "", types))
-    return named if named in ("int8", "fp8", "fp16", "bf16", "fp32") else "other"
+def _precision(kernel: Kernel) -> str:
+    read = {tensor.dtype for tensor in kernel.inputs or kernel.outputs}
+    known = (each for each in ("int8", "fp8", "fp16", "bf16", "fp32") if each in read)
+    return "unknown" if kernel.kind == "opaque" else next(known, "other")

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import MetricResult, OutputQuality
 from calibrant.record import Record
@@ -22,7 +24,7 @@ _PROFILE_ALLOWANCE_DB = 3
 
 @dataclass(frozen=True)
 class Reference:
-    batches: Callable[[], Iterable[ReferenceBatch]]
+    batches: Callable[[], Iterable[ReferenceBatch]] | None
     float_model: Callable[[Feeds], Feeds]
 
 
@@ -46,23 +48,24 @@ def verify_engine(
     profiles: Sequence[Profile],
     yardstick: Yardstick,
     precision: Precision,
-    reference: Reference | None,
+    reference: Reference,
 ) -> Verification:
-    """With no reference, the engine is only shown to run."""
+    """With no batches, the engine is only shown to run, and to give finite results."""
     overall, inputs = Comparison(yardstick), yardstick.signature.inputs
     eased = Yardstick(yardstick.signature, _for_one_profile(yardstick.limits))
     runs, misses = [], []
     for index, profile in enumerate(profiles or [{}]):
         runner.use_profile(index)
         own = Comparison(eased)
-        example = _compare(runner, profile, inputs, reference, [own, overall]) if reference else None
+        example = _compare(runner, profile, inputs, reference, [own, overall])
         missed = Verdict(report := own.report(precision), checks_of(report, eased.limits)).misses
         misses += [f"in profile {index + 1}, {miss}" for miss in missed]
 
         feeds = at_optimum(profile, inputs, example)
         actual = runner.run(feeds)
         latency = round(runner.latency_ms(), 4)
-        if reference and not report.samples:  # Unlike the real data, so it is recorded and not gated.
+        misses += [f"in profile {index + 1}, {miss}" for miss in _non_finite(feeds, actual, reference)]
+        if reference.batches and not report.samples:  # Unlike the real data, so it is recorded and not gated.
             own.add(ReferenceBatch(feeds, 1, outputs=reference.float_model(feeds)), actual)
         runs.append(ProfileRun(samples=report.samples, sqnr_db=own.sqnr_db, latency_ms=latency))
     report = overall.report(precision)
@@ -85,7 +88,7 @@ def _compare(
 ) -> Feeds | None:
     """Run the samples that fit the profile, and return some real inputs, within it if any are."""
     example = None
-    for whole in reference.batches():
+    for whole in reference.batches() if reference.batches else ():
         example = example or whole.inputs
         for batch in fit(whole, profile, inputs):
             example = batch.inputs
@@ -94,6 +97,25 @@ def _compare(
             for comparison in comparisons:
                 comparison.add(batch, actual)
     return example
+
+
+def _non_finite(feeds: Feeds, actual: Feeds, reference: Reference) -> list[str]:
+    """Made-up inputs may give the model itself such values, and a mask is infinite on purpose."""
+
+    def counts(outputs: Feeds) -> dict[str, int]:
+        return {name: int((~np.isfinite(array)).sum()) for name, array in outputs.items()}
+
+    if not any((found := counts(actual)).values()):
+        return []
+    try:
+        allowed = counts(reference.float_model(feeds))
+    except Exception:  # ONNX Runtime cannot run a plugin, and its errors share no base class.
+        allowed = {name: int(np.isinf(array).sum()) for name, array in actual.items()}
+    return [
+        f'output "{name}" has {count - allowed[name]} NaN or infinite values that the model has not'
+        for name, count in found.items()
+        if count > allowed[name]
+    ]
 
 
 def _for_one_profile(gate: Quality) -> Quality:

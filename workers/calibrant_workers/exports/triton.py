@@ -39,6 +39,11 @@ def write_repositories(
     return repositories
 
 
+def scalars(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[str]:
+    """Triton has no tensor without an axis, so it loads no model that has one of these."""
+    return [each.name for each in (*inputs, *outputs) if each.shape is not None and not each.shape]
+
+
 def _is_batched(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
     """Whether Triton may join requests along the first axis of every input, and split every output there."""
     first_axes = {tensor.shape[0] if tensor.shape else None for tensor in (*inputs, *outputs)}
@@ -66,6 +71,9 @@ def _config(model: str, engines: Sequence[Engine], unbatched: list[str]) -> byte
     for engine in engines:
         major, minor = divmod(int(engine.target.removeprefix("sm")), 10)
         lines.append(f'cc_model_filenames {{ key: "{major}.{minor}" value: "{engine.target}.plan" }}')
+    # Any other GPU would look for model.plan.
+    portable = (each for each in engines if each.details.get("hardware_compatibility") == "ampere_plus")
+    lines += [f'default_model_filename: "{each.target}.plan"' for each in portable][:1]
     profiles = len(engines[0].details.get("profiles", []))
     if profiles > 1:  # Otherwise it uses only the first.
         numbers = ", ".join(f'"{number}"' for number in range(profiles))

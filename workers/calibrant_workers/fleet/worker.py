@@ -12,12 +12,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from calibrant import __version__
 from calibrant.errors import CalibrantError
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, TASK_FORMAT
+from calibrant.spec.metrics import PLUGIN_GROUP
 from calibrant.system.held_folder import held_folder
 from calibrant.system.liveness import workers_folder
 from calibrant.system.settings import Settings
@@ -73,6 +75,7 @@ def work(settings: Settings) -> None:
                 queues=queues,
                 device=children.device,
                 details=machine.model_dump(exclude_none=True),
+                metrics=sorted(entry_points(group=PLUGIN_GROUP).names),
                 started_at=now,
                 seen_at=now,
             )

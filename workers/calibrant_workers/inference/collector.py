@@ -1,5 +1,6 @@
 """What the CPU and CUDA collectors have in common."""
 
+import re
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -42,14 +43,17 @@ class Collector(Protocol):
     def close(self) -> None: ...
 
 
-_OUT_OF_MEMORY = ("failed to allocate memory", "out of memory", "alloc_failed", "allocation_failed")
+_OUT_OF_MEMORY = re.compile(
+    r"failed to allocate memory|out of memory|alloc(ation)?[_ ]failed|smaller than requested bytes",
+    re.IGNORECASE,
+)
 _BROKEN_DEVICE = ("cuda failure", "cuda error", "cudnn failure", "cudnn_fe failure", "cublas failure")
 
 
 def explain_failure(error: Exception) -> Exception:
     """ONNX Runtime tells its failures apart only by their text."""
     text = " ".join(str(error).split())
-    if any(sign in text.lower() for sign in _OUT_OF_MEMORY):
+    if _OUT_OF_MEMORY.search(text):
         return BatchTooLargeError(text)
     if any(sign in text.lower() for sign in _BROKEN_DEVICE):
         return RuntimeError(text)

@@ -6,6 +6,7 @@ from typing import Literal
 import onnxruntime
 
 from calibrant.errors import CalibrantError
+from calibrant.hardware.packages import ONE_ONNX_RUNTIME
 from calibrant.hardware.targets import old_driver
 from calibrant.system.settings import Settings
 
@@ -33,13 +34,14 @@ def cuda_unavailable(reason: str) -> CalibrantError:
 def cuda_obstacle() -> str | None:
     """Return why this process cannot use CUDA, or None if nothing stands in the way."""
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-        return (
-            "this ONNX Runtime is built for the CPU alone; install calibrant[gpu] in place of calibrant[cpu]"
-        )
+        return f"this ONNX Runtime is built for the CPU alone; {ONE_ONNX_RUNTIME}"
     try:
         import pycuda.driver as cuda
     except ImportError as error:
-        return f"pycuda does not load ({error}); it needs calibrant[gpu] and NVIDIA's driver"
+        return (
+            f"pycuda does not load ({error}); it needs NVIDIA's driver, and pip needs the CUDA toolkit "
+            "and a C++ compiler to install it with calibrant[gpu] or calibrant[local-gpu]"
+        )
     try:
         cuda.init()
         cuda.Device(0)

@@ -15,6 +15,11 @@ from calibrant_workers.resources import thread_count
 
 # The default search picks convolution algorithms by timing them, so it can differ from run to run.
 CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "1"}
+_LEAN = {
+    # Otherwise each branch of every If gets a stream, with handles for cuBLAS and cuDNN: some 60 MiB in all.
+    "use_ep_level_unified_stream": "1",
+    "arena_extend_strategy": "kSameAsRequested",  # By default each new block is twice the last.
+}
 _FATAL_ONLY = 4
 # These drop a clamp in front of a QuantizeLinear, which is wrong for FP8.
 _WRONG_REWRITES = ("ReluQuantRewrite", "ClipQuantRewrite")
@@ -46,7 +51,7 @@ def open_session(
         # A GPU dequantizes the weights for each batch in less time than the CPU takes to do it once.
         options.add_session_config_entry("session.disable_qdq_constant_folding", "1")
         own_stream = {"has_user_compute_stream": "1", "user_compute_stream": str(stream)} if stream else {}
-        providers.insert(0, (CUDA_PROVIDER, CUDA_OPTIONS | own_stream))
+        providers.insert(0, (CUDA_PROVIDER, CUDA_OPTIONS | _LEAN | own_stream))
 
     with tempfile.TemporaryDirectory() as scratch:
         source = _with_outputs(model, expose, options, Path(scratch)) if expose else model

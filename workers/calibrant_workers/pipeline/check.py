@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError, SpecError
-from calibrant.hardware.targets import incompatibility
 from calibrant.record import Problem, Record
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec, uris
 from calibrant.spec.engines import request_engines
+from calibrant.spec.outlook import foresee, without_data
 from calibrant.store import open_store
 from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.metrics.choosing import as_flag, suggest_metric
@@ -17,6 +17,7 @@ from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.support import Refusal
 from calibrant_workers.graph.tensors import random_nodes
 from calibrant_workers.planning.examining import examine
+from calibrant_workers.planning.requirements import require_data
 from calibrant_workers.planning.source_model import open_model
 from calibrant_workers.planning.survey import Survey, runtimes, survey_model
 from calibrant_workers.quantization.fp16 import fp32_products
@@ -90,9 +91,15 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
 
 def _require_builds(survey: Survey, spec: JobSpec, settings: Settings) -> None:
     """A job lets such a target fail alone, at its end."""
+    for problem in foresee(spec, settings.default_runtime):
+        if problem.code == "unsupported_target":
+            raise CalibrantError(problem.code, problem.message)
+        survey.warnings.append(problem)
+    if spec.named_precisions & {"int8", "fp8"}:
+        require_data(survey, spec)
+    elif spec.targets and not survey.already_quantized:  # A model can be checked before there is data.
+        survey.warnings += without_data(spec)
     for request in request_engines(spec, settings.default_runtime):
-        if reason := incompatibility(request.runtime, request.capability, request.version):
-            raise CalibrantError("unsupported_target", f"{request.gpu}: {reason}")
         is_turing = (request.runtime, request.capability) == ("tensorrt-rtx", 75)
         if is_turing and request.precision == "fp32" and (products := fp32_products(survey.model)):
             raise CalibrantError(

@@ -10,12 +10,14 @@ from calibrant.errors import CalibrantError, TransientError
 from calibrant.hardware.machine import Machine
 from calibrant.hardware.targets import Precision
 from calibrant.record import Problem
+from calibrant.spec.build import BuilderOptions
 from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile, ShapeRange
 from calibrant_workers.engines.builder import Built, build_engine
 from calibrant_workers.engines.kernels import Kernel
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.roofline import card_for, estimate_seconds
+from calibrant_workers.engines.products import Product, completed, products_of
+from calibrant_workers.engines.roofline import card_for, eight_bit_share, estimate_seconds
 from calibrant_workers.engines.runner import execution_obstacle, inspect_engine
 from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.graph.files import load_model, save_model
@@ -26,6 +28,7 @@ from calibrant_workers.pipeline.timing_caches import cache_key, load_timings, sa
 from calibrant_workers.quantization.baseline import to_baseline
 from calibrant_workers.quantization.forms import form_for, without_attention
 from calibrant_workers.quantization.sparsity import has_sparse_weights
+from calibrant_workers.resources import thread_count
 
 Result = TypeVar("Result")
 
@@ -38,6 +41,7 @@ class Site:
     state: FlowState
     request: EngineRequest
     profiles: list[Profile]
+    options: BuilderOptions
     library: Library
     machine: Machine
     warnings: list[Problem] = field(default_factory=list)
@@ -53,7 +57,7 @@ class Site:
     @property
     def not_executed_because(self) -> str | None:
         obstacle = execution_obstacle(self.request.runtime, self.request.capability, self.machine.gpu)
-        return obstacle or (None if self.task.spec.builder.execute else "builder.execute is false")
+        return obstacle or (None if self.options.execute else "builder.execute is false")
 
     def contender(self, precision: Precision) -> "Contender":
         """The first graph for this runtime and GPU that the builder takes as it was meant."""
@@ -80,21 +84,22 @@ class Site:
         return Contender(self, path, None)
 
     def build(self, model: Path, profiles: list[Profile]) -> Built:
-        options = self.task.spec.builder
         build = functools.partial(
             build_engine,
             self.library,
             model,
             self.request.capability,
             profiles,
-            options,
+            self.options,
+            scratch=self.task.scratch,
             is_sparse=self.is_sparse,
+            threads=thread_count(self.task.settings),
         )
-        return self._with_timings(build) if self.is_classic and options.timing_cache else build()
+        return self._with_timings(build) if self.is_classic and self.options.timing_cache else build()
 
     def _with_timings(self, build: Callable[[bytes], Built]) -> Built:
         task = self.task
-        key = cache_key(self.machine, task.spec.builder.hardware_compatibility)
+        key = cache_key(self.machine, self.options.hardware_compatibility)
         try:
             # The shared timings may be what ended an earlier attempt.
             built = build(load_timings(task.store, key) if task.attempt == 1 else b"")
@@ -105,7 +110,8 @@ class Site:
             self.warnings.append(Problem(code="timing_cache_refused", message=message))
             built = build(b"")
         try:
-            save_timings(task.store, key, built.timing_cache or b"")
+            if built.timing_cache is not None:
+                save_timings(task.store, key, built.timing_cache)
         except CalibrantError as error:
             task.log(f"the timing cache was not saved: {error}")
         return built
@@ -122,8 +128,27 @@ class Contender:
         return self.site.build(self.path, self.site.profiles[: None if self.graph else 1])
 
     @functools.cached_property
+    def logged(self) -> list[Kernel] | None:
+        """For all shapes, where the builder logs them."""
+        return completed(self.built.logged, self._products)
+
+    @functools.cached_property
     def kernels(self) -> list[Kernel] | None:
         """At the first profile's `opt` shapes."""
+        return completed(self._account(), self._products)
+
+    @functools.cached_property
+    def _products(self) -> dict[str, Product]:
+        return products_of(load_model(self.path))
+
+    @property
+    def eight_bit_share(self) -> float | None:
+        """Of the multiply-adds. Where the builder does not tell, the graph's share is the most it can be."""
+        assert self.graph is not None
+        share = eight_bit_share(self.kernels or self.logged)
+        return self.graph.quality.quantized_share if share is None else share
+
+    def _account(self) -> list[Kernel] | None:
         site = self.site
         first = next(iter(site.profiles), {})
         if site.is_classic:
@@ -144,7 +169,7 @@ class Contender:
         """What keeps a builder's own form from being used."""
         assert self.graph is not None
         try:
-            accounts = [self.built.logged, self.kernels]
+            accounts = [self.logged, self.kernels]
         except TransientError:
             raise
         except CalibrantError as error:
@@ -152,7 +177,7 @@ class Contender:
         fused = [
             sum(each.kind == "attention" and each.is_eight_bit for each in kernels)
             for kernels in accounts
-            if kernels
+            if kernels and not self.site.library.is_weakly_typed  # It hides attention in an opaque layer.
         ]
         is_lost = self.built.logged and not self.kernels  # The builder failed at fixed shapes.
         if self.graph.attention and (

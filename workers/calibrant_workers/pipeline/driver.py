@@ -4,13 +4,15 @@ import gc
 import importlib
 import sys
 import time
+from functools import partial
 from types import ModuleType
 from typing import Any, get_type_hints
 
-from calibrant.jobs.steps import TASK_FORMAT, Ending, Outcome, Step, StepResult
+from calibrant.jobs.steps import CALIBRATE_QUEUE, TASK_FORMAT, Ending, Outcome, Step, StepResult
 from calibrant.record import StoredFile
 from calibrant.system.settings import Settings
-from calibrant_workers.pipeline.flow import FLOW, Parallel
+from calibrant_workers.pipeline.flow import FLOW, Parallel, Route
+from calibrant_workers.pipeline.gpu_memory import within_gpu_memory
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Order, Task
 
@@ -24,7 +26,14 @@ def run_step(task: Task, step: Step, inputs: list[StepResult]) -> Outcome:
         given["order"] = takes["order"].model_validate(step.payload)
     if "state" in takes:
         given["state"] = read_state(task, step, inputs)
-    result = run(task, **given)
+        joined = FLOW.get(step.payload.get("joins", ""))
+        if isinstance(joined, Parallel) and joined.again and joined.again(given["state"]):
+            return _follow(task, given["state"], Route(each=step.payload["joins"], then=step.stage))
+    result = (
+        within_gpu_memory(task, partial(run, **given))
+        if stage.queue == CALIBRATE_QUEUE
+        else run(task, **given)
+    )
     seconds = round(time.monotonic() - started, 2)
 
     if isinstance(stage, Parallel):
@@ -34,11 +43,14 @@ def run_step(task: Task, step: Step, inputs: list[StepResult]) -> Outcome:
     route = next(route for route in stage.routes if route.when is None or route.when(result))
     if isinstance(result, Order):
         return Outcome(then=_step(route.then, result, {}))
-    result = result.timed(step.stage, seconds)
-    saved = {"state": task.save("state.json", result).model_dump()}
+    return _follow(task, result.timed(step.stage, seconds), route)
+
+
+def _follow(task: Task, state: FlowState, route: Route) -> Outcome:
+    saved = {"state": task.save("state.json", state).model_dump()}
     if route.each is None:
         return Outcome(then=_step(route.then, Order(), saved))
-    orders = load_stage(task.settings, route.each).split(task, result)
+    orders = load_stage(task.settings, route.each).split(task, state)
     parallel = [_step(route.each, order, saved) for order in orders]
     return Outcome(parallel=parallel, then=_step(route.then, Order(), saved | {"joins": route.each}))
 

@@ -98,7 +98,7 @@ def described_forms(graph: BuildableGraph) -> dict[str, dict[str, Any]]:
 
 
 def _passing(task: Task, earlier: Manifest) -> tuple[dict[Precision, QualityReport], dict[Precision, str]]:
-    """A candidate of `auto` that the earlier job lacks is passed over, as long as another is left."""
+    """A candidate that the earlier job lacks is passed over, as long as another is left."""
     spec, qualities, faults = task.spec, {}, {}
     for precision in sorted(spec.precisions, key=lambda each: (each != spec.main_precision, each)):
         try:

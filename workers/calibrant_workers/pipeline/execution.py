@@ -62,21 +62,10 @@ def verification_warnings(request: EngineRequest, verification: Verification) ->
             "for which there is no evaluation sample to compare"
         )
         warnings.append(Problem(code="profile_not_gated", message=message))
-    layers = verification.layer_precisions
-    if request.precision in ("int8", "fp8") and layers and request.precision not in layers:
-        message = (
-            f"TensorRT reports no {request.precision} layer in {request.folder}; compare its speed with fp16"
-        )
-        warnings.append(Problem(code="no_quantized_kernels", message=message))
     return warnings
 
 
-def _reference(task: Task, state: FlowState) -> Reference | None:
-    stored = state.reference
-    # An engine draws numbers of its own, and does not give what a plugin reads.
-    if stored is None or state.plan.random_nodes or state.plan.measured_outputs:
-        return None
-
+def _reference(task: Task, state: FlowState) -> Reference:
     @functools.cache
     def session() -> Any:
         # On the CPU, which leaves the GPU's memory and clock to the engine.
@@ -88,4 +77,8 @@ def _reference(task: Task, state: FlowState) -> Reference | None:
         names = [output.name for output in session().get_outputs()]
         return dict(zip(names, session().run(names, feeds), strict=True))
 
+    stored = state.reference
+    # An engine draws numbers of its own, and does not give what a plugin reads.
+    if stored is None or state.plan.random_nodes or state.plan.measured_outputs:
+        return Reference(None, float_model)
     return Reference(lambda: stored_batches(task, stored), float_model)

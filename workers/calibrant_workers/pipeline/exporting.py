@@ -7,7 +7,7 @@ from calibrant.hardware.targets import version_numbers
 from calibrant.manifest import Engine, QualityReport
 from calibrant.record import Problem
 from calibrant_workers.exports.ort_table import write_table
-from calibrant_workers.exports.triton import write_repositories
+from calibrant_workers.exports.triton import scalars, write_repositories
 from calibrant_workers.exports.trt_cache import write_cache
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
@@ -45,7 +45,10 @@ def write_exports(task: Task, state: FlowState) -> FlowState:
             files["calibration.cache"] = task.save("calibration.cache", cache)
         if "ort-table" in wanted:
             files["calibration.flatbuffers"] = task.save("calibration.flatbuffers", write_table(ranges))
-    if "triton" in wanted:
+    if "triton" in wanted and (unloadable := scalars(state.plan.inputs, state.plan.outputs)):
+        cause = f"Triton takes no scalar, so give {listing(unloadable)} an axis of 1"
+        warn("export_skipped", f"the Triton repository was not written: {cause}")
+    elif "triton" in wanted:
         repositories = write_repositories(
             state.plan.name, state.engines, state.plan.inputs, state.plan.outputs
         )
@@ -85,7 +88,7 @@ def _on_one_line(ranges: dict[str, float], warn: Warn) -> dict[str, float]:
 
 
 def _cache_version(task: Task, engines: Sequence[Engine]) -> str:
-    """TensorRT 11 reads no cache, so the header is for a 10.x that the job used or pinned."""
+    """TensorRT 11 reads no cache, so the header is for an earlier one that the job used or pinned."""
     known = [engine.runtime_version for engine in engines] + [target.version for target in task.spec.targets]
-    tens = (version for version in known if version and (10, 0) <= version_numbers(version) < (11,))
-    return task.spec.builder.cache_version or next(tens, _DEFAULT_CACHE_VERSION)
+    readers = (version for version in known if version and (8, 6) <= version_numbers(version) < (11,))
+    return task.spec.builder.cache_version or next(readers, _DEFAULT_CACHE_VERSION)

@@ -35,6 +35,7 @@ class Parallel:
 
     queue: str
     fails_alone: bool = False  # A task's failure goes to `join`, instead of ending the job.
+    again: Callable[[FlowState], object] | None = None  # If it holds after `join`, there is another round.
 
 
 _BUILD = [
@@ -121,7 +122,7 @@ FLOW: dict[str, Stage | Parallel] = {
         ],
     ),
     # Build one target's engine beside an FP16 one, on the queue for its runtime and GPU.
-    "build": Parallel(BUILD_QUEUE, fails_alone=True),
+    "build": Parallel(BUILD_QUEUE, fails_alone=True, again=lambda state: state.to_build),
     # Compare with the job that the baseline's alias names, on this job's evaluation samples.
     "challenge": Stage(CALIBRATE_QUEUE, [Route(then="assemble")]),
     # Write the exports, the report and the manifest.

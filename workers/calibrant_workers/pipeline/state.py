@@ -6,6 +6,7 @@ from calibrant.hardware.targets import Precision
 from calibrant.manifest import BaselineReport, Engine, QualityReport
 from calibrant.record import Problem, Record, StoredFile
 from calibrant.spec.data import Preprocess
+from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile
 from calibrant_workers.collection.collected import Collected, Selection
 from calibrant_workers.evaluation.metrics.base import PlannedMetric
@@ -21,7 +22,7 @@ class Plan(Record):
     outputs: list[OutputSpec]
     measured_outputs: list[OutputSpec] | None = None  # In their place, where the model is cut at a plugin.
     precisions: list[Precision]  # To write graphs for, in this order.
-    not_tried: dict[Precision, str] = {}  # Candidates of `auto` that get no graph, with the reason.
+    not_tried: dict[Precision, str] = {}  # Candidates that get no graph, with the reason.
     profiles: list[Profile]
     preprocess: Preprocess | None = None  # With what its config says.
     held_out: bool = False  # There are evaluation shards, and none is a calibration shard too.
@@ -121,6 +122,7 @@ class FlowState(Record):
     to_rank: RankRequest | None = None
     to_refit: list[str] = []  # Layers.
     to_adapt: AdaptRequest | None = None
+    to_build: list[EngineRequest] = []  # For cards that turned out to need a plan each.
 
     @property
     def waiting_precisions(self) -> list[Precision]:

@@ -30,7 +30,7 @@ def judge_operators(survey: Survey, spec: JobSpec, default_runtime: Runtime) -> 
 def require_data(survey: Survey, spec: JobSpec) -> None:
     if spec.data or survey.cache:
         return
-    if _must_quantize(survey, spec):
+    if spec.asks_for_eight_bits and not survey.already_quantized:
         raise CalibrantError(
             "no_data",
             "there is no calibration data: give `data` with samples of the model's inputs, `calib` with a "
@@ -46,7 +46,7 @@ def require_samples(spec: JobSpec) -> None:
 
 
 def require_layers(survey: Survey, spec: JobSpec) -> None:
-    if not _must_quantize(survey, spec) or survey.placement.layers:
+    if not spec.required_precisions & {"int8", "fp8"} or survey.already_quantized or survey.placement.layers:
         return
     kept = [f'"{name}": {reason}' for name, reason in survey.placement.float_layers.items()]
     cause = "; ".join(kept[:3]) or "the model has no convolution or matrix product with weights"
@@ -60,10 +60,6 @@ def warn_of_idle_options(survey: Survey, spec: JobSpec) -> None:
         survey.warnings.append(
             Problem(code="option_ignored", message=f"min_speedup does not apply to {cause}")
         )
-
-
-def _must_quantize(survey: Survey, spec: JobSpec) -> bool:
-    return bool(spec.required_precisions & {"int8", "fp8"}) and not survey.already_quantized
 
 
 def _describe(refusals: list[Refusal]) -> str:

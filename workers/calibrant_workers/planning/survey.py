@@ -87,10 +87,10 @@ def quantizes(spec: JobSpec) -> bool:
 
 
 def not_tried(survey: Survey, spec: JobSpec) -> dict[Precision, str]:
-    """The candidates of `auto` that this job cannot have, with the reason."""
+    """The candidates that this job cannot have, with the reason."""
     if survey.already_quantized:
         has_fp8 = any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in all_values(survey.model))
-        own: Precision = "fp8" if has_fp8 else "int8"
+        own: Precision = "fp8" if has_fp8 and None not in spec.named_precisions else "int8"
         reasons = dict.fromkeys(spec.precisions - {own}, f"the model comes with its own Q/DQ, in {own}")
     elif not (spec.data or spec.calib):
         reasons = dict.fromkeys(spec.precisions - {"fp16"}, "there is no calibration data")

@@ -1,4 +1,4 @@
-"""Turning a graph to FP16, with its inputs and outputs as they were."""
+"""Turning a graph to FP16 and back, with its inputs and outputs as they were."""
 
 from collections.abc import Collection
 from functools import cache
@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from calibrant_workers.graph.tensors import all_values, is_op
 from calibrant_workers.quantization.grids import FP16_MAX
 from calibrant_workers.quantization.layers import TENSOR_PRODUCTS
 from calibrant_workers.quantization.rewriter import Array, Rewriter, is_constant, name_of, peak
@@ -20,6 +21,7 @@ _NEVER = {
     *("Optional", "OptionalGetElement", "OptionalHasElement"),
 }
 _FIRST_INPUT_ONLY = {"Dropout", "OneHot", "Resize"}
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 
 def is_fp16(model: ir.Model) -> bool:
@@ -78,6 +80,41 @@ def _convert(editor: Rewriter, graph: ir.Graph, nodes: list[ir.Node], opset: int
         if fp32_readers or value.is_graph_output():
             wide = editor.add("Cast", [value], f"{value.name}_fp32", FLOAT, graph, to=FLOAT.value)
             editor.take_over(value, wide, fp32_readers)
+
+
+def widen(model: ir.Model) -> list[ir.Value]:
+    """Turn every FP16 value to FP32, and return them."""
+    rewriter, graph = Rewriter(model), model.graph
+    for node in graph.all_nodes():
+        _widen_attributes(node)
+    halves = [value for value in all_values(model) if value.dtype == HALF]
+    for value in halves:
+        if value in graph.inputs:
+            readers = list(value.uses())
+            wide = rewriter.add("Cast", [value], f"{value.name}_wide", FLOAT, to=FLOAT.value)
+            for reader, index in readers:
+                reader.replace_input_with(index, wide)
+            continue
+        if value.is_initializer():
+            value.const_value = rewriter.changed(value, lambda array: array, FLOAT)
+        # Values may share a type object, so it is replaced and not changed.
+        wider = ir.TensorType(FLOAT)
+        value.type = ir.SequenceType(wider) if isinstance(value.type, ir.SequenceType) else wider
+        if value in graph.outputs:
+            rewriter.take_over(value, rewriter.add("Cast", [value], "half", HALF, to=HALF.value), [])
+    rewriter.finish()
+    return halves
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if name in _TYPE_ATTRIBUTES and attribute.value == HALF.value:
+            node.attributes[name] = ir.AttrInt64(name, FLOAT.value)
+            if is_op(node, "Cast"):
+                node.outputs[0].type = ir.TensorType(HALF)
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype == HALF:
+            wide = attribute.as_tensor().numpy().astype(FLOAT.numpy())
+            node.attributes[name] = ir.AttrTensor(name, ir.Tensor(wide))
 
 
 def _saturate(array: Array) -> Array:

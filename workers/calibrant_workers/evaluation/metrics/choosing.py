@@ -3,15 +3,14 @@
 from importlib.metadata import entry_points
 
 from calibrant.errors import CalibrantError
-from calibrant.spec.metrics import Metric
-from calibrant.spec.parsing import nearest
+from calibrant.spec.metrics import PLUGIN_GROUP, Metric, unknown_metric
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Scorer, Signature
 from calibrant_workers.evaluation.metrics.classification import Classification
 from calibrant_workers.evaluation.metrics.ctc import Ctc
 from calibrant_workers.evaluation.metrics.detection import Detection
 from calibrant_workers.evaluation.metrics.embedding import Embedding
 from calibrant_workers.evaluation.metrics.layouts import SCORE_OPS, detection_format
-from calibrant_workers.evaluation.metrics.plugin import GROUP, Plugin
+from calibrant_workers.evaluation.metrics.plugin import Plugin
 from calibrant_workers.evaluation.metrics.segmentation import Segmentation
 from calibrant_workers.evaluation.metrics.tokens import Tokens
 from calibrant_workers.signature import OutputSpec
@@ -20,29 +19,16 @@ _SCORERS: dict[str, type[Scorer]] = {
     scorer.__name__.lower(): scorer
     for scorer in (Classification, Detection, Segmentation, Embedding, Tokens, Ctc)
 }
-_OTHER_NAMES = {
-    "map": "detection",
-    "miou": "segmentation",
-    "cer": "ctc",
-    "cosine": "embedding",
-    "accuracy": "classification",
-}
 _POOLING_OPS = ("Div", "GlobalAveragePool", "LayerNormalization", "ReduceMean", "Tanh")
 
 
 def scorer_for(metric: PlannedMetric, signature: Signature) -> Scorer:
     if (kind := metric.spec.type) in _SCORERS:
         return _SCORERS[kind](metric, signature)
-    installed = entry_points(group=GROUP)
+    installed = entry_points(group=PLUGIN_GROUP)
     if kind in installed.names:
         return Plugin(metric, signature, installed[kind])
-    known = [*_SCORERS, *sorted(installed.names)]
-    likeliest = _OTHER_NAMES.get(kind) or nearest(kind, known)
-    raise CalibrantError(
-        "unknown_metric",
-        f'there is no metric "{kind}"; did you mean "{likeliest}"? This worker has '
-        f"{', '.join(known)}, and others are installed as entry points of {GROUP}",
-    )
+    raise CalibrantError("unknown_metric", unknown_metric(kind, installed.names))
 
 
 def is_embedding(output: OutputSpec, *, by_width: bool = True) -> bool:

@@ -12,8 +12,6 @@ from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Scorer, Signature
 from calibrant_workers.quantization.rewriter import Array
 
-GROUP = "calibrant.metrics"
-
 
 class Plugin(Scorer):
     counts_trials = False

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from calibrant.hardware.targets import Runtime, candidates, incompatibility
+from calibrant.hardware.targets import Runtime, incompatibility
 from calibrant.manifest import QualityReport
 from calibrant.spec.engines import request_engines
 from calibrant_workers.evaluation.probing import Findings
@@ -75,7 +75,7 @@ def _forms(task: Task, recipe: Recipe) -> list[Form]:
     wanted = [
         (each.runtime, each.capability, each.version)
         for each in request_engines(task.spec, runtime)
-        if recipe.precision in candidates(each.precision, each.capability)
+        if recipe.precision in each.candidates
         and not incompatibility(each.runtime, each.capability, each.version)
     ]
     forms = {

@@ -43,10 +43,14 @@ def run(task: Task, state: FlowState) -> Publication:
 
 
 def _main_precision(task: Task, state: FlowState) -> Precision:
-    """Under `auto`, that of the first engine, or else the first that passed."""
-    if task.spec.precision != "auto":
+    """The one named. Under `auto`, that of the first engine. Or else the first that passed."""
+    if task.spec.precision not in (None, "auto"):
         return state.plan.precisions[0]
-    built = [engine.precision for engine in state.engines if not engine.error]
+    built = [
+        each.precision
+        for each in state.engines
+        if task.spec.precision and not each.error and each.precision in state.graphs
+    ]
     passed = [each for each in state.plan.precisions if state.graphs[each].quality.passed is not False]
     return [*built, *passed, *state.plan.precisions][0]
 

@@ -85,6 +85,10 @@ def _write(task: Task, state: FlowState) -> tuple[Written, Findings]:
     if progress.findings:
         return write(task.load(progress.findings, Findings))
     findings = with_peaks(task, state, quantizer, task.scratch)
+    if (least_db := _enough_in_reserve(task, state)) is not None:
+        written, _ = write(findings)
+        if not written.verdict.missed and (written.verdict.quality.sqnr_db or 0) >= least_db:
+            return written, findings
     if progress.best_db is None or progress.rounds_fp16:
         return write(with_fragile_nodes(task, state, quantizer, findings))
     # The search ran without FP16, so its figure tells whether FP16 has done any harm.
@@ -99,6 +103,14 @@ def _write(task: Task, state: FlowState) -> tuple[Written, Findings]:
     return (written, findings) if findings == last else write(findings)
 
 
+def _enough_in_reserve(task: Task, state: FlowState) -> float | None:
+    """FP16 that only stands in for INT8 has just to beat it, which spares the search for fragile nodes."""
+    int8 = state.graphs.get("int8")
+    if state.waiting_precisions[0] != "fp16" or not (task.spec.writes_fp16_in_reserve and int8):
+        return None
+    return (int8.quality.sqnr_db or 0) + _WORTH_FP32_DB if int8.quality.passed else None
+
+
 def _record(task: Task, state: FlowState, written: Written) -> FlowState:
     verdict, progress, precision = written.verdict, state.search, state.waiting_precisions[0]
     models = side_by_side(task.save_model, written.paths)
@@ -107,6 +119,7 @@ def _record(task: Task, state: FlowState, written: Written) -> FlowState:
     artifacts = dict(state.artifacts)
     if verdict.misses:
         problem = _missed_gate(task, progress, written)
+        state = _without_idle_fallback(task, state) if precision == "int8" else state
         missed = {name for name, each in state.graphs.items() if each.quality.passed is False}
         state = state.replace(error=problem) if missed == {*state.plan.precisions} else state.warn(problem)
     else:
@@ -126,6 +139,17 @@ def _record(task: Task, state: FlowState, written: Written) -> FlowState:
                 "ranges.json", written.ranges.model_dump_json(indent=1).encode()
             )
     return state.replace(artifacts=artifacts)
+
+
+def _without_idle_fallback(task: Task, state: FlowState) -> FlowState:
+    """Where INT8's miss ends the job, the FP16 graph that a default job writes would serve nobody."""
+    if task.spec.yields_to_fp16 or not task.spec.writes_fp16_in_reserve:
+        return state
+    plan = state.plan.replace(
+        precisions=[each for each in state.plan.precisions if each != "fp16"],
+        not_tried=state.plan.not_tried | {"fp16": "it was not asked for"},
+    )
+    return state.replace(plan=plan)
 
 
 def _missed_gate(task: Task, progress: Progress, written: Written) -> Problem:

@@ -1,0 +1,85 @@
+"""Graphs for TensorRT 8.6: valid at opset 17, with the same results."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from calibrant.errors import CalibrantError
+from calibrant_workers.engines.lowering import lower
+from calibrant_workers.graph.files import load_model
+from calibrant_workers.graph.normalize import normalize
+from tests.support import families
+from tests.support.lowering_cases import RESPELT, X
+from tests.support.messages import lacks
+from tests.support.models import normal, parse_model, run_model, sqnr_db
+from tests.support.pipeline import calibrate
+
+
+def lowered(model):
+    facts = lower(model)
+    proto = ir.to_proto(model)
+    onnx.checker.check_model(proto, full_check=True)
+    assert [each.version for each in proto.opset_import] == [17]
+    return proto, facts
+
+
+@pytest.mark.parametrize("case", RESPELT)
+def test_newer_spellings_keep_their_results(case):
+    proto, facts = lowered(normalize(ir.from_proto(RESPELT[case])))
+    assert sqnr_db(run_model(RESPELT[case], **X)[0], run_model(proto, **X)[0]) > 100
+    assert not (facts.has_fp16 or facts.has_int8 or any(facts.stays_fp32.values()))
+    assert not any(node.op_type == "Shape" and node.attribute for node in proto.graph.node)
+
+
+@pytest.mark.parametrize("family", ["residual", "depthwise", "upsampling", "transformer", "affine"])
+def test_a_quantized_graph_keeps_its_codes_and_has_no_fp16_left(tmp_path, family):
+    model, data = getattr(families, family)()
+    manifest, out = calibrate(tmp_path, model, data, method="auto", precision="int8")
+    proto, facts = lowered(load_model(out / "model.int8-fp16.onnx"))
+    expected = run_model(model, **data)[0]
+    assert sqnr_db(expected, run_model(proto, **data)[0]) == pytest.approx(manifest.quality.sqnr_db, abs=0.3)
+    assert (facts.has_fp16, facts.has_int8) == (True, True)
+    assert "Cast" not in [node.op_type for node in proto.graph.node]
+    constants = {each.name: each for each in proto.graph.initializer}
+    assert onnx.TensorProto.FLOAT16 not in {each.data_type for each in constants.values()}
+    assert not any(
+        node.op_type == "DequantizeLinear" and node.input[0] in constants for node in proto.graph.node
+    )
+
+
+def test_fp16_inputs_and_outputs_keep_their_type():
+    model = parse_model(
+        "g (float16[N,4] x) => (float16[N,4] y) { y = MatMul(x, w) }", w=np.float16(normal(4, 4))
+    )
+    proto, facts = lowered(normalize(ir.from_proto(model)))
+    x = np.float16(normal(3, 4, seed=1))
+    np.testing.assert_array_equal(run_model(proto, x=x)[0], run_model(model, x=x)[0], strict=True)
+    assert (facts.has_fp16, any(facts.stays_fp32.values())) == (True, False)
+
+
+def test_a_weight_that_two_layers_share_gets_a_pair_for_each():
+    graph = """g (float[N,4] x) => (float[N,4] y) {
+        w = DequantizeLinear(codes, scale)  h = MatMul(x, w)  y = MatMul(h, w) }"""
+    model = parse_model(graph, 19, codes=np.int8(normal(4, 4) * 50), scale=np.float32([1, 2, 3, 4]) / 100)
+    proto, _ = lowered(ir.from_proto(model))
+    assert [node.op_type for node in proto.graph.node].count("QuantizeLinear") == 2
+    x = normal(3, 4)
+    np.testing.assert_allclose(run_model(proto, x=x)[0], run_model(model, x=x)[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("node", "facts"),
+    [
+        ('y = Resize<antialias=1, mode="linear">(x, "", half)', ["Resize", "antialias"]),
+        ("y = AveragePool<kernel_shape=[2,2], dilations=[2,1]>(x)", ["AveragePool", "dilations"]),
+        ('y = ScatterND<reduction="add">(x, at, x)', ["ScatterND", "reduction"]),
+        ("y = DeformConv(x, x, x)", ["DeformConv", "newer"]),
+    ],
+)
+def test_what_the_parser_would_silently_misread_is_refused_by_node(node, facts):
+    constants = {"half": np.float32([1, 1, 0.5, 0.5]), "at": np.int64([[0]])}
+    model = parse_model(f"g (float[1,2,8,8] x) => (float[A,B,C,D] y) {{ {node} }}", 19, **constants)
+    with pytest.raises(CalibrantError) as raised:
+        lower(ir.from_proto(model))
+    assert (raised.value.code, lacks(raised.value.message, '"y_node"', "8.6", *facts)) == ("build_failed", [])
