@@ -3,8 +3,8 @@
     python -m benchmarks.engines WORKLOAD... --out DIR [--peers PYTHON] [--step STEP] [--rival NAME]
 
 A WORKLOAD holds model.onnx and the .npz shards calib/, tune/ and test/. `job` is `calibrant run` with its
-defaults. `build` makes each rival's engine for a batch of 64, and 64 tokens. `measure` runs them on test/ and
-times them in turn, so it needs the GPU to itself. DIR keeps what each step made, so they can be run apart.
+defaults. `build` makes each rival's engine with that job's profile and kernel timings. `measure` runs them on
+test/ and times them in turn, so it needs the GPU to itself. DIR keeps what each step made, to run them apart.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from benchmarks.weak_builds import weakly_typed_plan
 from calibrant.errors import CalibrantError
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import ShapeRange
+from calibrant.store.folder import FolderStore
 from calibrant.system.settings import Settings
 from calibrant_workers.engines.builder import build_engine
 from calibrant_workers.engines.device_memory import device_memory
@@ -33,9 +34,10 @@ from calibrant_workers.engines.runner import EngineRunner, inspect_engine
 from calibrant_workers.evaluation.simulation import save_simulated
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.inference.session import open_session
+from calibrant_workers.pipeline.timing_caches import load_timings
 from calibrant_workers.resources import thread_count
 
-BATCH, TOKENS, ROUNDS = 64, 64, 15
+ROUNDS = 15
 RIVALS = {
     "fp16": "FP16",
     "calibrator": "TensorRT's calibrator",
@@ -47,13 +49,30 @@ RIVALS = {
 OURS = ("entropy", "int8", "own-fp16")
 
 
-def batches(folder):
-    def fitted(array):
-        return np.pad(array, [(0, 0), (0, TOKENS)])[:, :TOKENS] if array.dtype.kind == "i" else array
+def job_engine(out):
+    (engine,) = accuracy.read_manifest(out / "default").engines
+    return engine, {name: ShapeRange(**each) for name, each in engine.details["profiles"][0].items()}
 
-    shards = timing.load_shards(folder)
-    arrays = {name: np.concatenate([fitted(shard[name]) for shard in shards]) for name in shards[0]}
-    return [each for each in timing.batches_of([arrays], BATCH) if len(next(iter(each.values()))) == BATCH]
+
+def batches(folder, profile):
+    """At the `opt` shapes, with token sequences cut or padded to that length."""
+
+    def fitted(array, shape):
+        return np.pad(array, [(0, 0), (0, shape[1])])[:, : shape[1]] if array.dtype.kind == "i" else array
+
+    shards, size = timing.load_shards(folder), next(iter(profile.values())).opt[0]
+    arrays = {
+        name: np.concatenate([fitted(s[name], each.opt) for s in shards]) for name, each in profile.items()
+    }
+    return [each for each in timing.batches_of([arrays], size) if len(next(iter(each.values()))) == size]
+
+
+def job_timings(out):
+    for folder in (out / "default-home").rglob("timing-caches"):
+        store = FolderStore(folder.parent)
+        for item in store.list("timing-caches/"):
+            return load_timings(store, item.key)
+    return b""
 
 
 def run_job(workload, out, *options):
@@ -73,35 +92,21 @@ def graph_of(rival, workload, out):
     }.get(rival, workload / "model.onnx")
 
 
-def build(rival, workload, out, peers):
+def build(library, rival, workload, out, peers):
+    engine, profile = job_engine(out)
     if rival == "entropy" and not (out / rival).exists():
         run_job(workload, out / rival, "--method", "entropy", "--precision", "int8", "--min-sqnr-db", "-20")
     if rival == "modelopt" and peers:
         accuracy.run(accuracy.peer_command(peers, "Model Optimizer", workload, out / "modelopt.onnx"), None)
-    if not (graph := graph_of(rival, workload, out)).exists():
-        return
-    library, calibration = Library("tensorrt"), batches(workload / "calib")
-    shapes, threads = (
-        {name: list(each.shape) for name, each in calibration[0].items()},
-        thread_count(Settings()),
-    )
-    timings = out / f"{rival}.timings"
-    known = timings.read_bytes() if timings.exists() else b""
+    graph, timings, threads = graph_of(rival, workload, out), job_timings(out), thread_count(Settings())
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            if rival in OURS:
-                profile = {name: ShapeRange(min=each, opt=each, max=each) for name, each in shapes.items()}
-                arguments = library, graph, find_gpu().capability, [profile], BuilderOptions(), known
-                built = build_engine(*arguments, scratch=Path(folder), threads=threads)
-                plan, learnt = built.plan, built.timing_cache
-            else:
-                given = calibration if rival == "calibrator" else None
-                plan, learnt = weakly_typed_plan(library, graph, shapes, given, known, Path(folder), threads)
-        except CalibrantError as error:
-            print(workload.name, rival, error, flush=True)
-            return
-    (out / f"{rival}.plan").write_bytes(plan)
-    timings.write_bytes(learnt or b"")
+        if graph == out / "default" / engine.details["graph"]:
+            return (out / "default" / engine.path).read_bytes()
+        if rival in OURS:
+            arguments = library, graph, find_gpu().capability, [profile], BuilderOptions(), timings
+            return build_engine(*arguments, scratch=Path(folder), threads=threads).plan
+        given = batches(workload / "calib", profile) if rival == "calibrator" else None
+        return weakly_typed_plan(library, graph, profile, given, timings, Path(folder), threads)
 
 
 def simulated(graph, feeds):
@@ -135,8 +140,8 @@ def by_layer(times, graph):
     return sums
 
 
-def measure(workload, out):
-    library, feeds, card = Library("tensorrt"), batches(workload / "test"), card_for(find_gpu().name)
+def measure(library, workload, out):
+    feeds, card = batches(workload / "test", job_engine(out)[1]), card_for(find_gpu().name)
     plans = {rival: path.read_bytes() for rival in RIVALS if (path := out / f"{rival}.plan").exists()}
     expected = accuracy.first_outputs(workload / "model.onnx", feeds)
     shapes = {name: list(each.shape) for name, each in feeds[0].items()}
@@ -172,7 +177,7 @@ def measure(workload, out):
         print(f"{workload.name}, microseconds more than with entropy: {costs}")
 
 
-def job_row(workload, out):
+def job_row(library, workload, out):
     manifest = accuracy.read_manifest(out / "default")
     (engine,) = manifest.engines
     details, ran = engine.details, engine.details["execution"]
@@ -183,7 +188,7 @@ def job_row(workload, out):
     expected = accuracy.first_outputs(workload / "model.onnx", feeds)
     with device_memory() as memory:
         plan = (out / "default" / engine.path).read_bytes()
-        with EngineRunner(Library("tensorrt"), plan, memory) as runner:
+        with EngineRunner(library, plan, memory) as runner:
             real = [next(iter(runner.run(each).values())) for each in feeds]
     figures = (
         accuracy.decibels(expected, each)
@@ -202,17 +207,21 @@ def main():
     parser.add_argument("--rival", choices=RIVALS, action="append", help="build only these")
     args = parser.parse_args()
     steps, jobs, rows = args.step or ("job", "build", "measure"), [], []
+    library = Library("tensorrt")
     for workload in args.workloads:
         (out := args.out / workload.name).mkdir(parents=True, exist_ok=True)
         if "job" in steps:
             run_job(workload, out / "default", "--target", find_gpu().name)
         for rival in (args.rival or RIVALS) if "build" in steps else ():
-            build(rival, workload, out, args.peers)
+            try:
+                (out / f"{rival}.plan").write_bytes(build(library, rival, workload, out, args.peers))
+            except (CalibrantError, OSError) as error:
+                print(workload.name, rival, error, flush=True)
         if "measure" in steps:
-            jobs += [job_row(workload, out)] if accuracy.read_manifest(out / "default").engines else []
-            rows += measure(workload, out)
+            jobs += [job_row(library, workload, out)]
+            rows += measure(library, workload, out)
     if rows:
-        print(f"{Library('tensorrt')} on {find_gpu().name}")
+        print(f"{library} on {find_gpu().name}")
         header = ["Model", "Engine", "opt", "ms", "Speed", "dB", "Simulated", "Build, s", "Reason"]
         timing.print_table(header, jobs)
         timing.print_table(["Model", "Engine", "ms", "Speed", "Estimate", "dB", "Simulated"], rows)

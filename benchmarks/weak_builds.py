@@ -26,24 +26,24 @@ def entropy_calibrator(trt, memory, batches):
     return Calibrator()
 
 
-def weakly_typed_plan(library, graph, shapes, calibration, timings, scratch, threads):
-    """Return the plan and its timings. TensorRT's own calibrator reads `calibration`, if that is given."""
+def weakly_typed_plan(library, graph, ranges, calibration, timings, scratch, threads):
+    """TensorRT's own calibrator reads `calibration`, if that is given."""
     trt, model = library.trt, normalize(load_model(graph))
     is_quantized = lower(model).has_int8
     save_model(model, path := scratch / "model.onnx")
-    builder = trt.Builder(library.logger)
+    builder = library.builder
     builder.max_threads = threads
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH))
     parser = trt.OnnxParser(network, library.logger)
     if not parser.parse_from_file(str(path)):
         raise library.failure("build_failed", "cannot read it")
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
-    for name, shape in shapes.items():
-        profile.set_shape(name, shape, shape, shape)
+    for name, each in ranges.items():
+        profile.set_shape(name, each.min, each.opt, each.max)
     config.add_optimization_profile(profile)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.set_tactic_sources(1 << int(trt.TacticSource.EDGE_MASK_CONVOLUTIONS))  # As Calibrant's have.
-    config.set_timing_cache(cache := config.create_timing_cache(timings), False)
+    config.set_timing_cache(_cache := config.create_timing_cache(timings), False)
     config.set_flag(trt.BuilderFlag.FP16)
     if is_quantized or calibration:
         config.set_flag(trt.BuilderFlag.INT8)
@@ -54,4 +54,4 @@ def weakly_typed_plan(library, graph, shapes, calibration, timings, scratch, thr
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise library.failure("build_failed", "could not build it")
-    return bytes(plan), bytes(cache.serialize())
+    return bytes(plan)

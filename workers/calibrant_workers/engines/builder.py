@@ -51,7 +51,7 @@ def build_engine(
     if library.is_weakly_typed:
         lowered = lower(graph := load_model(model))
         save_model(graph, model := Path(tempfile.mkdtemp(dir=scratch or model.parent), "model.onnx"))
-    builder, kinds = trt.Builder(library.logger), trt.NetworkDefinitionCreationFlag
+    builder, kinds = library.builder, trt.NetworkDefinitionCreationFlag
     network = builder.create_network(1 << int(kinds.EXPLICIT_BATCH if lowered else kinds.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)  # It owns the weights, so it must outlive the build.
     if not parser.parse_from_file(str(model)):
@@ -81,8 +81,10 @@ def build_engine(
     if plan is None:
         raise library.failure("build_failed", f"could not build for sm{capability}")
     timings = None if cache is None else bytes(cache.serialize())
+    logged = len(library.log)
     if timings and _attach(library, builder.create_builder_config(), timings) is None:
         timings = None  # TensorRT 8.6.0 cannot read its own timings of a transformer.
+        library.log[logged:] = ["[INFO] The timings are not kept, since TensorRT does not read them back."]
     return Built(
         memoryview(plan), timings, warnings, from_log(library.kernel_lines), model if lowered else None
     )

@@ -1,6 +1,7 @@
 """One of NVIDIA's two runtimes, loaded, with its logger and plugins."""
 
 import ctypes
+import functools
 import importlib
 import re
 import sys
@@ -38,6 +39,11 @@ class Library:
 
     def __str__(self) -> str:
         return f"{RUNTIME_NAMES[self.runtime]} {self.version}"
+
+    @functools.cached_property
+    def builder(self) -> Any:
+        """Making one takes seconds, so a target's builds share it."""
+        return self.trt.Builder(self.logger)
 
     def failure(self, code: str, what: str) -> CalibrantError:
         """Return an error that quotes TensorRT's own first complaints."""

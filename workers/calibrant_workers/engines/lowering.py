@@ -207,6 +207,12 @@ def _pair(rewriter: Rewriter, node: ir.Node) -> None:
         _rewire(node, node.op_type, *node.inputs[:2], rewriter.constant(f"{node.name}_zero_point", zeros))
 
 
+def _convolution(rewriter: Rewriter, node: ir.Node) -> None:
+    """The parser cannot tell the kernel's shape from a weight behind a DQ."""
+    if (shape := input_of(node, 1).shape) is not None and shape.is_static():
+        node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", shape.numpy()[2:])
+
+
 def _grid_sample(rewriter: Rewriter, node: ir.Node) -> None:
     if (mode := node.attributes.get_string("mode")) in ("linear", "cubic"):
         node.attributes["mode"] = ir.AttrString("mode", f"bi{mode}")
@@ -233,6 +239,7 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 _RESPELT: dict[str, Callable[[Rewriter, ir.Node], None]] = {
     **{f"Reduce{each}": _reduce for each in _REDUCTIONS},
     **dict.fromkeys(_PAIR, _pair),
+    **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter),
     "GridSample": _grid_sample,
     "InstanceNormalization": _instance_norm,
