@@ -383,7 +383,7 @@ def test_tensorrt_8_6_builds_a_lowered_graph_that_is_published_with_its_fp32_nod
     spec = {"runtime": "tensorrt", "targets": ["t4"], "precision": "int8", "exports": ["trt-cache"]}
     manifest, out = calibrate(tmp_path, model, data, **spec)
     details, config = manifest.engines[0].details, trt.builds[0]
-    assert config.flags == {"FP16", "INT8", "OBEY_PRECISION_CONSTRAINTS"}
+    assert config.flags == {"FP16", "INT8", "PREFER_PRECISION_CONSTRAINTS"}
     held = [layer.name for layer in config.layers if layer.precision is not None and layer.output_types]
     assert held == ["squares_node", "power_node", "rms_node", "y_node"]
     lowered = onnx.load(out / details["lowered_graph"])

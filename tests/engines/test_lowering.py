@@ -10,7 +10,7 @@ from calibrant_workers.engines.lowering import lower
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.graph.normalize import normalize
 from tests.support import families
-from tests.support.lowering_cases import RESPELT, X
+from tests.support.lowering_cases import ASSERTED, RESPELT, X
 from tests.support.messages import lacks
 from tests.support.models import normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import calibrate
@@ -28,7 +28,7 @@ def lowered(model):
 def test_newer_spellings_keep_their_results(case):
     proto, facts = lowered(normalize(ir.from_proto(RESPELT[case])))
     assert sqnr_db(run_model(RESPELT[case], **X)[0], run_model(proto, **X)[0]) > 100
-    assert not (facts.has_fp16 or facts.has_int8 or any(facts.stays_fp32.values()))
+    assert not any([facts.has_fp16, facts.has_int8, *facts.stays_fp32.values()])
     assert not any(node.op_type == "Shape" and node.attribute for node in proto.graph.node)
 
 
@@ -46,6 +46,20 @@ def test_a_quantized_graph_keeps_its_codes_and_has_no_fp16_left(tmp_path, family
     assert not any(
         node.op_type == "DequantizeLinear" and node.input[0] in constants for node in proto.graph.node
     )
+
+
+def _before_each_q(proto):
+    made_by = {node.output[0]: node.op_type for node in proto.graph.node}
+    return [made_by.get(node.input[0]) for node in proto.graph.node if node.op_type == "QuantizeLinear"]
+
+
+def test_a_factor_before_a_pair_gets_an_offset_and_convolutions_a_kernel_shape():
+    model, x = ASSERTED["a factor for each channel before a pair"], normal(4, 32, 8, 8)
+    proto, _ = lowered(normalize(ir.from_proto(model)))
+    assert ("Mul" in _before_each_q(model), "Mul" in _before_each_q(proto)) == (True, False)
+    assert sqnr_db(run_model(model, x=x)[0], run_model(proto, x=x)[0]) > 35
+    attributes = [each for node in proto.graph.node if node.op_type == "Conv" for each in node.attribute]
+    assert [list(each.ints) for each in attributes if each.name == "kernel_shape"] == [[1, 1]] * 2
 
 
 def test_fp16_inputs_and_outputs_keep_their_type():

@@ -18,7 +18,7 @@ from calibrant_workers.engines.probe import find_gpu
 from calibrant_workers.engines.runner import EngineRunner
 from tests.support import families
 from tests.support.fleet import Fleet
-from tests.support.lowering_cases import RESPELT, X
+from tests.support.lowering_cases import ASSERTED, RESPELT, X
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db, write_model
 from tests.support.pipeline import calibrate, run_job, write_shards
@@ -29,6 +29,13 @@ pytestmark = [
     pytest.mark.skipif(not (GPU and importlib.util.find_spec("tensorrt")), reason="needs TensorRT and a GPU"),
 ]
 HERE = {"runtime": "tensorrt", "targets": [GPU and GPU.name], "builder": {"optimization_level": 1}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _kernels_stay_loaded():
+    builder = Library("tensorrt").builder
+    yield
+    del builder
 
 
 def run_plan(plan, profile=0, **feeds):
@@ -89,6 +96,13 @@ def test_an_engine_gives_what_was_simulated(tmp_path, family):
     simulated = engine.details.get("quality", {}).get("sqnr_db", manifest.quality.sqnr_db)
     assert sqnr_db(run_model(model, **data)[0], actual) > simulated - 1.5
     assert "graph_not_fused" not in [warning.code for warning in manifest.warnings]
+
+
+@pytest.mark.parametrize("case", ASSERTED)
+def test_graphs_that_stopped_the_builder_give_engines(tmp_path, case):
+    x = normal(4, 32, 8, 8)
+    actual = run_plan(plan_of(tmp_path, ASSERTED[case], x=(x.shape, x.shape)), x=x)["y"]
+    assert sqnr_db(run_model(ASSERTED[case], x=x)[0], actual) > 30
 
 
 def test_nodes_that_would_overflow_fp16_are_held_in_fp32(tmp_path):

@@ -1,5 +1,7 @@
 """Small graphs that TensorRT 8.6 misreads, refuses or aborts on as they are written."""
 
+import re
+
 import numpy as np
 
 from tests.support.models import normal, parse_model
@@ -35,5 +37,37 @@ RESPELT = {
         "t = Transpose<perm=[0,2,3,1]>(x)  y = LayerNormalization(t, s, b)",
         s=normal(10),
         b=normal(10, seed=1),
+    ),
+}
+
+
+def _paired(body):
+    """In FP16. `#v` is `v` after a pair, and `w` and `u` are INT8 weights."""
+    steps = []
+    for step in f"h = Cast<to=10>(x)  {body}".split("  "):
+        steps.append(re.sub(r"#(\w+)", r"\1d", step))
+        if f"#{(v := step.split()[0])}" in body:
+            steps.append(f"{v}q = QuantizeLinear({v}, s, z)  {v}d = DequantizeLinear({v}q, s, z)")
+    weights = "w = DequantizeLinear<axis=0>(w8, ws, wz)  u = DequantizeLinear<axis=0>(u8, ws, wz)"
+    graph = f"""g (float[N,32,8,8] x) => (float[N,32,8,8] y) {{
+        {weights}  {"  ".join(steps)}  y = Cast<to=1>(end) }}"""
+    w8, u8 = np.random.default_rng(0).integers(-127, 128, (2, 32, 32, 1, 1), np.int8)
+    halves = {
+        "s": 0.04,
+        "ws": [0.002] * 32,
+        "f": normal(32, 32, 1, 1, scale=0.2),
+        "k": 1 + normal(32, 1, 1) / 4,
+    }
+    halves = {name: np.asarray(each, np.float16) for name, each in halves.items()}
+    return parse_model(graph, 19, w8=w8, u8=u8, z=np.int8(0), wz=np.zeros(32, np.int8), **halves)
+
+
+# Each stopped TensorRT 8.6 at an assertion: in mergeScales, and in filterQDQFormats.
+ASSERTED = {
+    "a factor for each channel before a pair": _paired(
+        "c = Conv(#h, w)  a = HardSwish(c)  m = Mul(a, k)  end = Conv(#m, u)"
+    ),
+    "an INT8 convolution whose residual sum stays float": _paired(
+        "a = Conv(#h, w)  r = Relu(a)  c = Conv(#r, u)  t = Add(c, #h)  d = Conv(t, f)  end = Add(d, t)"
     ),
 }

@@ -28,7 +28,7 @@ class TensorRT:
     """The module. A test reads `builds` and `runs`, and sets `distort` to make an engine go wrong."""
 
     ILogger, Logger, IOutputAllocator = ILogger, ILogger, IOutputAllocator
-    BuilderFlag = IntEnum("BuilderFlag", "FP16 INT8 OBEY_PRECISION_CONSTRAINTS SPARSE_WEIGHTS")
+    BuilderFlag = IntEnum("BuilderFlag", "FP16 INT8 PREFER_PRECISION_CONSTRAINTS SPARSE_WEIGHTS")
     NetworkDefinitionCreationFlag = IntEnum("Flag", "EXPLICIT_BATCH STRONGLY_TYPED", start=0)
     ProfilingVerbosity = IntEnum("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", start=0)
     LayerInformationFormat = IntEnum("LayerInformationFormat", "ONELINE JSON", start=0)

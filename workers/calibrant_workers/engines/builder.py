@@ -100,7 +100,8 @@ def _attach(library: Library, config: Any, timings: bytes) -> Any:
 def _constrain(trt: Any, network: Any, config: Any, lowered: Lowered) -> None:
     """Allow FP16 and INT8, and hold the graph's FP32 nodes."""
     flags, fp32 = trt.BuilderFlag, trt.DataType.FLOAT
-    for flag in [flags.FP16, flags.OBEY_PRECISION_CONSTRAINTS] * lowered.has_fp16:
+    # Told to obey, it stops at an INT8 convolution that adds a float residual. FP32 it can always grant.
+    for flag in [flags.FP16, flags.PREFER_PRECISION_CONSTRAINTS] * lowered.has_fp16:
         config.set_flag(flag)
     if lowered.has_int8:
         config.set_flag(flags.INT8)

@@ -22,6 +22,7 @@ from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.rewrites.shapes import infer_shapes
 from calibrant_workers.graph.tensors import all_values, is_foreign, is_op
 from calibrant_workers.quantization.fp16 import FLOAT, HALF, widen
+from calibrant_workers.quantization.lone_factors import offset_lone_factors
 from calibrant_workers.quantization.rewriter import (
     Array,
     Rewriter,
@@ -56,6 +57,7 @@ def lower(model: ir.Model) -> Lowered:
             raise _lacking(f'has no type {value.dtype.name.lower()}, which "{value.name}" has')
     infer_shapes(model)
     _expand_newer_operators(model)
+    offset_lone_factors(model)  # The graph may be a user's own.
     rewriter = Rewriter(model)
     for node in list(model.graph.all_nodes()):
         if not node.domain and not is_foreign(node):

@@ -23,6 +23,7 @@ from calibrant_workers.quantization.attention_blocks import find_blocks
 from calibrant_workers.quantization.forms import Form, form_for, without_attention
 from calibrant_workers.quantization.fp16 import fp32_products
 from calibrant_workers.quantization.fp32_nodes import is_outside_fp16
+from calibrant_workers.quantization.lone_factors import offset_lone_factors
 from calibrant_workers.quantization.optional_pairs import OptionalPairs, around_convolutions, follows
 from calibrant_workers.quantization.placement import matching
 from calibrant_workers.quantization.rewriter import name_of, nodes_by_name
@@ -128,6 +129,8 @@ class Adapter:
         path = task.scratch / f"model.{standard.precision}-fp16.{name}.onnx"
         for quantizer, pairs, most_db in self._attempts(changes):
             model = quantizer.with_pairs(pairs).fp16_graph(self._findings.peaks, self._findings.fragile)[0]
+            if changes.classic_convolutions:
+                offset_lone_factors(model)
             save_model(model, path)
             verdict, _ = measure(
                 task, self._state, standard.precision, path, was_chosen=self._request.was_chosen
@@ -164,7 +167,8 @@ class Adapter:
             yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, _UNSMOOTHING_DB
         if pairs:
             yield quantizer, pairs, _MISJUDGED_DB + _chance_db(self._standard.quality)
-        if changes.scaled_after or not is_alike:
+        has_factors = changes.classic_convolutions and not all(each.folds for each in quantizer.regions)
+        if changes.scaled_after or has_factors or not is_alike:
             yield quantizer, [], math.inf
 
     def _attention(self, quantizer: Quantizer, runtime: Runtime) -> list[OptionalPairs]:
