@@ -134,9 +134,8 @@ def by_layer(times, graph):
     """Each kernel under the first product that it names, and the rest together."""
     products, sums = products_of(load_model(graph)), Counter()
     for kernel, spent in times.items():
-        sums[next((part for part in kernel.split(" + ") if part in products), "kernels with no product")] += (
-            spent
-        )
+        named = (part for part in kernel.split(" + ") if part in products)
+        sums[next(named, "kernels with no product")] += spent
     return sums
 
 

@@ -24,6 +24,7 @@ from calibrant_workers.engines.device_memory import device_memory
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.runner import EngineRunner
 from calibrant_workers.pipeline import timing_caches
+from tests.support import families
 from tests.support.classic.bindings import VERSIONS, Checked, real_api
 from tests.support.classic.host_cuda import HostCuda
 from tests.support.classic.stand_in import TensorRT
@@ -394,6 +395,12 @@ def test_tensorrt_8_6_builds_a_lowered_graph_that_is_published_with_its_fp32_nod
     assert details["int32_tensors"] == ["ids"]
     assert "int64_narrowed" in [warning.code for warning in manifest.warnings]
     assert (out / "calibration.cache").read_text().startswith("TRT-8601-")
+
+
+def test_tensorrt_8_6_is_given_no_constraint_where_nothing_is_held(tmp_path, worker):
+    trt = worker("8.6")
+    calibrate(tmp_path, *families.residual(), runtime="tensorrt", targets=["t4"], precision="int8")
+    assert trt.builds[0].flags == {"FP16", "INT8"}
 
 
 def test_tensorrt_8_6_has_no_fp8(tmp_path, worker, job):

@@ -12,9 +12,7 @@ class EngineRequest(Record):
     also_for: list[str] = []  # Other targets, whose GPUs load the same engine.
     card: str | None = None  # Only a worker with this model of GPU builds it.
     precision: WantedPrecision
-    is_default: bool = (
-        False  # No precision was given, so INT8 gives way to FP16 where it is not worth having.
-    )
+    is_default: bool = False  # No precision was given, so INT8 may give way to FP16.
     runtime: Runtime
     version: str | None = None
     folder: str = ""

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
+from tests.support.classic import inspected
 from tests.support.models import run_model
 
 Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
@@ -207,20 +208,17 @@ class Engine:
         return inspector
 
     def _layers(self, inspector):
-        """One for each product, in the inspector's own words. All have the shape of the first input."""
+        """One for each product, with the fields and formats of 8.6's. All have the first input's shape."""
         quantized = {node.output[0] for node in self.model.graph.node if node.op_type == "DequantizeLinear"}
         name, tensor = next(iter(self.inputs.items()))
         context = inspector.execution_context
         shape = context.shapes.get(name, tensor.shape) if context else tensor.shape
-        layers = []
-        for node in self.model.graph.node:
-            form = "Row major Int8 format" if quantized.intersection(node.input[:1]) else "Half"
-            if node.op_type in ("Conv", "Gemm", "MatMul"):
-                tensors = [{"Dimensions": shape, "Format/Datatype": form}]
-                layers.append(
-                    {"Name": node.name, "LayerType": "CaskConvolution", "Inputs": tensors, "Outputs": tensors}
-                )
-        return layers
+
+        def layer(node):
+            tensors = [(shape, inspected.INT8 if quantized.intersection(node.input[:1]) else inspected.FP16)]
+            return inspected.layer("CaskConvolution", [node.name], tensors, tensors)
+
+        return [layer(node) for node in self.model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
 
 
 class Context:

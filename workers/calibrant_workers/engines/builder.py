@@ -100,11 +100,13 @@ def _attach(library: Library, config: Any, timings: bytes) -> Any:
 def _constrain(trt: Any, network: Any, config: Any, lowered: Lowered) -> None:
     """Allow FP16 and INT8, and hold the graph's FP32 nodes."""
     flags, fp32 = trt.BuilderFlag, trt.DataType.FLOAT
-    # Told to obey, it stops at an INT8 convolution that adds a float residual. FP32 it can always grant.
-    for flag in [flags.FP16, flags.PREFER_PRECISION_CONSTRAINTS] * lowered.has_fp16:
-        config.set_flag(flag)
+    if lowered.has_fp16:
+        config.set_flag(flags.FP16)
     if lowered.has_int8:
         config.set_flag(flags.INT8)
+    # Told to obey constraints, even none, it stops at an INT8 convolution whose residual sum stays float.
+    if any(lowered.stays_fp32.values()):
+        config.set_flag(flags.PREFER_PRECISION_CONSTRAINTS)
     layers, stays_fp32 = [network.get_layer(index) for index in range(network.num_layers)], False
     # A node's layers come in a row, and only the last one's output is sure to have the node's name for it.
     for layer in reversed(layers):

@@ -14,7 +14,7 @@ from calibrant.spec.build import BuilderOptions
 from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile, ShapeRange
 from calibrant_workers.engines.builder import Built, build_engine
-from calibrant_workers.engines.kernels import Kernel
+from calibrant_workers.engines.kernels import Kernel, is_whole
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.products import Product, completed, products_of
 from calibrant_workers.engines.roofline import card_for, eight_bit_share, estimate_seconds
@@ -135,7 +135,7 @@ class Contender:
     @functools.cached_property
     def kernels(self) -> list[Kernel] | None:
         """At the first profile's `opt` shapes."""
-        return completed(self._account(), self._products)
+        return completed(self._account, self._products)
 
     @functools.cached_property
     def _products(self) -> dict[str, Product]:
@@ -148,6 +148,7 @@ class Contender:
         share = eight_bit_share(self.kernels or self.logged)
         return self.graph.quality.quantized_share if share is None else share
 
+    @functools.cached_property
     def _account(self) -> list[Kernel] | None:
         site = self.site
         first = next(iter(site.profiles), {})
@@ -174,10 +175,11 @@ class Contender:
             raise
         except CalibrantError as error:
             return error.message[:300]
+        is_hidden = self._account and not is_whole(self._account)  # In an opaque layer.
         fused = [
             sum(each.kind == "attention" and each.is_eight_bit for each in kernels)
             for kernels in accounts
-            if kernels and not self.site.library.is_weakly_typed  # It hides attention in an opaque layer.
+            if kernels and not is_hidden
         ]
         is_lost = self.built.logged and not self.kernels  # The builder failed at fixed shapes.
         if self.graph.attention and (
