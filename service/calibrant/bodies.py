@@ -80,9 +80,16 @@ class AliasChange(Change):
     )
 
 
-class AliasTarget(AliasChange):
+class AliasMove(AliasChange):
+    force: bool = Field(False, description="Even if the job may fail those who pull the alias")
+
+
+class AliasTarget(AliasMove):
     job: str = Field(max_length=100)
-    force: bool = Field(False, description="Even if its inputs or outputs differ from the present job's")
+
+
+class AliasReturn(AliasMove):
+    job: str | None = Field(None, max_length=100, description="Refuse unless it goes back to this job")
 
 
 class Fleet(Record):

@@ -22,7 +22,7 @@ class OutputQuality(Record):
     agreement: float | None = None
     accuracy: float | None = None
     float_accuracy: float | None = None
-    intervals: dict[str, Interval] = {}  # Of the figures above, by their names.
+    intervals: dict[str, Interval] = {}  # Of the figures above, by their names, and of `accuracy_drop`.
     parts: dict[str, float] = {}  # The dB of each tensor that it joins; `sqnr_db` is then the worst.
     categorical: bool = False  # It holds indices or flags.
     is_list: bool = False  # Of selected entries, such as detections.
@@ -39,6 +39,23 @@ class MetricResult(Record):
     against: Literal["labels", "float"]
     interval: Interval | None = None
     drop_interval: Interval | None = None  # Of `float_value` less `value`.
+    unlabelled: int = 0  # Samples that do not count, since they have no label.
+
+
+class Tolerance(Record):
+    """The points that a figure may lie under the float model's, beyond what chance explains."""
+
+    type: str  # A task metric's, or `accuracy` or `agreement`.
+    output: str
+    against: Literal["labels", "float"]
+    max_drop: float
+
+
+class AppliedLimits(Record):
+    source: Literal["default", "given"]
+    min_sqnr_db: float
+    drops: list[Tolerance] = []  # The default ones.
+    others: dict[str, Any] = {}  # The given ones, as in the spec.
 
 
 class QualityReport(Record):
@@ -48,6 +65,7 @@ class QualityReport(Record):
     measured: bool
     reason: str | None = None
     passed: bool | None = None
+    limits: AppliedLimits | None = None
     sqnr_db: float | None = None
     agreement: float | None = None
     accuracy: float | None = None
@@ -89,7 +107,7 @@ class BaselineFigure(Record):
 
     type: str  # A task metric's, or `accuracy` or `agreement`.
     output: str
-    against: Literal["labels", "float"]
+    against: Literal["labels", "float", "baseline"]
     graph: str
     value: float
     baseline_graph: str
@@ -104,6 +122,7 @@ class BaselineReport(Record):
     alias: str
     job: str | None = None  # None where the alias did not exist yet.
     passed: bool
+    doubt: str | None = None  # Why a job that passed is still not shown to be as good.
     samples: int = 0
     figures: list[BaselineFigure] = []
 

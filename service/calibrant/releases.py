@@ -17,7 +17,8 @@ class Release(Record):
     time: datetime
     submitted_by: str | None = None
     note: str | None = None
-    warnings: list[Problem] = []
+    forced: bool = False
+    warnings: list[Problem] = []  # What force overrode.
 
 
 class Promotion(Record):

@@ -12,7 +12,7 @@ const METRIC_TITLES = new Map([
   ["agreement", "top-1 agreement"],
 ]);
 const metricTitle = (type) => METRIC_TITLES.get(type) ?? type;
-const truth = (against) => (against === "labels" ? "on labels" : "against the float model");
+const truth = (against) => ({ labels: "on labels", baseline: "against the baseline" })[against] ?? "against the float model";
 
 // The task's own come first. Two figures can be compared if they have one `key`.
 export function figures(report) {

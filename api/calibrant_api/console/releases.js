@@ -2,6 +2,8 @@
 import { modelPath, newKey, request } from "./api.js";
 import { announce, button, el, field, fill, notice, row } from "./dom.js";
 
+const FORCIBLE = ["interface_changed", "targets_dropped", "profiles_changed", "quality_unproven"];
+
 function describeRelease({ name, action, alias, job, previous }) {
   if (!alias) return `Job ${job} is ${action === "withdraw" ? "withdrawn" : "on offer again"}.`;
   if (!job) return `${name}@${alias} is removed.`;
@@ -13,7 +15,7 @@ export function releaseDialogs(name, signal, onchange) {
   function ask(action, explanation, change, controls = []) {
     const note = el("input", { id: "note", maxlength: 1000, placeholder: "Why, for the history" });
     const force = el("input", { type: "checkbox" });
-    const forcing = el("label.row", { hidden: true }, force, "Promote it all the same");
+    const forcing = el("label.row", { hidden: true }, force, `${action} all the same`);
     const refusal = el("div.stack", { role: "alert" });
     const go = el("button.primary", {}, action);
     const headers = { "Content-Type": "application/json", "Idempotency-Key": newKey() };
@@ -28,7 +30,7 @@ export function releaseDialogs(name, signal, onchange) {
         announce("good", { message: describeRelease(release) }, release.warnings);
       } catch (error) {
         fill(refusal, notice("bad", error));
-        if (error.code === "interface_changed") forcing.hidden = false;
+        if (FORCIBLE.includes(error.code)) forcing.hidden = false;
         go.disabled = false;
       }
       onchange();
@@ -57,7 +59,7 @@ export function releaseDialogs(name, signal, onchange) {
   return {
     promote,
     rollBack: (alias, previous, job) =>
-      ask("Roll back", `${name}@${alias} will name ${job} again, in place of ${previous}.`, () => ["POST", ["aliases", alias, "rollback"], { previous }]),
+      ask("Roll back", `${name}@${alias} will name ${job} again, in place of ${previous}.`, () => ["POST", ["aliases", alias, "rollback"], { previous, job }]),
     unalias: (alias, previous) =>
       ask("Remove", `Deployers who ask for ${name}@${alias} will get an error.`, () => ["DELETE", ["aliases", alias], { previous }]),
     withdraw: (job) => ask("Withdraw", `Only those who ask for job ${job} by its id will get it.`, () => ["PUT", ["withdrawn", job]]),

@@ -114,11 +114,11 @@ def _model(service: Service, caller: Caller, name: str) -> Model:
 def _choose(model: Model, alias: str | None, job: str | None, query: EngineQuery) -> ChosenEngine:
     if job := model.resolve(alias) if alias else job:
         engine = choose_engine(f"{model.name}@{alias or job}", model.entries([model.require(job)]), query)
-    elif model.offered:
+    elif any(model.offered):
         engine = choose_engine(model.name, model.entries(model.offered), query, model.built)
     else:
         raise CalibrantError("no_engine", f'every version of "{model.name}" is withdrawn')
-    return ChosenEngine(**dict(engine), alias=alias, withdrawn=engine.job in model.standing.withdrawn)
+    return ChosenEngine(**dict(engine), alias=alias, withdrawn=bool(model.withdrawn_with(engine.job)))
 
 
 def _described(request: Request, engine: ChosenEngine) -> Response:

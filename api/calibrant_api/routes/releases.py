@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
 
-from calibrant.bodies import AliasChange, AliasTarget, Change
+from calibrant.bodies import AliasChange, AliasReturn, AliasTarget, Change
 from calibrant.releases import Release
 from calibrant.spec.names import check_alias
 from calibrant.store.releasing import Releaser, expecting
@@ -47,12 +47,13 @@ def promote(releaser: Releasing, alias: str, document: OptionalDocument) -> Rele
     return _logged(releaser.noting(body.note).promote(check_alias(alias), job, guard, force=body.force))
 
 
-@router.post("/aliases/{alias}/rollback", openapi_extra=_taking(AliasChange))
+@router.post("/aliases/{alias}/rollback", openapi_extra=_taking(AliasReturn))
 @on_store
 def roll_back(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
     """Each rollback goes one promotion further back, past jobs that are withdrawn."""
-    body = parse_body(AliasChange, document)
-    return _logged(releaser.noting(body.note).rollback(check_alias(alias), expecting(body.previous)))
+    body = parse_body(AliasReturn, document)
+    noted, guard = releaser.noting(body.note), expecting(body.previous)
+    return _logged(noted.rollback(check_alias(alias), guard, to=body.job, force=body.force))
 
 
 @router.delete("/aliases/{alias}", openapi_extra=_taking(AliasChange))
@@ -76,6 +77,8 @@ def restore(releaser: Releasing, job: str, document: OptionalDocument) -> Releas
 
 
 def _logged(release: Release) -> Release:
-    fields = release.model_dump(include={"number", "action", "alias", "job", "previous", "submitted_by"})
+    fields = release.model_dump(
+        include={"number", "action", "alias", "job", "previous", "submitted_by", "forced"}
+    )
     _log.info("release", extra=fields | {"model": release.name})
     return release

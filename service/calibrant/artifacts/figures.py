@@ -12,6 +12,12 @@ _TITLES = {
     "embedding": "cosine similarity",
     "tokens": "top-1 by token",
     "ctc": "character accuracy",
+    "agreement": "top-1 agreement",
+}
+_TRUTHS = {
+    "labels": "on labels",
+    "float": "against their float model",
+    "baseline": "against that job's answers",
 }
 
 
@@ -96,10 +102,16 @@ def engine_facts(engine: Engine) -> list[str]:
 def baseline_facts(manifest: Manifest) -> list[str]:
     if not (report := manifest.baseline) or not report.job:
         return []
-    verdict = "holds up against" if report.passed else "falls short of"
+    verdict = (
+        "falls short of"
+        if not report.passed
+        else "is not shown to match"
+        if report.doubt
+        else "holds up against"
+    )
     lines = [f"{verdict} {manifest.name}@{report.alias} ({report.job}) on {report.samples:,} samples"]
     for each in report.figures:
-        truth = "on labels" if each.against == "labels" else "against this job's float model"
+        truth = _TRUTHS[each.against]
         lines.append(
             f'{metric_title(each.type)} of "{each.output}" {truth}: from {each.baseline_value:.2f}% '
             f"to {each.value:.2f}% in {each.graph}"

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from calibrant.manifest import Manifest
+from calibrant.manifest import Engine, Manifest
 
+_AMPERE = 80
 Profiles = Sequence[Mapping[str, Mapping[str, list[int]]]]  # By input, its min, opt and max.
 
 
@@ -40,15 +41,24 @@ def narrowed_profiles(before: Profiles, after: Profiles) -> Iterator[str]:
 
 
 def dropped_engines(before: Manifest, after: Manifest) -> list[str]:
-    old, new = (
-        {(each.target, each.runtime): each.gpu for each in job.engines if each.path}
-        for job in (before, after)
+    """An engine loads only with its own version of its runtime."""
+    offered = [each for each in after.engines if each.path]
+    lost = (each for each in before.engines if each.path and not any(_serves(new, each) for new in offered))
+    return list(
+        dict.fromkeys(f"{each.gpu} ({each.target}, {each.runtime} {each.runtime_version})" for each in lost)
     )
-    return [
-        f"{gpu} ({target}, {runtime})"
-        for (target, runtime), gpu in old.items()
-        if (target, runtime) not in new
-    ]
+
+
+def _serves(new: Engine, old: Engine) -> bool:
+    def needs(engine: Engine) -> tuple[object, ...]:
+        system = engine.runtime == "tensorrt" and (engine.os, engine.details.get("architecture"))
+        return engine.runtime, engine.runtime_version, system
+
+    is_portable, was_portable = (
+        each.details.get("hardware_compatibility") == "ampere_plus" for each in (new, old)
+    )
+    fits = int(old.target[2:]) >= _AMPERE if is_portable else new.target == old.target and not was_portable
+    return fits and needs(new) == needs(old)
 
 
 def _is_alike(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

@@ -28,7 +28,12 @@ def run(args: argparse.Namespace) -> int:
         [
             format_time(each.time),
             *(text or "" for text in (each.submitted_by, each.action, each.alias, each.previous, each.job)),
-            " ".join(filter(None, [each.note, *(f"[{warning.code}]" for warning in each.warnings)])),
+            " ".join(
+                filter(
+                    None,
+                    [each.note, "forced:" * each.forced, *(f"[{warning.code}]" for warning in each.warnings)],
+                )
+            ),
         ]
         for each in releases
     ]

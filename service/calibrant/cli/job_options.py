@@ -37,6 +37,7 @@ def add_job_options(parser: argparse.ArgumentParser, *, sources: bool = True) ->
         field("--eval-data", "SHARDS", "held-out data to measure quality on", **many)
         field("--calib", "CACHE", "take the scales from a TensorRT calibration cache")
         field("--label-key", "ARRAY", "the array or column that holds labels, or `folder`")
+        field("--class-names", "FILE", "for labels that are words: one name a line, or a config.json")
         field("--tokenizer", "FILE", "a Hugging Face tokenizer.json, for text", "preprocess.tokenizer")
         field("--column", "NAME", "a table's column; twice for pairs", "preprocess.column", action="append")
         field("--sample-rate", "HZ", "what WAV and FLAC clips are resampled to", "preprocess.sample_rate")
@@ -54,7 +55,7 @@ def add_job_options(parser: argparse.ArgumentParser, *, sources: bool = True) ->
     field("--method", "auto|max|percentile:P|mse|entropy", "how ranges are chosen (auto)")
     field("--observe", "quantized|all", "which tensors get statistics (quantized)")
     field("--keep-float", "PATTERN", "leave matching layers in float; repeatable", action="append")
-    field("--min-sqnr-db", "DB", "the least signal-to-noise ratio of any output (10)", "quality.min_sqnr_db")
+    field("--min-sqnr-db", "DB", "the least signal-to-noise ratio of any output", "quality.min_sqnr_db")
     field(
         "--min-agreement",
         "PERCENT",

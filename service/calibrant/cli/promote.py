@@ -9,7 +9,9 @@ from calibrant.client import Client
 def configure(parser: argparse.ArgumentParser) -> None:
     add_alias_argument(parser)
     parser.add_argument("job", metavar="JOB")
-    parser.add_argument("--force", action="store_true", help="even if its inputs or outputs have changed")
+    parser.add_argument(
+        "--force", action="store_true", help="even if it is not shown to be as good, or serves less"
+    )
     add_change_options(parser)
 
 

@@ -142,12 +142,14 @@ class Client:
     def promote(
         self, name: str, job: str, alias: str = DEFAULT_ALIAS, *, note: str | None = None, force: bool = False
     ) -> Release:
-        """Point the alias at a job. Without `force`, it has to be called as the alias's present job is."""
+        """Point the alias at a job. Without `force`, it has to be shown safe for those who pull the alias."""
         return self._release("PUT", _alias_path(name, alias), job=job, note=note, force=force)
 
-    def rollback(self, name: str, alias: str = DEFAULT_ALIAS, *, note: str | None = None) -> Release:
+    def rollback(
+        self, name: str, alias: str = DEFAULT_ALIAS, *, note: str | None = None, force: bool = False
+    ) -> Release:
         """Point the alias at the job that it named before its present one was promoted."""
-        return self._release("POST", f"{_alias_path(name, alias)}/rollback", note=note)
+        return self._release("POST", f"{_alias_path(name, alias)}/rollback", note=note, force=force)
 
     def unalias(self, name: str, alias: str, *, note: str | None = None) -> Release:
         return self._release("DELETE", _alias_path(name, alias), note=note)

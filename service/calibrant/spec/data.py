@@ -142,6 +142,11 @@ class DataOptions(Options):
         return frozenset({".parquet", *own})
 
     @property
+    def label_keys(self) -> tuple[str, ...]:
+        """The arrays that may hold the job's own labels."""
+        return (self.label_key,) if self.label_key else LABEL_NAMES
+
+    @property
     def metric_label_keys(self) -> list[str]:
         """The arrays in which task metrics look for labels, which need not be class numbers."""
         return []

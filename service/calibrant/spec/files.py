@@ -49,7 +49,8 @@ def read_spec_file(path: Path) -> dict[str, Any]:
         steps |= _anchored(steps, PREPROCESS_SOURCES, path.parent)
     elif steps:
         fields["preprocess"] = {"config": _anchor(steps, path.parent)}
-    return fields | _anchored(fields, _SOURCE_FIELDS, path.parent)
+    names = ("class_names",) if isinstance(fields.get("class_names"), str) else ()
+    return fields | _anchored(fields, (*_SOURCE_FIELDS, *names), path.parent)
 
 
 def resolve_local_paths(spec: JobSpec) -> JobSpec:

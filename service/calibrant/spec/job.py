@@ -58,6 +58,9 @@ class JobSpec(DataOptions):
     data: Shards = []
     eval_data: Shards = []
     calib: Source | None = Field(None, description="A TensorRT calibration cache to take the scales from")
+    class_names: Annotated[list[Text], Field(max_length=limits.MAX_CLASSES)] | Source | None = Field(
+        None, description="For labels that are words: a list, a file with one a line, or a config.json"
+    )
     precision: Annotated[WantedPrecision, AnyCase] | None = Field(
         None, description="By default INT8 where that is worth having, and otherwise FP16"
     )
@@ -150,10 +153,10 @@ class JobSpec(DataOptions):
     @property
     def sources(self) -> list[str]:
         """Everything that the job reads, the model first."""
-        calib = [self.calib] if self.calib else []
+        single = [each for each in (self.calib, self.class_names) if isinstance(each, str)]
         labels = [uri for metric in self.quality.metrics for uri in metric.sources.values()]
         steps = self.preprocess.sources.values() if self.preprocess else ()
-        return [self.model, *self.model_files.values(), *self.data, *self.eval_data, *calib, *labels, *steps]
+        return [self.model, *self.model_files.values(), *self.data, *self.eval_data, *single, *labels, *steps]
 
     @property
     def metric_label_keys(self) -> list[str]:
@@ -174,6 +177,7 @@ class JobSpec(DataOptions):
             "data": [change(uri) for uri in self.data],
             "eval_data": [change(uri) for uri in self.eval_data],
             "calib": self.calib and change(self.calib),
+            "class_names": isinstance(self.class_names, str) and change(self.class_names),
             "preprocess": (steps := self.preprocess)
             and steps.model_copy(update={field: change(uri) for field, uri in steps.sources.items()}),
             "quality": metrics and self.quality.model_copy(update={"metrics": metrics}),

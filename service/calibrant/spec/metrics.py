@@ -19,7 +19,8 @@ _LABELLED = {"labels", "label_key", "against"}
 _OWN_FIELDS = {
     "classification": _LABELLED | {"threshold"},
     "detection": _LABELLED
-    | {"format", "boxes", "scores", "classes", "count", "min_score", "nms_iou", "categories"},
+    | {"format", "boxes", "scores", "classes", "count", "min_score", "nms_iou", "categories"}
+    | {"class_count", "background", "box_units"},
     "segmentation": _LABELLED | {"threshold", "class_axis", "ignore"},
     "embedding": {"mask"},
     "tokens": _LABELLED | {"mask", "threshold"},
@@ -69,6 +70,9 @@ class Metric(Options):
     scores: Text | None = None
     classes: Text | None = None
     count: Text | None = None
+    class_count: int | None = Field(None, ge=1, description="Of YOLO's rows after the box, the class scores")
+    background: Literal["first", "last", "none"] | None = Field(None, description="SSD's class for no object")
+    box_units: Literal["pixels", "unit"] | None = Field(None, description="`unit` runs from 0 to 1")
     min_score: float = Field(0.25, ge=0, le=1, description="Of the float detections that stand for labels")
     nms_iou: float = Field(0.7, gt=0, le=1)
     categories: Literal["by_id", "in_order"] | None = Field(None, description="How classes map to COCO's")

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain
 from typing import TypeVar
 
 from calibrant.catalog import IndexEntry, ModelSummary, Version
 from calibrant.errors import CalibrantError
+from calibrant.manifest import Manifest
 from calibrant.releases import Release
 from calibrant.spec.job_ids import submitted_at
 from calibrant.spec.names import tidy_name
@@ -18,6 +20,7 @@ from calibrant.store.base import ObjectInfo, Store
 from calibrant.store.index import BUILT_FILE, ENTRY_FILE, INDEX, read_entry
 from calibrant.store.published import read_manifest
 from calibrant.store.release_log import LOG_FILE, Standing, read_standing
+from calibrant.store.succession import lineage
 
 _CACHED_ENTRIES = 20_000
 _CACHED_STANDINGS = 2000
@@ -35,6 +38,7 @@ class Registry:
         self.store = store
         self.entry = functools.lru_cache(_CACHED_ENTRIES)(functools.partial(read_entry, store))
         self.version = functools.lru_cache(_CACHED_ENTRIES)(self._version)
+        self.lineage = functools.lru_cache(_CACHED_ENTRIES)(self._lineage)
         # By its ETag too, since a store that is restored from a backup gives out the later numbers again.
         self.standing = functools.lru_cache(_CACHED_STANDINGS)(self._standing)
 
@@ -65,18 +69,25 @@ class Registry:
     def _standing(self, info: ObjectInfo) -> Standing:
         return read_standing(self.store, info.key)
 
+    def _manifest(self, job: str) -> Manifest | None:
+        try:
+            return read_manifest(self.store, job)
+        except CalibrantError as error:
+            if error.code != "unreadable_manifest":
+                raise
+            return None
+
+    def _lineage(self, job: str) -> tuple[str, ...]:
+        """An earlier release recorded only the nearest job."""
+        *nearer, farthest = lineage(manifest) if (manifest := self._manifest(job)) else [job]
+        return (*nearer, *self.lineage(farthest)) if nearer else (job,)
+
     def _version(self, key: str) -> Version | None:
         if (entry := self.entry(key)) is None:
             return None
         published = datetime.fromisoformat(entry.created_at)
         version = Version(**dict(entry), submitted_at=submitted_at(entry.job, published))
-        try:
-            manifest = read_manifest(self.store, entry.job)
-        except CalibrantError as error:
-            if error.code != "unreadable_manifest":
-                raise
-            manifest = None
-        if manifest is None:
+        if (manifest := self._manifest(entry.job)) is None:
             return version
         return version.replace(
             submitted_by=manifest.submitted_by,
@@ -115,10 +126,16 @@ class Model:
         return self._registry.standing(self._log[self.last_number]) if self._log else Standing()
 
     @property
-    def offered(self) -> list[str]:
+    def offered(self) -> Iterator[str]:
         """The jobs that are not withdrawn, newest first."""
-        withdrawn = set(self.standing.withdrawn)
-        return [job for job in self.keys if job not in withdrawn]
+        return (job for job in self.keys if not self.withdrawn_with(job))
+
+    def withdrawn_with(self, job: str) -> str | None:
+        """The job itself, or one whose graphs it was built from."""
+        withdrawn = self.standing.withdrawn
+        if job in withdrawn or not withdrawn:
+            return job if withdrawn else None
+        return next((each for each in self._registry.lineage(job) if each in withdrawn), None)
 
     def resolve(self, alias: str) -> str:
         if job := self.standing.named.get(alias):
@@ -138,8 +155,8 @@ class Model:
 
     def rollback_target(self, alias: str) -> str | None:
         present, *earlier = self.standing.aliases[alias]
-        offered = set(self.offered) - {present}
-        return next((job for job in earlier if job in offered), None)
+        others = (job for job in earlier if job != present and job in self.keys)
+        return next((job for job in others if not self.withdrawn_with(job)), None)
 
     def entries(self, jobs: Iterable[str]) -> Iterator[IndexEntry]:
         """Each is read only when it is asked for."""
@@ -148,14 +165,14 @@ class Model:
     def version(self, job: str) -> Version | None:
         version, standing = self._registry.version(self.keys[job]), self.standing
         return version and version.replace(
-            aliases=standing.aliases_of(job), withdrawn=job in standing.withdrawn
+            aliases=standing.aliases_of(job), withdrawn=bool(self.withdrawn_with(job))
         )
 
     def versions(self, jobs: list[str]) -> list[Version]:
         return _gathered(self.version, jobs)
 
     def summary(self) -> ModelSummary | None:
-        if (latest := next(filter(None, map(self.version, [*self.offered, *self.keys])), None)) is None:
+        if (latest := next(filter(None, map(self.version, chain(self.offered, self.keys))), None)) is None:
             return None
         return ModelSummary(
             name=self.name, versions=len(self.keys), latest=latest, aliases=self.standing.named

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Self
 
-from calibrant.artifacts.interface import changed_tensors, dropped_engines, narrowed_profiles, profiles_of
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.manifest import Manifest
-from calibrant.record import Problem
 from calibrant.releases import Release
 from calibrant.spec.job_ids import JOB_ID
 from calibrant.store.index import INDEX, entry_key
 from calibrant.store.published import read_manifest
 from calibrant.store.registry import Model, Registry, Visible
 from calibrant.store.release_log import log_file
+from calibrant.store.succession import obstacles
 
 MAX_ALIASES = 100
 _ATTEMPTS = 100
@@ -63,27 +63,25 @@ class Releaser:
             if model.require(job) == previous:
                 return None
             guard(model, alias)
-            if job in model.standing.withdrawn:
-                raise CalibrantError(
-                    "not_promotable",
-                    f"job {job} is withdrawn; restore it with `calibrant withdraw {self.name} {job} --undo`",
-                )
+            if cause := model.withdrawn_with(job):
+                raise self._withdrawn(job, cause)
             if previous is None and len(model.standing.aliases) >= MAX_ALIASES:
                 raise CalibrantError("not_promotable", f"a model may have {MAX_ALIASES} aliases; remove one")
-            before = read_manifest(self.registry.store, previous) if previous else None
-            warnings = _differences(before, manifest, alias, force) if before else []
-            return self._release("promote", alias=alias, job=job, previous=previous, warnings=warnings)
+            return self._move("promote", model, alias, job, force)
 
         release = self._append(decide) or self._release("promote", alias=alias, job=job, previous=job)
         # gc removes the entry and then looks at the aliases, so one of the two sees the other.
         if self.registry.store.stat(entry_key(manifest)) is None:
             undoing = Releaser(self.registry, self.name, self.submitted_by, "gc was removing the job")
             with suppress(CalibrantError):
-                (undoing.rollback if release.previous else undoing.unalias)(alias, expecting(job))
+                undo = partial(undoing.rollback, force=True) if release.previous else undoing.unalias
+                undo(alias, expecting(job))
             raise CalibrantError("not_promotable", f"gc is removing the files of job {job}; run it again")
         return release
 
-    def rollback(self, alias: str, guard: Guard) -> Release:
+    def rollback(self, alias: str, guard: Guard, *, to: str | None = None, force: bool = False) -> Release:
+        """`to` is the job that the caller takes it to go back to."""
+
         def decide(model: Model) -> Release:
             present = model.resolve(alias)
             guard(model, alias)
@@ -93,7 +91,12 @@ class Releaser:
                     f"{self.name}@{alias} named no job before {present} that is still on offer; "
                     "promote the job that you want",
                 )
-            return self._release("rollback", alias=alias, job=job, previous=present)
+            if to not in (None, job):
+                raise CalibrantError(
+                    "alias_moved",
+                    f"{self.name}@{alias} would go back to {job} now, and not to {to}; see its history",
+                )
+            return self._move("rollback", model, alias, job, force)
 
         release = self._append(decide)
         assert release is not None
@@ -114,16 +117,42 @@ class Releaser:
 
         def decide(model: Model) -> Release | None:
             if (model.require(job) in model.standing.withdrawn) != undo:
+                if undo and (cause := model.withdrawn_with(job)):
+                    raise self._withdrawn(job, cause)
                 return None
-            if aliases := model.standing.aliases_of(job):
+            named = model.standing.named.items()
+            if not undo and (
+                aliases := [alias for alias, each in named if job in self.registry.lineage(each)]
+            ):
                 raise CalibrantError(
                     "job_in_use",
-                    f"deployers get job {job} as {self.name}@{aliases[0]}; "
+                    f"deployers get job {job}, or engines built from it, as {self.name}@{aliases[0]}; "
                     "first roll that alias back, promote another job to it, or remove it",
                 )
             return release
 
         return self._append(decide) or release
+
+    def _move(self, action: str, model: Model, alias: str, job: str, force: bool) -> Release:
+        previous, earlier = model.standing.named.get(alias), model.standing.aliases.get(alias, [])
+        before, after = (each and read_manifest(self.registry.store, each) for each in (previous, job))
+        found = list(obstacles(before, after, served_before=job in earlier)) if before and after else []
+        if found and not force:
+            raise CalibrantError(
+                found[0].code,
+                f"{self.name}@{alias} stays as it is, since job {job} may fail those who pull it: "
+                f"{'; '.join(each.message for each in found)}. If they are ready for that, force it",
+            )
+        return self._release(
+            action, alias=alias, job=job, previous=previous, forced=bool(found), warnings=found
+        )
+
+    def _withdrawn(self, job: str, cause: str) -> CalibrantError:
+        origin = f", since it was built from job {cause}" * (cause != job)
+        return CalibrantError(
+            "not_promotable",
+            f"job {job} is withdrawn{origin}; undo that with `calibrant withdraw {self.name} {cause} --undo`",
+        )
 
     def _append(self, decide: Callable[[Model], Release | None]) -> Release | None:
         """A change that loses a race is decided again, on what the winner left."""
@@ -158,21 +187,3 @@ class Releaser:
             cause = "it failed" if manifest.error else f"build some from the model job://{job}"
             raise CalibrantError("not_promotable", f"job {job} published no engine: {cause}")
         return manifest
-
-
-def _differences(before: Manifest, after: Manifest, alias: str, force: bool) -> list[Problem]:
-    warnings = []
-    if changed := "; ".join(changed_tensors(before.provenance, after.provenance)):
-        message = f"job {after.job} is not called as {before.job} is: {changed}"
-        if not force:
-            raise CalibrantError(
-                "interface_changed",
-                f"{message}. Once the callers of {after.name}@{alias} are ready, force the promotion",
-            )
-        warnings.append(Problem(code="interface_changed", message=message))
-    if narrowed := "; ".join(narrowed_profiles(profiles_of(before), profiles_of(after))):
-        warnings.append(Problem(code="profiles_changed", message=narrowed))
-    if dropped := ", ".join(dropped_engines(before, after)):
-        message = f"{after.name}@{alias} has no engine for {dropped} any more"
-        warnings.append(Problem(code="targets_dropped", message=message))
-    return warnings

@@ -20,11 +20,11 @@ class ReferenceBatch:
     inputs: Arrays
     samples: int
     padding: int = 0  # Rows after the samples, which do not count.
-    labels: Array | None = None  # Class numbers, for accuracy.
     outputs: Arrays = field(default_factory=dict)  # The float model's.
     parts: Arrays = field(default_factory=dict)  # By output: the part that each value is from, broadcast.
     names: list[str] = field(default_factory=list)  # Of the samples.
-    truths: dict[int, list[Array]] = field(default_factory=dict)  # By metric: the label of each sample.
+    truths: dict[int, list[Array | None]] = field(default_factory=dict)  # By metric: each sample's label.
+    label_fault: str | None = None  # Why the job's own labels cannot be read. It is not stored.
 
     def run(self, session: InferenceSession, switches: Arrays | None = None) -> Arrays:
         """Another model's outputs for this batch."""
@@ -37,7 +37,6 @@ class ReferenceBatch:
             inputs,
             len(rows),
             padding,
-            None if self.labels is None else self.labels[list(rows)],
             parts=self.parts,
             names=[self.names[row] for row in rows if self.names],
             truths={metric: [each[row] for row in rows] for metric, each in self.truths.items()},
@@ -68,12 +67,12 @@ def write_batches(path: Path, batches: Iterable[ReferenceBatch]) -> list[int]:
     counts = []
     with path.open("wb") as file:
         for batch in batches:
-            labels = {} if batch.labels is None else {"labels": batch.labels}
-            groups = batch.inputs, batch.outputs, batch.parts, labels
-            header = [batch.samples, batch.padding, batch.names, list(batch.truths), *map(list, groups)]
+            groups = batch.inputs, batch.outputs, batch.parts
+            present = [(metric, [each is not None for each in own]) for metric, own in batch.truths.items()]
+            header = [batch.samples, batch.padding, batch.names, present, *map(list, groups)]
             file.write(json.dumps(header).encode() + b"\n")
             for arrays in (*(group.values() for group in groups), *batch.truths.values()):
-                for array in arrays:
+                for array in (each for each in arrays if each is not None):
                     np.lib.format.write_array(file, array, allow_pickle=False)
             counts.append(batch.samples)
     return counts
@@ -84,9 +83,7 @@ def read_batches(path: Path, progress: Callable[[float], None]) -> Iterator[Refe
     with path.open("rb") as file:
         while line := file.readline():
             progress(file.tell() / size)
-            samples, padding, names, metrics, *groups = json.loads(line)
-            inputs, outputs, parts, labels = ({name: read(file) for name in group} for group in groups)
-            truths = {metric: [read(file) for _ in range(samples)] for metric in metrics}
-            yield ReferenceBatch(
-                inputs, samples, padding, labels.get("labels"), outputs, parts, names, truths
-            )
+            samples, padding, names, present, *groups = json.loads(line)
+            inputs, outputs, parts = ({name: read(file) for name in group} for group in groups)
+            truths = {metric: [read(file) if each else None for each in own] for metric, own in present}
+            yield ReferenceBatch(inputs, samples, padding, outputs, parts, names, truths)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from calibrant.artifacts.figures import metric_title
 from calibrant.errors import CalibrantError
-from calibrant.manifest import Interval, OutputQuality, QualityReport
+from calibrant.manifest import Interval, MetricResult, OutputQuality, QualityReport, Tolerance
 from calibrant.record import Problem
 from calibrant.spec.metrics import Metric
 from calibrant.spec.quality import Gate, Quality
+from calibrant_workers.evaluation.default_limits import applied, drops_of
 
 NO_SAMPLES = "the job has no data to compare on; give eval_data"
 
@@ -56,13 +57,15 @@ def judge(quality: QualityReport, limits: Quality) -> Verdict:
     if unchecked := list(_unchecked(quality, limits)):
         raise CalibrantError("gate_uncheckable", "; ".join(unchecked))
     checks = checks_of(quality, limits)
-    return Verdict(quality.replace(passed=all(check.margin >= 0 for check in checks)), checks)
+    passed = all(check.margin >= 0 for check in checks)
+    return Verdict(quality.replace(passed=passed, limits=applied(limits)), checks)
 
 
 def checks_of(quality: QualityReport, limits: Quality) -> list[Check]:
     """For a part of the samples, which need not give every limit a figure."""
     of_metrics = [check for metric in limits.metrics for check in _metric_checks(quality, metric)]
-    return [*of_metrics, *_output_checks(quality.outputs, limits)]
+    of_defaults = [check for each in drops_of(limits) if (check := _default_check(quality, each))]
+    return [*of_metrics, *of_defaults, *_output_checks(quality.outputs, limits)]
 
 
 def sqnr_limits(outputs: Mapping[str, OutputQuality], limits: Quality) -> dict[str, float]:
@@ -112,6 +115,35 @@ def _metric_checks(quality: QualityReport, metric: Metric) -> Iterator[Check]:
         is_sure = span is not None and not span[0] <= metric.max_drop < span[1]
         words += f", a drop of {drop:.2f} points where max_drop is {metric.max_drop:g}"
         yield Check(key, metric.max_drop - drop, is_sure, words)
+
+
+def _default_check(quality: QualityReport, allowed: Tolerance) -> Check | None:
+    """A figure without an interval misses nothing, since chance may explain any drop."""
+    if not (result := _result(quality, allowed)):
+        return None
+    drop, span = round(result.float_value - result.value, 3), result.drop_interval
+    words = (
+        f'{metric_title(result.type)} of output "{result.output}" is {result.value:.2f}% against the float '
+        f"model's {result.float_value:.2f}%, and by default may lose {allowed.max_drop:g} beyond chance"
+    )
+    margin = allowed.max_drop - (span[0] if span else 0)
+    return Check(
+        figure_key(result.type, result.output), margin, drop <= allowed.max_drop or margin < 0, words
+    )
+
+
+def _result(quality: QualityReport, of: Tolerance) -> MetricResult | None:
+    if of.type not in ("accuracy", "agreement"):
+        return quality.result_of(of.type, of.output, of.against)
+    if (output := quality.outputs.get(of.output)) is None or (value := getattr(output, of.type)) is None:
+        return None
+    result = MetricResult(**of.model_dump(exclude={"max_drop"}), value=value, float_value=100)
+    if of.type == "accuracy":
+        return result.replace(
+            float_value=output.float_accuracy, drop_interval=output.intervals.get("accuracy_drop")
+        )
+    span = output.intervals.get("agreement")
+    return result.replace(drop_interval=span and (100 - span[1], 100 - span[0]))
 
 
 def _check(key: str, value: float, span: Interval | None, limit: float, words: str, unit: str) -> Check:

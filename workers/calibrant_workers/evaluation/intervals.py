@@ -13,7 +13,7 @@ from calibrant_workers.quantization.rewriter import Array
 
 # Student's t at 95%, for 4 to 16 groups. Importing SciPy for it would cost each task a second.
 _T = (3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)
-_LEAST_GROUPS, _GROUPS = 4, 16
+LEAST_GROUPS, _GROUPS = 4, 16
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Estimate:
     def interval(self, least: float, most: float, trials: float = 0) -> Interval | None:
         """A percentage of `trials` is never known more nearly than to 3 of them, even if all went alike."""
         values = self.without_each[np.isfinite(self.without_each)]
-        if len(values) < _LEAST_GROUPS:
+        if len(values) < LEAST_GROUPS:
             return None
-        error = _T[len(values) - _LEAST_GROUPS] * float(np.sqrt((len(values) - 1) * values.var()))
+        error = _T[len(values) - LEAST_GROUPS] * float(np.sqrt((len(values) - 1) * values.var()))
         error = max(error, 300 / trials) if trials else error
         return round(max(self.value - error, least), 2), round(min(self.value + error, most), 2)
 
@@ -54,7 +54,7 @@ class Groups:
 
     def estimate(self, figure: Callable[[Any], float], *, with_interval: bool = True) -> Estimate:
         sums = list(self._sums.values())
-        left_out = range(len(sums)) if with_interval and len(sums) >= _LEAST_GROUPS else ()
+        left_out = range(len(sums)) if with_interval and len(sums) >= LEAST_GROUPS else ()
         others = (reduce(operator.add, sums[:group] + sums[group + 1 :]) for group in left_out)
         return Estimate(figure(self.total), np.array([figure(each) for each in others]))
 

@@ -1,19 +1,18 @@
 """Comparing a model's outputs with the float model's, batch by batch, for the gate's figures."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from calibrant.hardware.targets import Precision
-from calibrant.manifest import Interval, OutputQuality, QualityReport
-from calibrant.spec.quality import Gate, Quality
+from calibrant.manifest import Interval, MetricResult, OutputQuality, QualityReport
+from calibrant.spec.quality import Quality
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.gate import figure_key, sqnr_limits
 from calibrant_workers.evaluation.matching import aligned
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Signature
 from calibrant_workers.evaluation.metrics.choosing import scorer_for
 from calibrant_workers.evaluation.noise import Noise
-from calibrant_workers.evaluation.task_tally import Scored, TaskTally, score
-from calibrant_workers.evaluation.top1 import TopOne
+from calibrant_workers.evaluation.task_tally import Scored, TaskTally
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,17 @@ class BatchScores:
 
 
 class Comparison:
-    def __init__(self, yardstick: Yardstick) -> None:
+    """`closely` is needed for the `closeness` of a task's figure."""
+
+    def __init__(self, yardstick: Yardstick, *, closely: bool = False) -> None:
         outputs, self._limits = yardstick.signature.outputs, yardstick.limits
         self._axes = {each.name: each.entries_axis for each in outputs if each.entries_axis is not None}
         self._noise = {each.name: Noise(each) for each in outputs}
-        self._top1 = {each.name: TopOne(is_gated=self._limits.gates_top1) for each in outputs}
-        self.tasks = [TaskTally(scorer_for(metric, yardstick.signature)) for metric in yardstick.metrics]
-        self._embeddings = {each.output for each in yardstick.metrics if each.spec.type == "embedding"}
-        self._embeddings -= {each.output for each in yardstick.metrics if each.spec.type != "embedding"}
+        self.tallies = [
+            TaskTally(scorer_for(metric, yardstick.signature), closely=closely)
+            for metric in yardstick.metrics
+        ]
+        self.tasks = [each for each in self.tallies if not each.scorer.metric.figure]
         self.samples = 0
         self.saw_values = False  # Finite or not. A detector that finds nothing gives none.
 
@@ -47,26 +49,27 @@ class Comparison:
         self.samples += batch.samples
         self.saw_values |= any(output.size for output in batch.outputs.values())
         expected, matched = aligned(batch.outputs, actual, self._axes, batch.rows)
-        by_output = []
+        by_output, scored = [], []
         for name, wanted in expected.items():
             figures = self._noise[name].add(
                 wanted, matched[name], batch.parts.get(name), batch.samples, batch.rows
             )
             by_output += [figures] if figures else []
-            if self._limits.gates_top1 or name not in self._embeddings:
-                self._top1[name].add(wanted, matched[name], batch)
-        scored = [score(task.scorer, batch, actual, batch.truths.get(n)) for n, task in enumerate(self.tasks)]
-        for task, samples in zip(self.tasks, scored, strict=True):
-            task.add(samples)
+        for number, tally in enumerate(self.tallies):
+            labels = tally.scorer.metric.labels(number, batch)
+            if not tally.scorer.metric.figure:
+                scored.append(tally.add(batch, actual, labels))
+            elif tally.scorer.metric.output in expected:
+                tally.add(replace(batch, outputs=expected), matched, labels)
         return BatchScores([min(each) for each in zip(*by_output, strict=True)], scored)
 
     @property
     def outputs(self) -> dict[str, OutputQuality]:
-        return {
-            name: self._top1[name].added_to(noise.quality(), with_agreement=self._decides(name))
-            for name, noise in self._noise.items()
-            if noise
-        }
+        outputs = {name: noise.quality() for name, noise in self._noise.items() if noise}
+        for tally in self.tallies:
+            if tally.scorer.metric.figure and (name := tally.scorer.metric.output) in outputs:
+                outputs[name] = _with_figure(outputs[name], tally.result(with_interval=True))
+        return outputs
 
     @property
     def sqnr_db(self) -> float | None:
@@ -109,20 +112,18 @@ class Comparison:
         by_key = {
             figure_key("sqnr_db", name): noise.closeness for name, noise in self._noise.items() if noise
         }
-        for name, top1 in self._top1.items():
-            by_key |= {figure_key(figure, name): top1.closeness for figure in ("agreement", "accuracy")}
-        by_key |= {figure_key(t.scorer.spec.type, t.scorer.metric.output): t.closeness for t in self.tasks}
+        by_key |= {figure_key(each.name, each.scorer.metric.output): each.closeness for each in self.tallies}
         found = [by_key[key] for key in keys if key in by_key]
         return sum(found) / len(found) if found else None
 
-    def top1(self, figure: str) -> dict[str, TopOne]:
-        """The outputs for which this figure is given."""
-        return {
-            name: each for name, each in self._top1.items() if figure == "accuracy" or self._decides(name)
-        }
 
-    def _decides(self, name: str) -> bool:
-        """Top-1 agreement says little of an embedding, so it is given for such outputs only on request."""
-        classifiers = {output for output, top1 in self._top1.items() if top1.is_classifier} - self._embeddings
-        asked = self._limits.outputs.get(name, Gate()).min_agreement is not None
-        return name in classifiers or asked or (not classifiers and self._limits.min_agreement is not None)
+def _with_figure(output: OutputQuality, result: MetricResult | None) -> OutputQuality:
+    if result is None:
+        return output
+    figures, intervals = {result.type: result.value}, {result.type: result.interval}
+    if result.against == "labels":
+        figures["float_accuracy"], intervals["accuracy_drop"] = result.float_value, result.drop_interval
+    return output.replace(
+        **{name: round(value, 2) for name, value in figures.items()},
+        intervals=output.intervals | {name: span for name, span in intervals.items() if span},
+    )

@@ -1,13 +1,15 @@
 """One task metric over the samples so far, for the model under test and for the float model."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from calibrant.errors import CalibrantError
 from calibrant.manifest import MetricResult
+from calibrant.record import Problem
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
-from calibrant_workers.evaluation.intervals import Estimate, Groups
+from calibrant_workers.evaluation.intervals import LEAST_GROUPS, Estimate, Groups
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
 from calibrant_workers.evaluation.noise import decibels
 from calibrant_workers.quantization.rewriter import Array
@@ -15,67 +17,114 @@ from calibrant_workers.quantization.rewriter import Array
 
 @dataclass(frozen=True)
 class Scored:
-    """One sample."""
+    """One sample. Without a label it has no `float_counts`, and the float model's answer is its truth."""
 
+    scorer: Scorer
     expected: Any
     actual: Any
     truth: Any
     counts: Any
     float_counts: Any
-    distance: float
 
-
-def score(scorer: Scorer, batch: ReferenceBatch, actual: Arrays, labels: list[Array] | None) -> list[Scored]:
-    scored = []
-    results = zip(scorer.results(batch, batch.outputs), scorer.results(batch, actual), strict=True)
-    for row, (wanted, got) in enumerate(results):
-        try:
-            truth = scorer.truth(labels[row], wanted) if labels else scorer.answer(wanted)
-        except LabelError as error:
-            message = f"the label of {batch.names[row]} does not fit metric {scorer.spec.type}: {error}"
-            raise CalibrantError("label_mismatch", message) from None
-        float_counts = scorer.count(wanted, truth) if labels else None
-        scored.append(
-            Scored(wanted, got, truth, scorer.count(got, truth), float_counts, scorer.distance(wanted, got))
-        )
-    return scored
+    @functools.cached_property
+    def distance(self) -> float:
+        return self.scorer.distance(self.expected, self.actual)
 
 
 class TaskTally:
-    def __init__(self, scorer: Scorer) -> None:
-        self.scorer = scorer
-        self._own, self._float = Groups(), Groups()
-        self._distance = self._samples = 0.0
+    """With `closely` it also measures `closeness`, which takes longer than the metric."""
 
-    def add(self, samples: list[Scored]) -> None:
+    def __init__(self, scorer: Scorer, *, closely: bool) -> None:
+        self.scorer, self._closely = scorer, closely
+        self.against: Literal["labels", "float"] = "float"
+        self.samples = self.unlabelled = 0
+        self.fault: LabelError | None = None  # Why a metric that nobody asked for does not fit.
+        self._own, self._float = Groups(), Groups()
+        self._distance = 0.0
+
+    def add(self, batch: ReferenceBatch, actual: Arrays, labels: list[Array | None] | None) -> list[Scored]:
+        try:
+            samples = [] if self.fault else self._score(batch, actual, labels)
+        except (LabelError, CalibrantError) as error:
+            if self.scorer.metric.implied:
+                self.fault = error if isinstance(error, LabelError) else LabelError(str(error))
+                return []
+            raise (
+                CalibrantError("label_mismatch", str(error)) if isinstance(error, LabelError) else error
+            ) from None
+        self.against = "float" if labels is None else "labels"
         for sample in samples:
+            self._distance += math.sqrt(sample.distance) if self._closely else 0
+            if labels is not None and sample.float_counts is None:
+                self.unlabelled += 1
+                continue
+            self.samples += 1
             self._own.add(sample.counts)
-            if sample.float_counts is not None:
+            if labels is not None:
                 self._float.add(sample.float_counts)
-            self._distance += math.sqrt(sample.distance)
-            self._samples += 1
+        return samples
+
+    def _score(
+        self, batch: ReferenceBatch, actual: Arrays, labels: list[Array | None] | None
+    ) -> list[Scored]:
+        scorer, scored = self.scorer, []
+        results = zip(scorer.results(batch, batch.outputs), scorer.results(batch, actual), strict=True)
+        for row, (wanted, got) in enumerate(results):
+            try:
+                given = scorer.truth(label, wanted) if labels and (label := labels[row]) is not None else None
+            except LabelError as error:
+                message = f"the label of {batch.names[row]} does not fit metric {scorer.spec.type}: {error}"
+                raise LabelError(message, is_contrary=error.is_contrary) from None
+            truth = scorer.answer(wanted) if given is None else given
+            float_counts = None if given is None else scorer.count(wanted, truth)
+            scored.append(Scored(scorer, wanted, got, truth, scorer.count(got, truth), float_counts))
+        return scored
 
     @property
-    def against(self) -> Literal["labels", "float"]:
-        return "labels" if self._float else "float"
+    def name(self) -> str:
+        return self.scorer.metric.figure or self.scorer.spec.type
 
-    def estimate(self) -> tuple[Estimate, float] | None:
-        """With the number of trials that it rests on."""
-        if not self._own or not math.isfinite((own := self._own.estimate(self.scorer.value)).value):
+    @property
+    def trials(self) -> float:
+        """The things that were counted, or else the samples."""
+        return (self.scorer.trials(self._own.total) or self.samples) if self._own else 0
+
+    @property
+    def has_interval(self) -> bool:
+        return self.samples >= LEAST_GROUPS
+
+    @property
+    def is_by_chance(self) -> bool:
+        """Whether the model under test does so badly on the labels that they can hardly be its own."""
+        found = self.estimate(with_interval=False) if self.against == "labels" else None
+        return found is not None and self.scorer.is_by_chance(found[0].value, self.trials)
+
+    @property
+    def suspicion(self) -> Problem:
+        value = self._float.estimate(self.scorer.value, with_interval=False).value
+        message = (
+            f"the float model has only {value:.1f}% by metric {self.scorer.spec.type} of output "
+            f'"{self.scorer.metric.output}", which chance would give. Check that the labels belong to these '
+            "samples, that classes are numbered from 0 in the model's order, that the samples are prepared "
+            "as in training, and that the model is trained"
+        )
+        return Problem(code="labels_suspect", message=message)
+
+    def estimate(self, *, with_interval: bool = False) -> tuple[Estimate, float] | None:
+        """With the number of trials that it rests on. None where there was nothing to count."""
+        if not self._own:
             return None
-        return own, self.scorer.trials(self._own.total)
+        own = self._own.estimate(self.scorer.value, with_interval=with_interval)
+        return (own, self.scorer.trials(self._own.total)) if math.isfinite(own.value) else None
 
     def result(self, *, with_interval: bool) -> MetricResult | None:
-        """None where there was nothing to count, such as no object."""
-        scorer = self.scorer
-        if not self._own or not math.isfinite(
-            (own := self._own.estimate(scorer.value, with_interval=with_interval)).value
-        ):
+        if (found := self.estimate(with_interval=with_interval)) is None:
             return None
-        trials, lowest = scorer.trials(self._own.total), min(own.value, 0)
+        (own, trials), scorer = found, self.scorer
+        lowest = min(own.value, 0)
         interval = own.interval(lowest, max(own.value, 100), trials)
         result = MetricResult(
-            type=scorer.spec.type,
+            type=self.name,
             output=scorer.metric.output,
             value=round(own.value, 3),
             float_value=100,
@@ -86,9 +135,13 @@ class TaskTally:
         if not self._float:
             return result
         of_float = self._float.estimate(scorer.value, with_interval=with_interval)
-        drop = (of_float - own).interval(-100, 100 - lowest, trials)
-        return result.replace(against="labels", float_value=round(of_float.value, 3), drop_interval=drop)
+        return result.replace(
+            against="labels",
+            float_value=round(of_float.value, 3),
+            drop_interval=(of_float - own).interval(-100, 100 - lowest, trials),
+            unlabelled=self.unlabelled,
+        )
 
     @property
     def closeness(self) -> float:
-        return decibels(self._samples**2, self._distance**2)
+        return decibels((self.samples + self.unlabelled) ** 2, self._distance**2)

@@ -12,7 +12,6 @@ from calibrant.spec.engines import request_engines
 from calibrant.spec.outlook import foresee, without_data
 from calibrant.store import open_store
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.metrics.choosing import as_flag, suggest_metric
 from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.support import Refusal
 from calibrant_workers.graph.tensors import random_nodes
@@ -20,6 +19,7 @@ from calibrant_workers.planning.examining import examine
 from calibrant_workers.planning.requirements import require_data
 from calibrant_workers.planning.source_model import open_model
 from calibrant_workers.planning.survey import Survey, runtimes, survey_model
+from calibrant_workers.planning.tasks import as_flag, certain_tasks
 from calibrant_workers.quantization.fp16 import fp32_products
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from calibrant_workers.wording import listing
@@ -67,7 +67,8 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
     notes = [survey.cache.summary] if survey.cache else []
     if random := random_nodes(survey.model):
         notes.append(f"these nodes are random, and are given fixed numbers for measuring: {listing(random)}")
-    suggested = None if spec.quality.metrics else suggest_metric(survey.signature)
+    tasks = [] if spec.quality.metrics else certain_tasks(survey.signature, survey.model.metadata_props)
+    suggested = tasks[0].model_copy(update={"output": None}) if tasks else None
     if suggested:
         notes.append(f"To gate on the task's own metric, add {as_flag(suggested)}")
     layers = [] if survey.already_quantized else survey.placement.layers

@@ -12,7 +12,10 @@ from calibrant.manifest import Manifest, QualityReport
 from calibrant.record import Problem, StoredFile
 from calibrant.spec import uris
 from calibrant.spec.metrics import Metric
+from calibrant.store.preprocessing import compact_inputs_of, preprocess_of
 from calibrant.store.published import artifact_key, read_manifest
+from calibrant.store.registry import Registry
+from calibrant.store.succession import COMPARISONS, lineage
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.noise import is_categorical
 from calibrant_workers.graph.files import load_model
@@ -31,9 +34,20 @@ _INHERITED = (
     "calibration_cache",
     "float_inputs",
     "metrics",
+    "tokenizer_sha256",
+    COMPARISONS,
 )
 _AGAIN = "calibrate again from the ONNX file, with this gate"
-_UNUSED_OPTIONS = {"data", "eval_data", "calib", "method", "keep_float", "inputs"}
+_UNUSED_OPTIONS = {
+    "data",
+    "eval_data",
+    "calib",
+    "method",
+    "keep_float",
+    "inputs",
+    "preprocess",
+    "class_names",
+}
 
 
 def inherit(task: Task) -> FlowState:
@@ -75,8 +89,15 @@ def inherit(task: Task) -> FlowState:
         not_tried=not_tried,
         profiles=spec.profiles or known.get("profiles", []),
         already_quantized=True,
-        provenance={key: known[key] for key in _INHERITED if key in known} | {"from_job": earlier.job},
+        provenance={key: known[key] for key in _INHERITED if key in known}
+        | {"from_job": earlier.job, "from_jobs": lineage(earlier)}
+        | {"preprocess": (steps := preprocess_of(known)) and steps.model_dump(mode="json")}
+        | {"compact_inputs": {name: each.model_dump() for name, each in compact_inputs_of(known).items()}},
     )
+    # Under its own name it is withdrawn with that job. Under another it would be on offer.
+    source = Registry(task.store).find(earlier.name) if plan.name != earlier.name else None
+    if source and source.withdrawn_with(earlier.job):
+        raise _unusable(earlier, "is withdrawn; restore it before building from it under another name")
     state = FlowState(plan=plan, graphs=graphs, artifacts=files, spans=known.get("spans", {}))
     if ignored := spec.model_dump(include=_UNUSED_OPTIONS, exclude_defaults=True):
         message = f"job {earlier.job}'s model is built as it is, without {', '.join(ignored)}"

@@ -6,7 +6,7 @@ from calibrant_workers.evaluation import fp16_error
 from calibrant_workers.evaluation.batches import DEFAULT_BYTES, take
 from calibrant_workers.evaluation.probing import Findings, Probe
 from calibrant_workers.pipeline.recipes import float_model
-from calibrant_workers.pipeline.samples import reference_batches, yardstick
+from calibrant_workers.pipeline.samples import limits_of, reference_batches, yardstick
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.fp16 import is_fp16
@@ -36,7 +36,7 @@ def with_fragile_nodes(
     ):
         return findings
     batches = list(take(reference_batches(task, state, "choosing"), fp16_error.SAMPLES, DEFAULT_BYTES))
-    signature, limits = yardstick(task, state).signature, task.spec.quality
+    signature, limits = yardstick(task, state).signature, limits_of(task, state)
     trial = fp16_error.Fp16Trial(batches, signature, limits, task.settings, task.scratch, task.progress)
     wanted_db = fp16_error.wanted_db(limits, state.search.best_db)
     return findings.replace(fragile=trial.fragile_nodes(model, findings.peaks, wanted_db) | findings.fragile)

@@ -11,8 +11,11 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calibrant.record import StoredFile
 from calibrant.sources.reader import Sources
+from calibrant.spec.data import DataOptions
+from calibrant.spec.quality import Quality
 from calibrant_workers.collection.collected import Collected, ShardList
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch, read_batches
+from calibrant_workers.evaluation.default_limits import with_defaults
 from calibrant_workers.evaluation.labels.finding import LabelPlan, Labels
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.scoring import Yardstick
@@ -34,21 +37,30 @@ _LEAST_BATCHES = 6  # Halves and races go by batches.
 _GRAPH_OVERHEAD = 2  # A simulated graph, or one whose tensors are watched, takes more memory than collection.
 
 
+def limits_of(task: Task, state: FlowState) -> Quality:
+    return with_defaults(task.spec.quality, state.plan.default_limits)
+
+
 def yardstick(task: Task, state: FlowState) -> Yardstick:
     plan = state.plan
     return Yardstick(
-        Signature(plan.inputs, plan.measured_outputs or plan.outputs), task.spec.quality, plan.metrics
+        Signature(plan.inputs, plan.measured_outputs or plan.outputs), limits_of(task, state), plan.metrics
     )
 
 
 def read_shards(
-    task: Task, state: FlowState, collected: Collected, samples: int, labels: StoredFile | None = None
+    task: Task,
+    state: FlowState,
+    collected: Collected,
+    samples: int,
+    labels: StoredFile | None = None,
+    options: DataOptions | None = None,
 ) -> Iterator[ReferenceBatch]:
     """Draw so many samples at random, since a file is often sorted, or all from one camera."""
     sources, kept = Sources(task.store, task.settings), task.load(collected.kept, ShardList)
     scale = max(describe_provider(task.settings)["batch_scale"] // _GRAPH_OVERHEAD, 1)
     largest = min(samples, sum(kept.samples)) // _LEAST_BATCHES
-    options = task.spec.reading_with(state.plan.preprocess)
+    options = options or task.spec.reading_with(state.plan.preprocess)
     reader = ShardReader(state.plan.inputs, options, batch_scale=scale, scaled_up_to=largest, traces=True)
     finding = Labels(task.load(labels, LabelPlan) if labels else LabelPlan(), sources, task.scratch)
     starts = np.cumsum([0, *kept.samples])

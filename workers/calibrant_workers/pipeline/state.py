@@ -3,7 +3,7 @@
 from typing import Any, Literal, Self
 
 from calibrant.hardware.targets import Precision
-from calibrant.manifest import BaselineReport, Engine, QualityReport
+from calibrant.manifest import AppliedLimits, BaselineReport, Engine, QualityReport
 from calibrant.record import Problem, Record, StoredFile
 from calibrant.spec.data import Preprocess
 from calibrant.spec.engines import EngineRequest
@@ -11,6 +11,7 @@ from calibrant.spec.shapes import Profile
 from calibrant_workers.collection.collected import Collected, Selection
 from calibrant_workers.evaluation.metrics.base import PlannedMetric
 from calibrant_workers.pipeline.task import Order, StoredModel
+from calibrant_workers.planning.implied_metrics import LabelFacts
 from calibrant_workers.search.progress import Progress
 from calibrant_workers.signature import OutputSpec, ShapeSpan, TensorSpec, join_spans
 
@@ -32,6 +33,8 @@ class Plan(Record):
     random_nodes: list[str] = []
     metrics: list[PlannedMetric] = []
     labels: StoredFile | None = None  # A LabelPlan.
+    label_facts: LabelFacts = LabelFacts()
+    default_limits: AppliedLimits | None = None  # Known once the samples are.
     has_baseline: bool = False
     provenance: dict[str, Any] = {}
 
@@ -102,6 +105,7 @@ class FlowState(Record):
     smoothed: Collected | None = None  # The calibration data through the smoothed model.
     spans: dict[str, ShapeSpan] = {}  # What a default profile takes: the data's, and more.
     reference: StoredFile | None = None  # Evaluation batches with the float model's outputs.
+    reference_drawn: int = 0  # The size of the draw, which its bytes may have cut short.
     reference_samples: list[int] = []  # The number in each of those batches.
     findings: StoredFile | None = None  # What running the float model on them showed.
     search: Progress = Progress()  # For the first of the waiting precisions.

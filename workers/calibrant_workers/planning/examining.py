@@ -6,10 +6,8 @@ from calibrant.errors import CalibrantError
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.labels.finding import LabelPlan
-from calibrant_workers.evaluation.metrics.base import PlannedMetric
 from calibrant_workers.planning import requirements
-from calibrant_workers.planning.metrics import MetricSurvey
+from calibrant_workers.planning.metrics import Measures, MetricSurvey
 from calibrant_workers.planning.raw_data import Keep
 from calibrant_workers.planning.source_model import SourceModel
 from calibrant_workers.planning.survey import Survey, describe_pinning, survey_data, survey_job
@@ -23,7 +21,7 @@ def examine(
     settings: Settings,
     scratch: Path,
     keep: Keep,
-) -> tuple[list[PlannedMetric], LabelPlan]:
+) -> Measures:
     """Complete the survey. Only `require_data` is left to the caller, since a model can be checked alone."""
     requirements.judge_operators(survey, spec, settings.default_runtime)
     if spec.data or spec.eval_data:

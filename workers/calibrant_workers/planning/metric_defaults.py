@@ -1,25 +1,29 @@
 """The fields of a metric that a spec may leave out, since the model or its labels show them."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from calibrant.errors import CalibrantError
 from calibrant.spec.metrics import Metric
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Signature
-from calibrant_workers.evaluation.metrics.layouts import detection_format, find_output
+from calibrant_workers.planning.detector_defaults import shown_by_detector
 from calibrant_workers.quantization.rewriter import Array
-from calibrant_workers.signature import OutputSpec, is_channels_last, picture_size, show_shape
+from calibrant_workers.signature import OutputSpec, is_channels_last, picture_size
 
 _LINEAR_OPS = ("Add", "Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def shown_by_model(
-    metric: Metric, signature: Signature, output: OutputSpec, run: ReferenceBatch | None
+    metric: Metric,
+    signature: Signature,
+    output: OutputSpec,
+    run: ReferenceBatch | None,
+    metadata: Mapping[str, str],
 ) -> dict[str, Any]:
     values = run.outputs if run else {}
     if metric.type == "detection":
-        return _detector(metric, signature.outputs, output, values)
+        return shown_by_detector(metric, signature.outputs, output, run, metadata)
     found: dict[str, Any] = {}
     if metric.type in ("classification", "segmentation", "tokens") and _is_probability(output, values):
         found["threshold"] = 0.5
@@ -28,8 +32,9 @@ def shown_by_model(
     return found
 
 
-def with_void(metric: PlannedMetric, labels: list[Array]) -> PlannedMetric:
+def with_void(metric: PlannedMetric, given: Iterable[Array | None]) -> PlannedMetric:
     """255 is white in a black and white mask. Beside a 1 it is the void, also in masks that have no 1."""
+    labels = [each for each in given if each is not None]
     is_open = metric.spec.type == "segmentation" and metric.spec.ignore is None
     if (
         is_open
@@ -60,18 +65,3 @@ def _has_classes_last(output: OutputSpec, inputs: Arrays) -> bool:
         if last != first
         else any(is_channels_last(each.shape) for each in inputs.values() if each.ndim == 4)
     )
-
-
-def _detector(
-    metric: Metric, outputs: list[OutputSpec], output: OutputSpec, values: Arrays
-) -> dict[str, Any]:
-    layout = metric.format or detection_format(
-        outputs, output, {name: v for name, v in values.items() if v.size}
-    )
-    if layout is None:
-        cause = f'output "{output.name}", {show_shape(output.shape)}, is of no layout that shows itself'
-        raise CalibrantError("metric_mismatch", f"metric detection needs a `format`: {cause}")
-    is_whole = layout == "nms" and output.size(-1) in (6, 7) and len(output.shape or ()) > 1
-    roles = ("boxes", "scores", "classes", "count") if layout == "nms" else ("boxes", "scores")
-    found = {role: each.name for role in roles if not is_whole and (each := find_output(outputs, role))}
-    return {"format": layout, **found}

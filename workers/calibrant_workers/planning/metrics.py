@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -13,20 +13,21 @@ from calibrant.spec import JobSpec
 from calibrant.spec.data import PICTURE_SUFFIXES
 from calibrant.spec.metrics import Metric
 from calibrant.spec.parsing import nearest
+from calibrant.spec.quality import Quality
 from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.labels.charset import METADATA_KEY, one_a_line, read_charset
 from calibrant_workers.evaluation.labels.files import read_bytes
 from calibrant_workers.evaluation.labels.finding import InShards, LabelPlace, LabelPlan, Labels, no_label
+from calibrant_workers.evaluation.labels.folders import ClassFolders
 from calibrant_workers.evaluation.labels.lists import OrderedList
-from calibrant_workers.evaluation.metrics.base import LabelError, PlannedMetric, Signature
-from calibrant_workers.evaluation.metrics.choosing import (
-    is_embedding,
-    scorer_for,
-)
+from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError, PlannedMetric, Signature
+from calibrant_workers.evaluation.metrics.choosing import scorer_for
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison, Yardstick
+from calibrant_workers.planning.class_labels import job_labels
+from calibrant_workers.planning.implied_metrics import ImpliedMetrics, LabelFacts
 from calibrant_workers.planning.metric_defaults import shown_by_model, with_void
 from calibrant_workers.planning.survey import Survey
 from calibrant_workers.shards.batch import Batch
@@ -35,6 +36,13 @@ from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.wording import listing
 
 _TRIED_SHARDS = 3
+
+
+@dataclass(frozen=True)
+class Measures:
+    metrics: list[PlannedMetric]  # The spec's own.
+    labels: LabelPlan
+    facts: LabelFacts
 
 
 class MetricSurvey:
@@ -50,41 +58,43 @@ class MetricSurvey:
             else None
         )
 
-    def plan(self) -> tuple[list[PlannedMetric], LabelPlan]:
+    def plan(self) -> Measures:
         survey, limits = self._survey, self._spec.quality
         self._check_names()
+        self._facts, self._own_place = job_labels(survey, self._spec, self._sources, self._scratch)
         tried = list(self._first_batches()) if limits.metrics or limits.gates_top1 else []
+        plan = LabelPlan(places={JOB_LABELS: self._own_place})
         if not tried:
-            return [self._fitted(metric, survey.signature, None) for metric in self._wanted()], LabelPlan()
+            return Measures(
+                [self._fitted(each, survey.signature, None) for each in limits.metrics], plan, self._facts
+            )
         probe = Probe(survey.model, self._settings, self._scratch)
         runs = list(probe.run(ReferenceBatch(each.arrays, each.samples, each.padding) for _, each in tried))
         metrics = [
-            self._fitted(metric, survey.signature.as_run(runs[0]), runs[0]) for metric in self._wanted()
+            self._fitted(metric, survey.signature.as_run(runs[0]), runs[0]) for metric in limits.metrics
         ]
-        plan = LabelPlan(places=dict(self._places(metrics, [batch for _, batch in tried], runs[0])))
-        plan = self._with_every_label(plan)
+        places = dict(self._places(metrics, [batch for _, batch in tried], runs[0]))
+        plan = self._with_every_label(LabelPlan(places=plan.places | places))
         labels = Labels(plan, self._sources, self._scratch)
-        labelled = [labels.attach(shard, batch) for shard, batch in tried]
+        labelled = [
+            replace(labels.attach(shard, batch), outputs=run.outputs, parts=run.parts)
+            for (shard, batch), run in zip(tried, runs, strict=True)
+        ]
         metrics = [
-            with_void(metric, [label for each in labelled for label in each.truths.get(number, ())])
+            with_void(metric, (label for each in labelled for label in each.truths.get(number, ())))
             for number, metric in enumerate(metrics)
         ]
-        comparison = Comparison(Yardstick(survey.signature, limits, metrics))
-        for batch, run in zip(labelled, runs, strict=True):
-            comparison.add(replace(batch, outputs=run.outputs, parts=run.parts), run.outputs)
-        # A few samples show whether a limit has a figure, but not whether a metric has anything to count.
+        implied = ImpliedMetrics(
+            self._spec, survey.signature, survey.model.metadata_props, self._facts, labelled[0]
+        )
+        comparison = Comparison(Yardstick(survey.signature, limits, implied.candidates(metrics)))
+        for batch in labelled:
+            comparison.add(batch, batch.outputs)
+        # A few samples show whether a limit can have a figure, but not whether there is anything to count.
         if (report := comparison.report(self._spec.main_precision, with_intervals=False)).measured:
-            judge(report, limits.model_copy(update={"metrics": []}))
-        return metrics, plan
-
-    def _wanted(self) -> list[Metric]:
-        """With none given, an embedding gets its cosine, as a classifier gets its agreement."""
-        implied = [
-            Metric(type="embedding", output=each.name)
-            for each in self._survey.signature.outputs
-            if len(each.shape or ()) == 2 and is_embedding(each, by_width=not self._data.has_labels)
-        ]
-        return self._spec.quality.metrics or implied
+            may_have_labels = limits.gates_accuracy and (self._facts.were_seen or self._spec.label_key)
+            judge(report, Quality() if may_have_labels else limits.model_copy(update={"metrics": []}))
+        return Measures(metrics, plan, self._facts)
 
     def _check_names(self) -> None:
         outputs, inputs = (
@@ -124,7 +134,7 @@ class MetricSurvey:
 
     def _fitted(self, metric: Metric, signature: Signature, run: ReferenceBatch | None) -> PlannedMetric:
         output = next(each for each in signature.outputs if metric.output in (None, each.name))
-        found = shown_by_model(metric, signature, output, run)
+        found = shown_by_model(metric, signature, output, run, self._survey.model.metadata_props)
         charset = one_a_line(self._survey.model.metadata_props.get(METADATA_KEY, "")) * (metric.type == "ctc")
         if metric.charset:
             file = self._sources.pin(metric.charset)
@@ -135,21 +145,29 @@ class MetricSurvey:
             for key, value in found.items()
             if getattr(metric, key) == Metric.model_fields[key].default
         }
-        fitted = PlannedMetric(spec=metric, found=found, output=output.name, charset=charset)
+        fitted = PlannedMetric(
+            spec=metric, found=found, output=output.name, charset=charset, classes=self._facts.classes
+        )
         scorer_for(fitted, signature)
         return fitted
 
     def _places(
         self, metrics: list[PlannedMetric], batches: list[Batch], run: ReferenceBatch
     ) -> Iterator[tuple[int, LabelPlace]]:
-        origin, arrays = batches[0].origins[0], {key for each in batches for key in each.origins[0].labels}
+        origins = [origin for each in batches for origin in each.origins]
+        arrays = {key for origin in origins for key in origin.labels}
         for number, metric in enumerate(metrics):
             spec, scorer = metric.spec, scorer_for(metric, self._survey.signature)
             scorer.results(run, run.outputs)
             keys = list(spec.label_keys(self._spec.label_key))
             if spec.labels:
                 files, classes = self._survey.label_files[spec.labels], getattr(scorer, "classes", None)
-                yield number, LabelPlace(spec=spec, files=files, classes=classes, example=origin.name)
+                yield (
+                    number,
+                    LabelPlace(spec=scorer.spec, files=files, classes=classes, example=origins[0].name),
+                )
+            elif keys == self._own_place.keys and self._own_place.folders:
+                yield number, self._own_place
             elif keys and (arrays & {*keys} or len(keys) == 1 or spec.against == "labels"):
                 yield number, LabelPlace(spec=spec, keys=keys)
 
@@ -158,7 +176,7 @@ class MetricSurvey:
         for number, finder in Labels(plan, self._sources, self._scratch).finders.items():
             if isinstance(finder, OrderedList):
                 plan = plan.replace(starts=self._starts(len(finder.rows), plan.places[number].files[0].name))
-            elif not isinstance(finder, InShards):
+            elif not isinstance(finder, InShards | ClassFolders):
                 for file in filter(_is_picture, self._data.files):
                     try:
                         finder.by_name.find(file.name)

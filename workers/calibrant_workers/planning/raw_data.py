@@ -1,6 +1,7 @@
 """Choosing which of a job's files are raw data, and putting shards made of them in their place."""
 
 import hashlib
+import json
 import posixpath
 import tempfile
 from collections import Counter
@@ -9,13 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec.data import (
     AUDIO_SUFFIXES,
-    FOLDER_LABELS,
     PICTURE_SUFFIXES,
     SHARD_SUFFIXES,
     TEXT_SUFFIXES,
@@ -46,6 +47,7 @@ class Converted:
     files: list[SourceFile]
     warnings: list[Problem] = field(default_factory=list)
     packed: dict[str, list[SourceFile]] = field(default_factory=dict)  # Each shard's loose files, by its URI.
+    is_raw: bool = False
 
 
 class RawData:
@@ -60,20 +62,22 @@ class RawData:
 
     def convert(self, sets: list[list[SourceFile]]) -> list[Converted]:
         """A set with no raw data stays as it is."""
-        chosen = [self._raw_among(files) for files in sets]
-        folders = [_class_folders(each) if self._has_class_folders(each) else {} for each in chosen]
-        # Numbered over all sets, since a small one may lack a class. A set in one folder shows no classes.
-        names = sorted({name for each in folders if len({*each.values()}) > 1 for name in each.values()})
-        if any(folders) and not names:
-            message = "label_key is folder, but the files are all in one; give each class a folder of its own"
-            raise CalibrantError("label_mismatch", message)
-        classes = {name: number for number, name in enumerate(names)}
         return [
-            self._convert(raw, files, {uri: classes.get(name) for uri, name in own.items()})
-            if raw
-            else Converted(files)
-            for raw, files, own in zip(chosen, sets, folders, strict=True)
+            self._convert(raw, files) if (raw := self._raw_among(files)) else Converted(files)
+            for files in sets
         ]
+
+    def described(self, *, has_pictures: bool) -> dict[str, Any]:
+        """For the provenance, by which a later job sees whether it is fed alike."""
+        steps = self.preprocess or (Preprocess() if has_pictures else None)
+        found: dict[str, Any] = {
+            "preprocess": steps and steps.model_copy(update={"config": None}).model_dump(mode="json")
+        }
+        if self._tokenizer:
+            # These two are left over from its last use, and differ from one saving to the next.
+            kept = json.loads(self._tokenizer[0]) | {"truncation": None, "padding": None}
+            found["tokenizer_sha256"] = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
+        return found
 
     def _raw_among(self, files: list[SourceFile]) -> list[SourceFile]:
         """Those of the kind that takes the most room, unless there are shards that the spec may mean."""
@@ -92,27 +96,22 @@ class RawData:
             if _suffix(file) in wanted:
                 sizes[_kind(file)] += file.size
         raw = [file for main, _ in sizes.most_common(1) for file in files if _kind(file) == main]
-        if sizes["pictures"] > _MOST_BYTES and not self._has_class_folders(raw):
+        if sizes["pictures"] > _MOST_BYTES:
             return []  # Too many for one worker to pack, and each can be a shard by itself.
         return sorted(raw, key=lambda file: file.name)
 
-    def _has_class_folders(self, raw: list[SourceFile]) -> bool:
-        return self._spec.label_key == FOLDER_LABELS and bool(raw) and _kind(raw[0]) in _LOOSE
-
-    def _convert(
-        self, raw: list[SourceFile], files: list[SourceFile], labels: dict[str, int | None]
-    ) -> Converted:
+    def _convert(self, raw: list[SourceFile], files: list[SourceFile]) -> Converted:
         limit = _MOST_TEXT_BYTES if _suffix(raw[0]) in TEXT_SUFFIXES else _MOST_BYTES
         _check_size(sum(file.size for file in raw), limit, raw)
         reader, is_loose = RawReader(self._inputs, self._spec, self._tokenizer), _kind(raw[0]) in _LOOSE
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         paths = (folder / f"{folder.name}-{number}.tar" for number in count())
-        made, size = Converted([]), 0
+        made, size = Converted([], is_raw=True), 0
         usable: list[SourceFile] = []  # Loose files, since the last shard.
         # A table's shards do not depend on the other files, so their statistics serve again.
         for group in [raw] if is_loose else [[file] for file in raw]:
             title = posixpath.commonpath([file.name for file in group]) or _kind(group[0])
-            samples = self._loose(reader, group, labels, usable) if is_loose else self._rows(reader, group[0])
+            samples = self._loose(reader, group, usable) if is_loose else self._rows(reader, group[0])
             for number, path in enumerate(pack(samples, paths, ends_by_name=is_loose), 1):
                 size += path.stat().st_size
                 if _kind(group[0]) != "pictures":  # They are packed as they are.
@@ -133,13 +132,12 @@ class RawData:
         self,
         reader: RawReader,
         files: list[SourceFile],
-        labels: dict[str, int | None],
         usable: list[SourceFile],
     ) -> Iterator[Sample]:
         """Adds each sample's file to `usable`."""
         for file, content in zip(files, in_order(self._content, files, _READ_AHEAD), strict=True):
             with _naming(file):
-                for sample in reader.from_file(content, file.name, labels.get(file.uri)):
+                for sample in reader.from_file(content, file.name):
                     usable.append(file)
                     yield sample
 
@@ -187,18 +185,6 @@ def _suffix(file: SourceFile) -> str:
 def _kind(file: SourceFile) -> str:
     suffix = _suffix(file)
     return "audio" if suffix in AUDIO_SUFFIXES else "pictures" if suffix in PICTURE_SUFFIXES else suffix
-
-
-def _class_folders(files: list[SourceFile]) -> dict[str, str]:
-    """By URI, the first folder in which the files differ, or the last one that they share."""
-    folders = {file.uri: PurePosixPath(file.name).parent.parts for file in files}
-    shared = len(posixpath.commonprefix(list(folders.values())))
-    depth = shared - (len({*folders.values()}) == 1)
-    if loose := next((file for file in files if not 0 <= depth < len(folders[file.uri])), None):
-        raise CalibrantError(
-            "label_mismatch", f"{loose.name} is in no class's folder; move it, or unset label_key"
-        )
-    return {uri: parts[depth] for uri, parts in folders.items()}
 
 
 def _check_size(size: int, limit: int, files: list[SourceFile]) -> None:

@@ -12,7 +12,7 @@ from calibrant.hardware.targets import Precision, Runtime
 from calibrant.record import Problem
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
-from calibrant.spec.data import Preprocess
+from calibrant.spec.data import FOLDER_LABELS, Preprocess
 from calibrant.spec.shapes import Profile
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.graph.blame import blaming_the_model
@@ -191,7 +191,9 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
     )
     survey.warnings += [warning for each in converted for warning in each.warnings]
     survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
-    _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+    survey.provenance |= raw.described(has_pictures=survey.data.has_pictures or survey.eval_data.has_pictures)
+    if not converted[bool(spec.eval_data)].is_raw:  # A table's first rows may be unlabelled.
+        _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
 
 
 def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, scratch: Path) -> None:
@@ -230,8 +232,7 @@ def _nan_weights(model: ir.Model, placement: Placement) -> list[Problem]:
 
 
 def _check_labels(spec: JobSpec, data: Data) -> None:
-    is_for_metric = spec.label_key in spec.metric_label_keys  # Which checks its own.
-    if spec.label_key and not is_for_metric and data.example is not None and not data.has_labels:
+    if spec.label_key not in (None, FOLDER_LABELS) and data.example is not None and not data.has_labels:
         raise CalibrantError(
             "data_mismatch",
             f'label_key is "{spec.label_key}", but shard {data.shards[0].name} has no such array',

@@ -36,16 +36,21 @@ class Sample:
     def of_picture(cls, name: str, content: bytes, label: Any, suffix: str) -> "Sample":
         """It is decoded where it is collected, by what it holds and not by its suffix."""
         array = _as_label(label)
-        labels = {".cls": b"%d" % array} if array is not None and array.dtype.kind == "i" else {}
+        labels = {} if array is None else {".cls": str(array).encode()}
         return cls(name, {suffix: content} | labels)
 
 
 def _as_label(cell: Any) -> Array | None:
-    """A class number, or else a text such as a transcript."""
+    """As it is, so that the metric can say what is wrong with it. A blank cell is no label."""
     with suppress(ArithmeticError, TypeError, ValueError):
-        if float(cell).is_integer():
-            return np.array(int(float(cell)), np.int64)
-    return np.array(cell) if isinstance(cell, str) and cell else None
+        if (number := int(float(cell))) == float(cell) and str(cell) in (f"{number}", f"{number}.0"):
+            return np.array(number, np.int64)
+    if cell is None or not str(cell).strip():
+        return None
+    with suppress(ValueError):  # A ragged list.
+        if not (array := np.array(cell)).dtype.hasobject:
+            return array
+    return np.array(str(cell))
 
 
 def pack(samples: Iterable[Sample], paths: Iterator[Path], *, ends_by_name: bool) -> Iterator[Path]:

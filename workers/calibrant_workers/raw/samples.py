@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from calibrant.spec.data import LABEL_NAMES, DataOptions, Preprocess
+from calibrant.spec.data import DataOptions, Preprocess
 from calibrant_workers.raw.packing import Sample
 from calibrant_workers.raw.tables import Columns, Row, read_rows
 from calibrant_workers.shards.errors import DamageError, MisfitError
@@ -28,7 +28,7 @@ class RawReader:
         self.kind = "text" if tokenizer else "audio" if steps.sample_rate else "pictures"
         self.seen, self.left_out = 0, list[str]()
         self._columns = Columns(steps.column, _USUAL_COLUMNS[self.kind], spec.label_key)
-        self._label_key = spec.label_key or LABEL_NAMES[0]
+        self._label_key = spec.label_keys[0]
         # Most jobs need neither library.
         if tokenizer:
             from calibrant_workers.raw.text import TextEncoder
@@ -48,10 +48,10 @@ class RawReader:
         )
         return (sample for _, sample in samples)
 
-    def from_file(self, content: bytes, name: str, label: int | None) -> Iterator[Sample]:
+    def from_file(self, content: bytes, name: str) -> Iterator[Sample]:
         stem, suffix = posixpath.splitext(name)
         stem = _HIDING.sub("_", stem)
-        samples = self._usable([Row("")], name, lambda _: self._media(stem, content, label, suffix))
+        samples = self._usable([Row("")], name, lambda _: self._media(stem, content, None, suffix))
         return (sample for _, sample in samples)
 
     def _texts(self, rows: Iterable[Row], name: str) -> Iterator[Sample]:

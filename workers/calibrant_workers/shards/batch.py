@@ -15,14 +15,13 @@ class Origin:
     index: int  # In its shard, bad samples included.
     name: str  # Of its own file, if it has one.
     placing: Placing | None
-    labels: dict[str, Array]  # For task metrics, by key.
+    labels: dict[str, Array | str]  # By key. Words say why that array cannot be labels.
 
 
 @dataclass(frozen=True)
 class Batch:
     arrays: dict[str, Array]  # By input name: contiguous, and of the model's own types.
     samples: int
-    labels: Array | None = None  # One for each real sample.
     padding: int = 0  # Copies of the first row that complete a fixed batch, after the real rows.
     batched: frozenset[str] = field(default_factory=frozenset)  # The inputs with a row for each sample.
     origins: tuple[Origin, ...] = ()  # One for each real sample, if the reader traces them.
@@ -35,13 +34,12 @@ class Batch:
     def padding_only(self) -> Self:
         """Return a whole batch of padding: it adds to any count, in proportion, what the padding added."""
         size = self.samples + self.padding
-        return replace(self, arrays=self._taking([0] * size), samples=0, labels=None, padding=size)
+        return replace(self, arrays=self._taking([0] * size), samples=0, padding=size)
 
     def without(self, rows: set[int]) -> Self:
         kept = [row for row in range(self.samples) if row not in rows]
-        labels = None if self.labels is None else self.labels[kept]
         origins = tuple(origin for row, origin in enumerate(self.origins) if row not in rows)
-        return replace(self, arrays=self._taking(kept), samples=len(kept), labels=labels, origins=origins)
+        return replace(self, arrays=self._taking(kept), samples=len(kept), origins=origins)
 
     def can_join(self, other: "Batch") -> bool:
         return (
@@ -64,11 +62,9 @@ def join(pieces: list[Batch]) -> Batch:
     if len(pieces) == 1:
         return first
     joined = {name: np.concatenate([piece.arrays[name] for piece in pieces]) for name in first.batched}
-    labels = [piece.labels for piece in pieces if piece.labels is not None]
     return replace(
         first,
         arrays=first.arrays | joined,
         samples=sum(piece.samples for piece in pieces),
-        labels=np.concatenate(labels) if len(labels) == len(pieces) else None,
         origins=tuple(origin for piece in pieces for origin in piece.origins),
     )

@@ -11,7 +11,7 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from calibrant.errors import CalibrantError
-from calibrant.spec.data import LABEL_NAMES, DataOptions
+from calibrant.spec.data import DataOptions
 from calibrant_workers.shards import values
 from calibrant_workers.shards.batch import Batch, Origin, join
 from calibrant_workers.shards.column import Allocate, Array, Column, DamagedSample, Part
@@ -39,7 +39,7 @@ _WORKER_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.
 class ShardReader:
     """`batch_scale` multiplies the default batch size, up to `scaled_up_to`, for a device with room.
 
-    With `traces`, each batch says where its samples came from, and has their labels for task metrics.
+    With `traces`, each batch says where its samples came from, and has their labels.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class ShardReader:
         self.spec = spec
         self.layout = Layout(inputs)
         self.traces = traces
-        self.class_keys = (spec.label_key,) if spec.label_key else LABEL_NAMES
+        self.label_keys = {*spec.label_keys, *spec.metric_label_keys}
         self._batch_scale, self._scaled_up_to = batch_scale, scaled_up_to
 
     def read(
@@ -101,6 +101,7 @@ class ShardStream:
         self._padded_to = 0
         self._is_ragged = False  # Its samples differ in shape, so the model takes short batches anyway.
         self.batch_size = self._chosen_size or 1
+        self.has_labels = self.has_pictures = False
         self.left_out: list[tuple[int, str]] = []
         self.spans: dict[str, ShapeSpan] = {}
         self.renamed: dict[str, str] = {}  # Inputs that were read from an array of another name.
@@ -138,7 +139,7 @@ class ShardStream:
         pending: list[Batch] = []
         for samples in self._samples():
             shared = {name: self._read(name, column, np.empty) for name, column in samples.shared.items()}
-            labels = self._labels(samples)
+            self.has_labels |= not samples.labels.keys().isdisjoint(self._reader.spec.label_keys)
             size = samples.count
             if samples.rows:
                 size = self._chosen_size or self._reader.default_batch_size(samples.rows)
@@ -146,7 +147,7 @@ class ShardStream:
             while start < samples.count:
                 room = size - sum(piece.samples for piece in pending)
                 stop = min(start + (room if room > 0 and samples.rows else size), samples.count)
-                piece = self._thinned(self._piece(samples, start, stop, shared, labels))
+                piece = self._thinned(self._piece(samples, start, stop, shared))
                 start = stop
                 if not piece.samples:
                     continue
@@ -175,7 +176,8 @@ class ShardStream:
                 self.left_out.append((self._seen, part.reason))
                 self._seen += 1
                 continue
-            if reader.spec.label_key and "label" in part and any(each.placing for each in part.values()):
+            self.has_pictures |= (is_picture := any(each.placing for each in part.values()))
+            if reader.spec.label_key and "label" in part and is_picture:
                 part.setdefault(reader.spec.label_key, part["label"])  # A picture's .cls has no name.
             self.ranks = {key: column.ndim for key, column in part.items()}
             if len(part) == 1:  # Such as a pickled dictionary of all the inputs.
@@ -188,12 +190,10 @@ class ShardStream:
                     raise DamageError(f'input "{name}" claims the shape {list(shape)}, which holds nothing')
             if all(part[key].shape == (0,) for key in keys.values()):
                 continue  # An empty list, which has no other axes.
-            labels = find_labels(part, keys.values(), [*reader.class_keys, *reader.spec.metric_label_keys])
+            labels = find_labels(part, keys.values(), reader.label_keys)
             yield from reader.layout.samples({name: part[key] for name, key in keys.items()}, labels)
 
-    def _piece(
-        self, samples: Samples, start: int, stop: int, shared: dict[str, Array], labels: Array | None
-    ) -> Batch:
+    def _piece(self, samples: Samples, start: int, stop: int, shared: dict[str, Array]) -> Batch:
         rows = {
             name: self._read(name, column.rows(start, stop), self._allocate)
             for name, column in samples.rows.items()
@@ -208,9 +208,7 @@ class ShardStream:
             faults |= {row: f'input "{name}" holds {what}' for row, what in found.items()}
         self.left_out += [(self._seen + start + row, faults[row]) for row in sorted(faults)]
         arrays = {name: rows[name] if name in rows else shared[name] for name in self._reader.inputs}
-        piece = Batch(
-            arrays, stop - start, None if labels is None else labels[start:stop], 0, frozenset(rows)
-        )
+        piece = Batch(arrays, stop - start, 0, frozenset(rows))
         if self._reader.traces:
             piece = replace(piece, origins=tuple(self._origin(samples, row) for row in range(start, stop)))
         piece = piece.without(set(faults)) if faults else piece
@@ -225,20 +223,7 @@ class ShardStream:
         return piece.without({row for row in range(piece.samples) if first + row not in self._wanted})
 
     def _origin(self, samples: Samples, row: int) -> Origin:
-        labels = {}
-        for key in samples.labels.keys() & self._reader.spec.metric_label_keys:
-            column = samples.labels[key]
-            if column.shape[:1] == (samples.count,):
-                column = column.row(row)
-            elif samples.count > 1:
-                cause = f'labels "{key}" are {list(column.shape)}, but there are {samples.count} samples'
-                raise MisfitError(cause, code="label_mismatch")
-            if column.dtype.hasobject:
-                raise MisfitError(f'labels "{key}" are pickled; save plain arrays', code="label_mismatch")
-            check_size(
-                f'one of the labels "{key}"', math.prod(column.shape) * column.dtype.itemsize, MAX_HELD_BYTES
-            )
-            labels[key] = column.read()
+        labels = {key: _label(key, column, row, samples.count) for key, column in samples.labels.items()}
         columns = (samples.rows | samples.shared).values()
         name = next(iter(columns)).name or self._name
         placing = next((column.placing for column in columns if column.placing), None)
@@ -254,22 +239,6 @@ class ShardStream:
             return values.in_byte_units(name, column.read(), scale, offset, wanted)
         return values.convert(name, column.read(allocate if column.dtype == wanted else np.empty), wanted)
 
-    def _labels(self, samples: Samples) -> Array | None:
-        key = next((key for key in self._reader.class_keys if key in samples.labels), None)
-        if key is None:
-            return None
-        column, spec = samples.labels[key], self._reader.spec
-        if column.dtype.kind in "biuf" and math.prod(column.shape) == samples.count:
-            labels = column.read().reshape(-1)
-            if np.isfinite(labels).all() and (labels == np.trunc(labels)).all():
-                return labels.astype(np.int64)
-        if spec.label_key and key not in spec.metric_label_keys:
-            raise MisfitError(
-                f'labels "{key}" are {column.dtype.name} {list(column.shape)}, '
-                f"not one whole class number for each of {samples.count} samples"
-            )
-        return None
-
     def _note_shapes(self, piece: Batch, count: int) -> None:
         """The batch axis spans from 1 to the shard's own size, whatever batches it is read in."""
         fixed, spec, inputs = self._reader.layout.fixed_batch, self._reader.spec, self._reader.inputs
@@ -284,3 +253,16 @@ class ShardStream:
                 least = [min(size, 1) if index in axes else size for index, size in enumerate(sizes)]
                 spans[name] = ShapeSpan(min=least, max=sizes)
         self.spans = join_spans([self.spans, spans])
+
+
+def _label(key: str, column: Column, row: int, count: int) -> Array | str:
+    if column.dtype.hasobject:
+        return f'labels "{key}" are pickled; save plain arrays'
+    if column.shape[:1] == (count,):
+        column = column.row(row)
+    elif count > 1 and math.prod(column.shape) != count:
+        return f'labels "{key}" are {list(column.shape)}, but there are {count} samples'
+    elif count > 1:
+        return np.asarray(column.read().reshape(-1)[row])
+    check_size(f'one of the labels "{key}"', math.prod(column.shape) * column.dtype.itemsize, MAX_HELD_BYTES)
+    return column.read()

@@ -53,16 +53,19 @@ class CocoBoxes:
             raise unreadable(file, f"it is no COCO annotation file ({cause})") from None
         ids = sorted({each.id for each in coco.categories} | {each.category_id for each in coco.annotations})
         used = {each.category_id for each in coco.annotations}
-        if classes == len(ids) - 1 and 0 in {*ids} - used:  # Roboflow adds a parent of all categories.
+        first = int(spec.background == "first")
+        if (
+            classes == len(ids) + first - 1 and 0 in {*ids} - used
+        ):  # Roboflow adds a parent of all categories.
             ids = ids[1:]
-        in_order = spec.categories == "in_order" or (not spec.categories and classes == len(ids))
+        in_order = spec.categories == "in_order" or (not spec.categories and classes == len(ids) + first)
         if not spec.categories and classes is None and ids != list(range(len(ids))):
             raise unreadable(
                 file,
                 "it is ambiguous whether the model gives its category ids, or numbers them from 0; "
                 "set the metric's `categories` to by_id or in_order",
             )
-        numbers = {each: number if in_order else each for number, each in enumerate(ids)}
+        numbers = {each: number if in_order else each for number, each in enumerate(ids, first)}
         if classes and max(numbers.values(), default=0) >= classes:
             raise unreadable(
                 file,

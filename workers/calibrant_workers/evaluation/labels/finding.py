@@ -11,9 +11,10 @@ from calibrant.spec.metrics import Metric
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.labels.coco import CocoBoxes
 from calibrant_workers.evaluation.labels.files import read_bytes, unreadable
+from calibrant_workers.evaluation.labels.folders import ClassFolders
 from calibrant_workers.evaluation.labels.lists import NamedList, OrderedList, read_list
 from calibrant_workers.evaluation.labels.masks import MaskPictures
-from calibrant_workers.evaluation.metrics.base import LabelError
+from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Batch, Origin
 
@@ -26,10 +27,11 @@ class LabelPlace(Record):
     files: list[SourceFile] = []
     classes: int | None = None  # Of a detector.
     example: str = ""  # One sample's name.
+    folders: dict[str, str] = {}  # The class of the files in each.
 
 
 class LabelPlan(Record):
-    places: dict[int, LabelPlace] = {}  # By metric.
+    places: dict[int, LabelPlace] = {}  # By metric, and under JOB_LABELS.
     starts: dict[str, int] = {}  # The position of each shard's first sample, where a list goes by order.
 
 
@@ -37,10 +39,11 @@ class InShards:
     def __init__(self, keys: list[str]) -> None:
         self._keys = keys
 
-    def find(self, shard: SourceFile, origin: Origin) -> Array:
-        if (key := next((key for key in self._keys if key in origin.labels), None)) is None:
-            raise LabelError(f'its shard has no array "{self._keys[-1]}"')
-        return origin.labels[key]
+    def find(self, shard: SourceFile, origin: Origin) -> Array | None:
+        label = next((origin.labels[key] for key in self._keys if key in origin.labels), None)
+        if isinstance(label, str):
+            raise LabelError(label)
+        return label
 
 
 class Labels:
@@ -50,20 +53,26 @@ class Labels:
 
     def attach(self, shard: SourceFile, batch: Batch) -> ReferenceBatch:
         names = [sample_name(shard, origin) for origin in batch.origins]
-        truths: dict[int, list[Array]] = {number: [] for number in self.finders}
+        truths: dict[int, list[Array | None]] = {number: [] for number in self.finders}
+        fault = None
         for name, origin in zip(names, batch.origins, strict=True):
             for number, finder in self.finders.items():
                 try:
                     truths[number].append(finder.find(shard, origin))
                 except LabelError as error:
-                    raise no_label(name, error) from None
+                    if number != JOB_LABELS:
+                        raise no_label(name, error) from None
+                    truths[number].append(None)
+                    fault = fault or no_label(name, error).message
         return ReferenceBatch(
-            batch.arrays, batch.samples, batch.padding, batch.labels, names=names, truths=truths
+            batch.arrays, batch.samples, batch.padding, names=names, truths=truths, label_fault=fault
         )
 
     def _open(
         self, place: LabelPlace, starts: dict[str, int]
-    ) -> InShards | CocoBoxes | MaskPictures | NamedList | OrderedList:
+    ) -> InShards | ClassFolders | CocoBoxes | MaskPictures | NamedList | OrderedList:
+        if place.folders:
+            return ClassFolders(place.folders)
         if not place.files:
             return InShards(place.keys)
         kind, file = place.spec.type, place.files[0]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,8 +12,13 @@ from calibrant.record import Record
 from calibrant.spec.metrics import Metric
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.intervals import percent
+from calibrant_workers.evaluation.metrics.class_names import ClassNames
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import OutputSpec, TensorSpec, show_shape
+
+Figure = Literal["agreement", "accuracy"]
+JOB_LABELS = -1  # In place of a metric's number: the labels that the job has without any metric.
+_SUSPECT_VALUE = 10
 
 
 class PlannedMetric(Record):
@@ -21,6 +26,12 @@ class PlannedMetric(Record):
     output: str
     found: dict[str, Any] = {}  # Fields that the spec leaves out, as the model shows them.
     charset: list[str] = []
+    classes: ClassNames = ClassNames()
+    implied: str | None = None  # Where nobody asked for it, what it is against: "labels" or "float".
+    figure: Figure | None = None  # The output's figure that it gives, in place of a place among the metrics.
+
+    def labels(self, number: int, batch: ReferenceBatch) -> list[Array | None] | None:
+        return None if self.implied == "float" else batch.truths.get(JOB_LABELS if self.implied else number)
 
     @property
     def described(self) -> dict[str, Any]:
@@ -42,6 +53,10 @@ class Signature:
 class LabelError(Exception):
     """A label that does not fit. Whoever knows the sample adds its name."""
 
+    def __init__(self, message: str, *, is_contrary: bool = False) -> None:
+        super().__init__(message)
+        self.is_contrary = is_contrary  # It is a class, and not one of the model's.
+
 
 class Scorer(ABC):
     """A sample's *result* is what the model gave for it, and an *answer* is in the form of a label."""
@@ -62,7 +77,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def truth(self, label: Array, result: Any) -> Any:
-        """Check a label against the float model's result, and return it as an answer."""
+        """Check a label against the float model's result. Return it as an answer, or None for no label."""
 
     @abstractmethod
     def count(self, result: Any, truth: Any) -> Any:
@@ -78,6 +93,9 @@ class Scorer(ABC):
 
     def trials(self, counts: Any) -> float:
         return float(counts[1]) if self.counts_trials else 0
+
+    def is_by_chance(self, value: float, trials: float) -> bool:
+        return value < _SUSPECT_VALUE
 
     def words(self, answer: Any) -> str:
         return ""
@@ -114,5 +132,7 @@ def class_numbers(label: Array, classes: int | None) -> Array:
     if label.dtype.kind not in "biuf" or not (np.isfinite(label).all() and (label % 1 == 0).all()):
         raise LabelError(f"it holds {label.ravel()[:3].tolist()!r:.100}, where class numbers are needed")
     if classes and label.max(initial=0) >= classes:
-        raise LabelError(f"it has class {label.max():g}, but the model's classes are 0 to {classes - 1}")
+        cause = f"it has class {label.max():g}, but the model's classes are 0 to {classes - 1}"
+        advice = "; if the labels count from 1, take 1 off each" * bool(label.max() == classes)
+        raise LabelError(cause + advice, is_contrary=True)
     return label.astype(np.int64)

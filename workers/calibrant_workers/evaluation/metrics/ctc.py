@@ -41,6 +41,7 @@ class Ctc(Scorer):
         return [int(each) for each in best[(np.diff(best, prepend=-1) != 0) & (best != self._blank)]]
 
     def truth(self, label: Array, result: Array) -> Text:
+        label = label if label.ndim else label.astype(str)  # A transcript of digits is read as a number.
         if label.dtype.kind not in "US":
             numbers = class_numbers(label.ravel(), class_count(result))
             return [int(each) for each in numbers[(numbers >= 0) & (numbers != self._blank)]]

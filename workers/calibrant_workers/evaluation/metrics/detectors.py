@@ -44,19 +44,24 @@ def read_yolo(scorer: Scorer, batch: ReferenceBatch, outputs: Arrays) -> Detecti
         raise scorer.misfit(outputs, f"format {scorer.spec.format} is {shape}")
     rows = rows.astype(np.float32)
     scores = rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:]
-    return _suppressed(scorer, _corners(rows[:, :4].swapaxes(1, 2)), scores), scores.shape[1]
+    scores = scores[:, : scorer.spec.class_count]  # Mask coefficients or keypoints may follow.
+    corners = _corners(rows[:, :4].swapaxes(1, 2)) * _pixels(scorer, batch)
+    return _suppressed(scorer, corners, scores), scores.shape[1]
 
 
 def read_ssd(scorer: Scorer, batch: ReferenceBatch, outputs: Arrays) -> Detections:
     """Corners, and a probability for each class, before NMS."""
     scores, boxes = _scores_and_boxes(scorer, batch, outputs)
-    return _suppressed(scorer, boxes, scores.swapaxes(1, 2)), scores.shape[2]
+    if scorer.spec.background == "first":  # The others keep their numbers.
+        scores[..., 0] = 0
+    scores = scores[..., :-1] if scorer.spec.background == "last" else scores
+    return _suppressed(scorer, boxes * _pixels(scorer, batch), scores.swapaxes(1, 2)), scores.shape[2]
 
 
 def read_detr(scorer: Scorer, batch: ReferenceBatch, outputs: Arrays) -> Detections:
     """Logits, and boxes as centre, width and height from 0 to 1. DETR's last class is "no object"."""
     spec, (logits, boxes) = scorer.spec, _scores_and_boxes(scorer, batch, outputs)
-    corners = _corners(boxes) * np.tile(picture_size(batch.inputs.values()) or (1, 1), 2)
+    corners = _corners(boxes) * _pixels(scorer, batch)
     with np.errstate(all="ignore"):
         scores = softmax(logits)[..., :-1] if spec.format == "detr" else 1 / (1 + np.exp(-logits))
     found = []
@@ -85,6 +90,7 @@ def read_after_nms(scorer: Scorer, batch: ReferenceBatch, outputs: Arrays) -> De
             outputs, "it does not say which sample a detection is of; set batch_size: 1", names[0]
         )
     table = np.pad(table, ((0, 0), (0, 0), (0, 6 - table.shape[-1])))  # With no classes, there is one.
+    table[..., :4] *= _pixels(scorer, batch)
     counts = outputs[spec.count].ravel().astype(int) if spec.count else [None] * batch.rows
     listed = [own[:count] for own, count in zip(table[: batch.samples], counts, strict=False)]
     return [own[own[:, SCORE] > 0] for own in listed], None
@@ -98,6 +104,12 @@ READERS: dict[DetectionFormat, Callable[[Scorer, ReferenceBatch, Arrays], Detect
     "ssd": read_ssd,
     "nms": read_after_nms,
 }
+
+
+def _pixels(scorer: Scorer, batch: ReferenceBatch) -> Array:
+    """What each corner is multiplied by."""
+    units = scorer.spec.box_units or ("unit" if scorer.spec.format in ("detr", "rt-detr") else "pixels")
+    return np.tile((units == "unit" and picture_size(batch.inputs.values())) or (1, 1), 2)
 
 
 def _scores_and_boxes(scorer: Scorer, batch: ReferenceBatch, outputs: Arrays) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from calibrant.record import Problem, StoredFile
 from calibrant.spec.auto import as_returned
 from calibrant_workers.pipeline.earlier_job import described_forms
 from calibrant_workers.pipeline.exporting import write_exports
+from calibrant_workers.pipeline.samples import limits_of
 from calibrant_workers.pipeline.state import FlowState, Publication
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.report.page import render
@@ -60,7 +61,7 @@ def _report(task: Task, state: FlowState, manifest: Manifest) -> bytes:
     ranges = task.load(state.artifacts["ranges.json"], Ranges) if "ranges.json" in state.artifacts else None
     statistics, collected = task.statistics(state.calibration), task.statistics(state.smoothed)
     smoothed = {name: collected[read_as] for name, read_as in account.renamed.items()}
-    page = render(manifest, task.spec.quality, account, ranges, statistics, smoothed, state.calibration)
+    page = render(manifest, limits_of(task, state), account, ranges, statistics, smoothed, state.calibration)
     return page.encode(errors="replace")
 
 

@@ -1,48 +1,48 @@
-"""Hold the job to its baseline. This follows the builds, to compare the graphs that engines come from."""
+"""Compare the job with its baseline, and with the job that it is to replace.
 
-import functools
+This follows the builds, to compare the graphs that engines come from.
+"""
 
 from calibrant.artifacts.interface import narrowed_profiles, profiles_of
 from calibrant.errors import CalibrantError
-from calibrant.manifest import BaselineReport, Engine, Manifest
+from calibrant.manifest import BaselineReport, Manifest
 from calibrant.record import Problem
-from calibrant_workers.evaluation.challenge import Showing, contest, showing
-from calibrant_workers.evaluation.scoring import Comparison
-from calibrant_workers.evaluation.simulation import Simulation, save_simulated
-from calibrant_workers.graph.files import load_model
-from calibrant_workers.pipeline.champion import find_champion, require_same_interface
-from calibrant_workers.pipeline.earlier_job import graph_name, published_model
-from calibrant_workers.pipeline.samples import reference_batches, yardstick
+from calibrant.store.succession import COMPARISONS
+from calibrant_workers.pipeline.champion import find_champion, incomparable, require_same_interface
+from calibrant_workers.pipeline.duel import Duel
 from calibrant_workers.pipeline.state import FlowState
-from calibrant_workers.pipeline.task import StoredModel, Task
+from calibrant_workers.pipeline.task import Task
 
 
 def run(task: Task, state: FlowState) -> FlowState:
-    alias = task.spec.baseline
-    assert alias is not None
-    if (champion := find_champion(task, state.plan)) is None:
+    spec = task.spec
+    state = _against_baseline(task, state, spec.baseline) if spec.baseline else state
+    if state.error or spec.promote == spec.baseline or state.reference is None:
+        return state
+    # Nobody asked for this comparison, so it decides only the promotion.
+    present = find_champion(task, state.plan, spec.promote)
+    if present and not incomparable(task, state.plan, present):
+        return _with_comparison(state, present, Duel(task, state, present).doubt)
+    return state
+
+
+def _against_baseline(task: Task, state: FlowState, alias: str) -> FlowState:
+    suspicion = next((each for each in state.warnings if each.code == "labels_suspect"), None)
+    if (champion := find_champion(task, state.plan, alias)) is None:
         message = f"{state.plan.name}@{alias} does not exist yet, so there was nothing to compare with"
         state = state.replace(baseline=BaselineReport(alias=alias, passed=True))
         return state.warn(Problem(code="no_baseline", message=message))
     require_same_interface(task, state.plan, champion)
-
-    @functools.cache
-    def shown(stored: str) -> Showing:
-        return _evaluate(task, state, StoredModel.model_validate_json(stored))
-
-    judged = [
-        each
-        for theirs, own in _pairs(state, champion)
-        for each in contest(shown(theirs.model_dump_json()), shown(own.model_dump_json()), task.spec.quality)
-    ]
-    figures = [figure for figure, _ in judged]
-    if not figures and task.spec.quality.max_baseline_drop is not None:
+    duel = Duel(task, state, champion)
+    if not duel.rulings and task.spec.quality.max_baseline_drop is not None:
         raise CalibrantError(
             "gate_uncheckable", "max_baseline_drop has no figure to go by; give a task metric"
         )
-    misses = [words for figure, words in judged if not figure.passed]
+    misses = [each.words for each in duel.rulings if not each.figure.passed]
     if misses:
         misses[-1] += " (quality.max_baseline_drop sets the limit)"
+    elif suspicion:  # Neither model does better than chance, so the labels are at fault.
+        raise CalibrantError(suspicion.code, suspicion.message)
     built = [engine.details["profiles"] for engine in state.engines if engine.path]
     if built and (narrowed := "; ".join(narrowed_profiles(profiles_of(champion), built[0]))):
         misses.append(f"{narrowed} (give `profiles` that take at least those shapes)")
@@ -50,64 +50,25 @@ def run(task: Task, state: FlowState) -> FlowState:
         alias=alias,
         job=champion.job,
         passed=not misses,
+        doubt=None if misses else duel.doubt,
         samples=sum(state.reference_samples),
-        figures=figures,
+        figures=[each.figure for each in duel.rulings],
     )
     state, lead = state.replace(baseline=report), f"{state.plan.name}@{alias} ({champion.job})"
     if misses:
         return _without_results(state, f"the job falls short of {lead}: {'; '.join(misses)}")
-    if doubts := [words for _, words in judged if words]:
-        message = f"against {lead}, {'; '.join(doubts)}. Give more eval_data to be sure"
-        state = state.warn(Problem(code="gate_within_noise", message=message))
-    if not any(figure.against == "labels" for figure in figures) and not (
-        figures and _is_same(state, champion)
-    ):
+    if duel.doubt:
         message = (
-            f"nothing shows whether the job does its task as well as {lead}; "
-            "that takes eval_data with labels, and for all but a classifier a task metric"
+            f"the job is not shown to be as good as {lead}, so its promotion has to be forced: {duel.doubt}"
         )
-        state = state.warn(Problem(code="baseline_unlabelled", message=message))
-    return state
+        state = state.warn(Problem(code="quality_unproven", message=message))
+    return _with_comparison(state, champion, duel.doubt)
 
 
-def _pairs(state: FlowState, champion: Manifest) -> list[tuple[StoredModel, StoredModel]]:
-    """For each engine, the graph of the champion's most like it, and its own."""
-    graphs = {
-        each.model.name: each.model
-        for graph in state.graphs.values()
-        for each in (graph, *graph.forms.values())
-    }
-    theirs = [engine for engine in champion.engines if engine.path]
-    names: set[tuple[str, str]] = set()
-    for engine in (each for each in state.engines if each.path):
-        rival = max(theirs, key=functools.partial(_likeness, engine))
-        names.add(
-            (rival.details.get("graph") or graph_name(champion, rival.precision), engine.details["graph"])
-        )
-    if not names:
-        passed = next(graph for graph in state.graphs.values() if graph.quality.passed is not False)
-        names.add((graph_name(champion, theirs[0].precision), passed.model.name))
-    return [(published_model(champion, old), graphs[new]) for old, new in sorted(names)]
-
-
-def _likeness(one: Engine, other: Engine) -> tuple[bool, ...]:
-    return one.target == other.target, one.runtime == other.runtime, one.precision == other.precision
-
-
-def _evaluate(task: Task, state: FlowState, model: StoredModel) -> Showing:
-    path = save_simulated(load_model(task.fetch_model(model)), task.scratch, task.settings)
-    simulation = Simulation(path, task.settings)
-    comparison = Comparison(yardstick(task, state))
-    for batch, actual in simulation.run(reference_batches(task, state, "all")):
-        comparison.add(batch, actual)
-    return showing(model.name, comparison)
-
-
-def _is_same(state: FlowState, champion: Manifest) -> bool:
-    """Only between two calibrations of one float model are its answers a fair truth."""
-    models = (each["model"] for each in (state.plan.provenance, champion.provenance))
-    ours, theirs = ({file["sha256"] for file in (each, *each["external_data"])} for each in models)
-    return ours == theirs
+def _with_comparison(state: FlowState, champion: Manifest, doubt: str | None) -> FlowState:
+    known = state.plan.provenance
+    compared = known.get(COMPARISONS, {}) | {champion.job: doubt}
+    return state.replace(plan=state.plan.replace(provenance=known | {COMPARISONS: compared}))
 
 
 def _without_results(state: FlowState, message: str) -> FlowState:

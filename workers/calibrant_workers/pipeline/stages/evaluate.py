@@ -16,7 +16,7 @@ from calibrant_workers.evaluation.switches import switchable_scales
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.pipeline.fp16_findings import with_peaks
 from calibrant_workers.pipeline.recipes import quantizer_for
-from calibrant_workers.pipeline.samples import choosing_sizes, reference_batches, yardstick
+from calibrant_workers.pipeline.samples import choosing_sizes, limits_of, reference_batches, yardstick
 from calibrant_workers.pipeline.state import FlowState, Heat
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.search.progress import Trial
@@ -40,7 +40,9 @@ def run(task: Task, state: FlowState, order: Heat) -> Trials:
     leader: list[Split] = []
     for stored, recipe in zip(order.recipes, recipes, strict=True):
         simulation, switches = next(simulations)
-        comparison, batches = Comparison(yardstick(task, state)), reference_batches(task, state, "choosing")
+        closely = task.spec.quality.gates_task or bool(state.search.missed)
+        comparison = Comparison(yardstick(task, state), closely=closely)
+        batches = reference_batches(task, state, "choosing")
         splits: list[Split] = []
         sqnr_db: list[float] = []
         for leg, length in enumerate(lengths):
@@ -98,7 +100,9 @@ def _simulations(task: Task, state: FlowState, recipes: list[Recipe]) -> Iterato
 
 def _trial(task: Task, state: FlowState, stored: StoredFile, recipe: Recipe, comparison: Comparison) -> Trial:
     report = comparison.report(recipe.precision, with_intervals=state.search.recovery is not None)
-    checks = checks_of(report, task.spec.quality)
+    checks = checks_of(report, limits_of(task, state))
+    # A default limit on the task is seldom near, and steers only once it has been missed.
+    steering = [each for each in checks if task.spec.quality.sets_limit or each.key in state.search.missed]
     return Trial(
         label=recipe.label,
         recipe=stored,
@@ -108,7 +112,7 @@ def _trial(task: Task, state: FlowState, stored: StoredFile, recipe: Recipe, com
         passed=all(check.margin >= 0 for check in checks),
         is_sure=all(check.is_sure for check in checks),
         margin_db=min((check.margin for check in checks if check.is_sqnr), default=0),
-        closeness=comparison.closeness([check.key for check in checks if not check.is_sqnr]),
+        closeness=comparison.closeness([check.key for check in steering if not check.is_sqnr]),
     )
 
 

@@ -30,9 +30,7 @@ def run(task: Task) -> FlowState:
     with open_model(sources, spec.model, spec.model_files, task.scratch) as source:
         survey = survey_model(source, spec)
         task.progress(0.3)
-        metrics, labels = examine(
-            survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task)
-        )
+        measures = examine(survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task))
         requirements.require_data(survey, spec)
         task.progress(0.6)
         save_model(survey.model, path)
@@ -57,14 +55,16 @@ def run(task: Task) -> FlowState:
         already_quantized=survey.already_quantized,
         imported_ranges=survey.cache.ranges if survey.cache else None,
         random_nodes=random_nodes(survey.model),
-        metrics=metrics,
-        has_baseline=spec.baseline is not None,
-        labels=task.save("labels.json", labels) if labels.places else None,
-        provenance=survey.provenance
+        metrics=measures.metrics,
+        has_baseline=bool(spec.baseline or spec.promote),
+        labels=task.save("labels.json", measures.labels),
+        label_facts=measures.facts,
+        provenance={"preprocess": None}
+        | survey.provenance
         | {"observed": "all" if observes_all(spec) or spec.calib else "quantized"}
-        | ({"metrics": [metric.described for metric in metrics]} if metrics else {}),
+        | {"compact_inputs": spec.model_dump(mode="json")["inputs"]},
     )
-    if champion := find_champion(task, plan):  # Before any GPU time is spent.
+    if champion := find_champion(task, plan, spec.baseline):  # Before any GPU time is spent.
         require_same_interface(task, plan, champion)
     seeded = plan.model
     if (plan.random_nodes or plan.measured_outputs) and plan.observed:

@@ -156,6 +156,8 @@ def _missed_gate(task: Task, progress: Progress, written: Written) -> Problem:
     message = (
         f"the {written.verdict.quality.precision} model misses the gate: {'; '.join(written.verdict.misses)}"
     )
+    if not task.spec.quality.sets_limit:
+        message += ". Those are the default limits, and any of your own, such as --min-sqnr-db, replaces them"
     if progress.sensitivity:
         worst = list(progress.sensitivity.items())[:_BLAMED_LAYERS]
         blamed = ", ".join(f'"{name}" ({db:.1f} dB)' for name, db in worst)

@@ -1,9 +1,9 @@
 """Set the evaluation samples aside, with the float model's outputs for them."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from calibrant.errors import CalibrantError
-from calibrant.record import Problem
 from calibrant_workers.evaluation.batches import (
     DEFAULT_BYTES,
     ReferenceBatch,
@@ -13,41 +13,44 @@ from calibrant_workers.evaluation.batches import (
 )
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.probing import Probe
-from calibrant_workers.evaluation.scoring import Comparison
+from calibrant_workers.evaluation.scoring import Comparison, Yardstick
 from calibrant_workers.graph.default_spans import Shapes, with_least_length, with_shared_names, with_sums
+from calibrant_workers.pipeline.champion import find_champion
 from calibrant_workers.pipeline.recipes import float_model
 from calibrant_workers.pipeline.samples import fitting, read_shards, yardstick
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
+from calibrant_workers.planning.implied_metrics import ImpliedMetrics
 
 DEFAULT_SAMPLES = 512
 _TASK_BYTES = 2 << 30  # A task metric rests on the number of samples, however large each is.
-_SUSPECT_VALUE = 10
 
 
 def run(task: Task, state: FlowState) -> FlowState:
     if (source := state.evaluation or state.calibration) is None:
         return state
     model, limits = float_model(task, state), task.spec.quality
-    probe, with_itself = Probe(model, task.settings, task.scratch), Comparison(yardstick(task, state))
+    probe, path = Probe(model, task.settings, task.scratch), task.scratch / "reference.batches"
     samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if limits.metrics else DEFAULT_BYTES
-
-    shapes: list[Shapes] = []
-
-    def checked(batches: Iterator[ReferenceBatch]) -> Iterator[ReferenceBatch]:
-        """The float model against itself shows whether each label fits, and each limit has a figure."""
-        for batch in batches:
-            with_itself.add(batch, batch.outputs)
-            shapes.append({name: each.shape for name, each in batch.inputs.items()})
-            yield batch
-
-    path = task.scratch / "reference.batches"
     if not limits.samples:
         samples = fitting(probe.run(read_shards(task, state, source, 1)), samples, size)
-    batches = read_shards(task, state, source, samples, state.plan.labels)
-    counts = write_batches(
-        path, checked(take(probe.run(batches), samples, None if limits.samples else 2 * size))
-    )
+    drawn = probe.run(read_shards(task, state, source, samples, state.plan.labels))
+    batches = take(drawn, samples, None if limits.samples else 2 * size)
+    first, signature = next(batches), yardstick(task, state).signature
+    implied = ImpliedMetrics(task.spec, signature, model.metadata_props, state.plan.label_facts, first)
+    with_itself = Comparison(Yardstick(signature, limits, implied.candidates(state.plan.metrics)))
+    shapes: list[Shapes] = []
+    faults: list[str] = []
+
+    def checked() -> Iterator[ReferenceBatch]:
+        """The float model against itself shows whether each label fits, and each limit has a figure."""
+        for batch in chain([first], batches):
+            with_itself.add(batch, batch.outputs)
+            shapes.append({name: each.shape for name, each in batch.inputs.items()})
+            faults.extend(filter(None, [batch.label_fault]))
+            yield batch
+
+    counts = write_batches(path, checked())
     findings, report = probe.findings, with_itself.report(task.spec.main_precision, with_intervals=False)
     inputs = state.plan.inputs
     spans = with_sums(with_shared_names(state.data_spans, inputs, shapes), inputs, shapes)
@@ -58,17 +61,20 @@ def run(task: Task, state: FlowState) -> FlowState:
         raise CalibrantError(
             "non_finite_output", "the float model gives no finite output on the evaluation data; check both"
         )
+    has_rival = bool(find_champion(task, state.plan, task.spec.baseline))
+    settled = implied.settle(with_itself.tallies, next(iter(faults), None), has_rival=has_rival)
     judge(report, limits)
-    state = state.replace(
+    described = [each.described for each in settled.metrics if not each.figure]
+    plan = state.plan.replace(
+        metrics=settled.metrics,
+        default_limits=settled.defaults,
+        provenance=state.plan.provenance | ({"metrics": described} if described else {}),
+    )
+    return state.warn(*settled.warnings).replace(
+        plan=plan,
         spans=spans,
         reference=task.save(path.name, path),
+        reference_drawn=samples,
         reference_samples=counts,
+        findings=task.save("findings.json", findings),
     )
-    for result in report.metrics:
-        if result.float_value < _SUSPECT_VALUE:
-            message = (
-                f"the float model has only {result.float_value:.1f}% by metric {result.type}; check that the "
-                "labels belong to these samples and classes, and that the samples are prepared as in training"
-            )
-            state = state.warn(Problem(code="labels_suspect", message=message))
-    return state.replace(findings=task.save("findings.json", findings))

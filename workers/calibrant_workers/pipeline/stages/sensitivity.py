@@ -1,5 +1,7 @@
 """Measure what each layer costs: the output's quality with that layer alone quantized."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from calibrant.record import Record
@@ -43,7 +45,10 @@ def run(task: Task, state: FlowState, order: LayerGroup) -> Sensitivity:
     model, switches = switchable_graph(quantizer, layers)
     simulation = SwitchedSimulation(model, switches.values(), task.scratch, task.settings)
     positions = [{switch: np.array(switch == on) for switch in switches.values()} for on in switches.values()]
-    comparisons, samples, values = {name: Comparison(yardstick(task, state)) for name in switches}, 0, 0
+    measures = yardstick(task, state)
+    if not state.search.missed:  # Then only the noise ranks them.
+        measures = replace(measures, metrics=[])
+    comparisons, samples, values = {name: Comparison(measures, closely=True) for name in switches}, 0, 0
     for batch in take(reference_batches(task, state, "choosing"), request.samples, None):
         # A ratio rests on the number of output values behind it, so wide outputs need few samples.
         if samples >= request.least_samples and values >= request.samples * _VALUES_A_SAMPLE:

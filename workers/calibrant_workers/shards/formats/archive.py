@@ -111,6 +111,8 @@ def _decode(files: list[_File], decode: DecodePicture) -> Part:
                 with parsing():
                     label = np.array(int(content), np.int64)
                 part["label"] = Column.of(label)
+            elif word := content.decode(errors="replace").strip():
+                part["label"] = Column.of(np.array(word))
         elif suffix == ".npy":
             add({key: npy.from_bytes(content)})
         elif suffix == ".npz":
