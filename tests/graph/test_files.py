@@ -6,7 +6,7 @@ from onnx import numpy_helper
 from calibrant.errors import CalibrantError
 from calibrant_workers.graph import files
 from calibrant_workers.graph.files import load_model, save_model
-from tests.support.models import conv_model, normal, run_model, write_model
+from tests.support.models import conv_model, default_weight_model, normal, run_model, write_model
 
 X = normal(2, 16, 8, 8)
 
@@ -92,6 +92,18 @@ def test_side_files_cannot_leave_the_folder(tmp_path, location):
     relocate(path, location.format(root=tmp_path))
     with pytest.raises(CalibrantError, match="outside"):
         load_model(path)
+
+
+def test_a_functions_default_weight_is_a_side_file_like_any_other(tmp_path):
+    path = write_model(default_weight_model("w.bin"), tmp_path / "in" / "model.onnx")
+    (tmp_path / "in/w.bin").write_bytes(np.float32([1, 2, 3, 4]).tobytes())
+    save_model(load_model(path), tmp_path / "out.onnx")
+    assert run_model(tmp_path / "out.onnx", x=np.ones((1, 4), np.float32))[0].tolist() == [[0, -1, -2, -3]]
+
+    path.write_bytes(default_weight_model("../in/w.bin").SerializeToString())
+    with pytest.raises(CalibrantError) as raised:
+        load_model(path)
+    assert raised.value.code == "unsafe_path"
 
 
 def test_a_snapshot_of_links_into_one_folder_of_blobs_loads(tmp_path):

@@ -36,6 +36,26 @@ def conv_model(seed=0, opset=17, **weights):
     return parse_model(graph, opset, **defaults | weights)
 
 
+def default_weight_model(location):
+    """y = x - w, where w is a function's default attribute, and its four floats are in a side file."""
+    model = parse_model("""
+        net (float[1,4] x) => (float[1,4] y) {
+            w = own.weight()
+            negative = Neg(w)
+            y = Add(x, negative)
+        }
+        <domain: "own", opset_import: ["": 17]>
+        weight <given: tensor = float[4] {0, 0, 0, 0}> () => (w) {
+            w = Constant<value: tensor = @given>()
+        }""")
+    model.opset_import.add(domain="own", version=1)
+    tensor = model.functions[0].attribute_proto[0].t
+    tensor.ClearField("float_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    return model
+
+
 def write_model(model, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path)

@@ -1,7 +1,7 @@
 """Weights that stay in their file until they are asked for, so that a model of any size loads at once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
@@ -103,15 +103,32 @@ def attach_external_weights(model: ir.Model, locate: LocateWeights) -> None:
             )
         return tensor_in_file(file, offset, tensor.dtype, list(tensor.shape.numpy()))
 
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in (root, *root.subgraphs()):
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    value.const_value = attach(value.const_value)
-            for node in graph:
-                for name, attribute in list(node.attributes.items()):
-                    if isinstance(attribute.value, ir.ExternalTensor):
-                        node.attributes[name] = ir.AttrTensor(name, attach(attribute.value))
+    def attach_in(graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = attach(value.const_value)
+        for node in graph:
+            attach_among(node.attributes)
+
+    def attach_among(attributes: MutableMapping[str, ir.Attr]) -> None:
+        for name, attribute in list(attributes.items()):
+            if attribute.value is None:  # It stands for an attribute of its function.
+                continue
+            if isinstance(attribute.value, ir.ExternalTensor):
+                attributes[name] = ir.AttrTensor(name, attach(attribute.value))
+            elif attribute.type == ir.AttributeType.TENSORS:
+                attributes[name] = ir.AttrTensors(name, [*map(attach, attribute.value)])
+            elif attribute.type == ir.AttributeType.GRAPH:
+                attach_in(attribute.value)
+            elif attribute.type == ir.AttributeType.GRAPHS:
+                for graph in attribute.value:
+                    attach_in(graph)
+
+    # ONNX Runtime would look for one that is missed here among the worker's own files.
+    attach_in(model.graph)
+    for function in model.functions.values():
+        attach_in(function.graph)
+        attach_among(function.attributes)
 
 
 def _inside_folder(location: str) -> str:
