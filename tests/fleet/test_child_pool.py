@@ -1,4 +1,5 @@
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -37,3 +38,13 @@ def test_a_classic_build_has_a_child_to_itself(kept):
 def test_a_grown_child_stays_only_for_like_tasks(kept, monkeypatch):
     monkeypatch.setitem(child_pool._ROOMY, "cpu", 1)
     assert kept(COLLECT, COLLECT, MERGE) == [True, False]
+
+
+def test_a_failure_quotes_nothing_that_the_task_before_printed(tmp_path):
+    child = ChildPool(Settings(home=tmp_path), tmp_path).warm()
+    output = Path(f"/proc/{child.pid}/fd/1")
+    output.write_text("a line about ads.onnx\nhalf a line about ads.onnx")
+    child.ask(Request(subject="tidy"), 60)
+    output.write_text("its own words\n")
+    message = child.failure("child_crashed", "it died").problem.message
+    assert ("ads" in message, "its own words" in message) == (False, True)

@@ -85,7 +85,10 @@ class Child:
 
     def send(self, request: Request, context: dict[str, object]) -> None:
         """Start a request. `context` goes into the log with whatever the child prints meanwhile."""
-        self._context = context
+        while self._read_output():  # What the last task printed must not end up in another job's error.
+            pass
+        self._log_lines([self._unlogged])
+        self._context, self._unlogged = context, b""
         self._tail.clear()
         self.peak_memory = 0
         self.measure_memory()
