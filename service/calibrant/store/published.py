@@ -6,6 +6,7 @@ from pathlib import Path
 from calibrant.artifacts.out_folder import MANIFEST_NAME, parse_manifest, save_artifacts
 from calibrant.errors import CalibrantError
 from calibrant.manifest import Manifest
+from calibrant.spec.job_ids import JOB_ID
 from calibrant.store.base import Store
 
 # Codes with which a store turns down a request, whatever was asked for.
@@ -28,6 +29,15 @@ def read_manifest_bytes(store: Store, job: str) -> bytes | None:
 def read_manifest(store: Store, job: str) -> Manifest | None:
     content = read_manifest_bytes(store, job)
     return None if content is None else parse_manifest(content)
+
+
+def published_name(store: Store, job: str) -> str | None:
+    """The model that a job's files belong to. None also for a manifest that cannot say."""
+    content = read_manifest_bytes(store, job) if JOB_ID.fullmatch(job) else None
+    try:
+        return parse_manifest(content).name if content else None
+    except CalibrantError:
+        return None
 
 
 def export_job(store: Store, job: str, out: Path, inputs: Collection[Path] = ()) -> Manifest | None:
