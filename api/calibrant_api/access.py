@@ -1,18 +1,22 @@
 """Who may call what."""
 
 import ipaddress
+import json
 from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
 
 from calibrant.errors import CalibrantError
 from calibrant.jobs.records import Job
-from calibrant.store.published import artifact_key
+from calibrant.sources.boundary import Boundary
+from calibrant.store.published import artifact_key, published_name
 from calibrant.system.settings import Settings
 from calibrant_api.service import Served
+from calibrant_api.threads import on_store
 from calibrant_api.tokens import ANYONE, Caller
 
 PASS_COOKIE = "calibrant_downloads"
@@ -60,10 +64,26 @@ READ, DOWNLOAD = [Depends(_reader)], [Depends(_downloader)]
 SUBMIT, PROMOTE = [Depends(_submitter)], [Depends(_promoter)]
 
 
-def _visible_job(service: Served, caller: Reader, id: str) -> Job:
-    job = service.ledger.get(id, with_spec=False)
-    caller.require_name(job.name)
-    return job
+async def _visible_id(service: Served, caller: Reader, id: str) -> str:
+    """A job's name is in its record, or once that is gone in its manifest."""
+    if caller.boundary and not (
+        caller.sees(await run_in_threadpool(service.ledger.name_of, id))
+        or caller.sees(await on_store(published_name)(service.store, id))
+    ):
+        raise no_such_job(caller.boundary, id)
+    return id
+
+
+def no_such_job(boundary: Boundary, job_id: str) -> CalibrantError:
+    """For another model's job and for none at all, alike."""
+    return boundary.refusal(f"and they have no job {json.dumps(job_id[:80])}; check the id")
+
+
+VisibleId = Annotated[str, Depends(_visible_id)]
+
+
+def _visible_job(service: Served, job_id: VisibleId) -> Job:
+    return service.ledger.get(job_id, with_spec=False)
 
 
 VisibleJob = Annotated[Job, Depends(_visible_job)]

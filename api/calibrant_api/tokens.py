@@ -6,12 +6,13 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import get_args
 
 from pydantic import SecretStr
 
 from calibrant.errors import CalibrantError, SpecError
+from calibrant.sources.boundary import Boundary
 from calibrant.system.settings import Settings
 from calibrant_api.token_file import Scope, TokenFile, is_token
 
@@ -23,18 +24,16 @@ class Caller:
     names: tuple[str, ...] = ("*",)  # Patterns of the models that it may have to do with.
     key: bytes = b""  # Its token's digest.
 
-    @property
-    def is_limited(self) -> bool:
-        return "*" not in self.names
+    @cached_property
+    def boundary(self) -> Boundary | None:
+        return None if "*" in self.names else Boundary(token=self.name, names=self.names)
 
-    def sees(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.names)
+    def sees(self, name: str | None) -> bool:
+        return self.boundary is None or self.boundary.sees(name)
 
-    def require_name(self, name: str | None) -> None:
-        if not self.sees(name or ""):
-            raise CalibrantError(
-                "forbidden", f'the token "{self.name}" is only for models named {" or ".join(self.names)}'
-            )
+    def require_name(self, name: str) -> None:
+        if self.boundary and not self.boundary.sees(name):
+            raise self.boundary.refusal()
 
     def require_scope(self, scope: Scope) -> None:
         if scope not in self.scopes:

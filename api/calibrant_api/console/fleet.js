@@ -42,7 +42,7 @@ function drawWorkers(workers) {
 
 function doing({ problem, job, stage }) {
   if (problem) return lines(row(pill("takes no work", "bad"), code(problem.code)), el("span.error-text", {}, problem.message));
-  return job ? row(pill(stage ?? "busy", "busy"), jobLink(job)) : pill("idle");
+  return stage ? row(pill(stage, "busy"), job && jobLink(job)) : pill("idle"); // Another team's job has no id.
 }
 
 function runtimes({ tensorrt, tensorrt_rtx }) {

@@ -11,9 +11,9 @@ from calibrant.errors import CalibrantError
 from calibrant.manifest import Manifest, ManifestFile
 from calibrant.spec.job_ids import JOB_ID
 from calibrant.spec.names import tidy_name
-from calibrant.store.published import artifact_key, read_manifest_bytes
+from calibrant.store.published import artifact_key, published_name, read_manifest_bytes
 from calibrant.system.paths import attachment
-from calibrant_api.access import DOWNLOAD, READ, Downloader, Reader
+from calibrant_api.access import DOWNLOAD, READ, Downloader, Reader, no_such_job
 from calibrant_api.files import FILE_RESPONSES, find_file, send_file
 from calibrant_api.service import Served, Service
 from calibrant_api.threads import on_store
@@ -81,12 +81,14 @@ def _filename(manifest: Manifest, path: str) -> str:
 
 
 def _manifest(service: Service, caller: Caller, job_id: str) -> bytes:
+    # The store is asked first, so that the token's own files need no Redis.
+    if caller.boundary and not (
+        caller.sees(published_name(service.store, job_id)) or caller.sees(service.ledger.name_of(job_id))
+    ):
+        raise no_such_job(caller.boundary, job_id)
     if JOB_ID.fullmatch(job_id) and (content := read_manifest_bytes(service.store, job_id)):
-        if caller.is_limited:
-            caller.require_name(parse_manifest(content).name)
         return content
     job = service.ledger.get(job_id, with_spec=False)
-    caller.require_name(job.name)
     if job.published:
         raise CalibrantError("not_published", f"the files of job {job.id} have been removed")
     reason = f"ended as {job.state} before publishing anything" if job.ended else f"is still {job.state}"

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Query, Response
@@ -11,14 +11,16 @@ from fastapi.concurrency import run_in_threadpool
 from calibrant.bodies import JobBatch, JobPreview, SubmittedJob
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.jobs.admission import admit, reads_store
+from calibrant.jobs.confinement import confine
 from calibrant.jobs.records import Job, JobPage, JobState
 from calibrant.jobs.steps import CONTROL_QUEUE
 from calibrant.record import Problem
+from calibrant.sources.boundary import Boundary
 from calibrant.spec import JobSpec
 from calibrant.spec.engines import request_engines
 from calibrant.spec.outlook import foresee, plugin_metrics, without_data
 from calibrant.spec.parsing import parse_spec
-from calibrant_api.access import SUBMIT, Reader, VisibleJob
+from calibrant_api.access import SUBMIT, Reader, VisibleId, VisibleJob
 from calibrant_api.problems import problem_response
 from calibrant_api.request_body import Document, IdempotencyKey, described_as
 from calibrant_api.service import Served, Service
@@ -31,8 +33,13 @@ _log = logging.getLogger(__name__)
 _SPEC = {"$ref": "#/components/schemas/JobSpec"}
 _BATCH = {"type": "object", "required": ["jobs"], "properties": {"jobs": {"type": "array", "items": _SPEC}}}
 
-_Admitted = tuple[JobSpec, list[Problem]]  # With its warnings.
 Filter = Annotated[str | None, Query(max_length=256)]
+
+
+class _Admitted(NamedTuple):
+    spec: JobSpec
+    boundary: Boundary | None
+    warnings: list[Problem]
 
 
 @router.post("", status_code=202, dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
@@ -92,7 +99,7 @@ def _submit_all(
 @router.post("/preview", dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
 async def preview_job(service: Served, caller: Reader, document: Document) -> JobPreview:
     """Refuse a spec as submitting would, or say what it would build. Nothing is queued."""
-    spec, warnings = await _admit(service, caller, document)
+    spec, _, warnings = await _admit(service, caller, document)
     engines = request_engines(spec, service.settings.default_runtime)
     return JobPreview(name=spec.model_name, engines=engines, warnings=warnings)
 
@@ -114,16 +121,15 @@ def list_jobs(
     labels = dict(pair.split("=", 1) for pair in label)
     if len(labels) < len(set(label)):  # No job has two values for one key.
         return JobPage(jobs=[])
-    among = caller.names if caller.is_limited else None
+    among = caller.names if caller.boundary else None
     return service.ledger.list_jobs(
         name=name, labels=labels, state=state, search=search, among=among, cursor=cursor, limit=limit
     )
 
 
 @router.get("/{id}")
-def get_job(service: Served, caller: Reader, id: str) -> Job:
-    caller.require_name((job := service.ledger.get(id)).name)
-    return _public(job)
+def get_job(service: Served, job_id: VisibleId) -> Job:
+    return _public(service.ledger.get(job_id))
 
 
 @router.get("/{id}/spec")
@@ -142,6 +148,9 @@ async def _admit(service: Service, caller: Caller, fields: Any) -> _Admitted:
     spec = await on_machine(parse_spec)(fields)
     if spec.promote:
         caller.require_scope("promote")
+    boundary = caller.boundary and await on_store(confine)(
+        spec, caller.boundary, service.ledger, service.store
+    )
     # Whatever the process's own settings, a request never names the server's files.
     settings = service.settings.replace(allow_local_paths=False)
     pool = on_store if reads_store(spec) else on_machine
@@ -149,7 +158,7 @@ async def _admit(service: Service, caller: Caller, fields: Any) -> _Admitted:
     warnings = [*foresee(spec, settings.default_runtime), *without_data(spec)]
     if any(metric.is_plugin for metric in spec.quality.metrics):
         warnings += plugin_metrics(spec, await run_in_threadpool(_fleets_metrics, service))
-    return spec, warnings
+    return _Admitted(spec, boundary, warnings)
 
 
 def _fleets_metrics(service: Service) -> set[str] | None:
@@ -160,8 +169,10 @@ def _fleets_metrics(service: Service) -> set[str] | None:
 def _submit(
     service: Service, caller: Caller, admitted: _Admitted, key: str | None
 ) -> tuple[SubmittedJob, bool]:
-    spec, warnings = admitted
-    job, created = service.ledger.submit(spec, submitted_by=caller.name, idempotency_key=key)
+    spec, boundary, warnings = admitted
+    job, created = service.ledger.submit(
+        spec, submitted_by=caller.name, boundary=boundary, idempotency_key=key
+    )
     if created:
         _log.info("job_submitted", extra={"job": job.id, "model": job.name, "submitted_by": caller.name})
     return SubmittedJob(**dict(_public(job)), warnings=warnings), created

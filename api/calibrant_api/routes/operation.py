@@ -9,18 +9,31 @@ from fastapi.responses import PlainTextResponse
 from calibrant.bodies import Fleet
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.jobs.fleet_store import fleet_store
+from calibrant.jobs.records import Worker
 from calibrant.store.identity import read_identity
-from calibrant_api.access import READ
+from calibrant_api.access import Reader
 from calibrant_api.service import Served, Service
 from calibrant_api.threads import on_probe
+from calibrant_api.tokens import Caller
 
 router = APIRouter(tags=["operation"])
 _log = logging.getLogger(__name__)
 
 
-@router.get("/v1/workers", dependencies=READ)
-def list_workers(service: Served) -> Fleet:
-    return Fleet(workers=service.ledger.workers(), queues=service.ledger.queues())
+@router.get("/v1/workers")
+def list_workers(service: Served, caller: Reader) -> Fleet:
+    workers = [_as_seen(service, caller, worker) for worker in service.ledger.workers()]
+    return Fleet(workers=workers, queues=service.ledger.queues())
+
+
+def _as_seen(service: Service, caller: Caller, worker: Worker) -> Worker:
+    if caller.boundary is None:
+        return worker
+    if worker.job and not caller.sees(service.ledger.name_of(worker.job)):
+        worker = worker.replace(job=None, task=None)
+    # A problem may quote the failure of anyone's job.
+    message = "the cause is in the worker's log, and is shown to tokens without names"
+    return worker.replace(problem=worker.problem and worker.problem.replace(message=message))
 
 
 @router.head("/healthz", include_in_schema=False)

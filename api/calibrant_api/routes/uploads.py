@@ -10,12 +10,12 @@ from fastapi import APIRouter, Query, Request
 from calibrant.bodies import Hashes, MissingUploads, Upload
 from calibrant.errors import SpecError, TransientError
 from calibrant.record import Sha256
-from calibrant.sources.uploads import ListedFile, StoreUploader
+from calibrant.sources.uploads import ListedFile, StoreUploader, receipt_key
 from calibrant.spec import uris
 from calibrant.store.base import CHUNK_BYTES
 from calibrant.system.held_folder import held_folder
 from calibrant.system.paths import check_inside
-from calibrant_api.access import SUBMIT
+from calibrant_api.access import SUBMIT, Reader
 from calibrant_api.request_body import Document, described_as, limited, parse_body
 from calibrant_api.service import Served
 from calibrant_api.threads import on_machine, on_store, on_upload
@@ -29,6 +29,7 @@ _FILE = described_as({"type": "string", "format": "binary"}, "application/octet-
 async def upload_file(
     request: Request,
     service: Served,
+    caller: Reader,
     name: Annotated[str | None, Query(description="Such as 000.npz; it gives a shard's format")] = None,
     sha256: Annotated[Sha256 | None, Query(description="Refuse the file unless it has this hash")] = None,
 ) -> Upload:
@@ -51,6 +52,8 @@ async def upload_file(
                 )
             address = uris.UploadAddress(file.sha256, name or "file")
             await on_upload(service.store.write)(address.key, path)
+            if caller.boundary:
+                await on_upload(service.store.write)(receipt_key(file.sha256, caller.name), b"")
     except OSError as error:
         code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "system_error"
         raise TransientError(
@@ -61,10 +64,11 @@ async def upload_file(
 
 @router.post("/missing", openapi_extra=described_as(Hashes.model_json_schema()))
 @on_store
-def find_missing(service: Served, document: Document) -> MissingUploads:
+def find_missing(service: Served, caller: Reader, document: Document) -> MissingUploads:
     """Of these hashes, those whose files have to be uploaded."""
     asked = parse_body(Hashes, document)
-    missing = StoreUploader(service.store, service.settings.keep_uploads_days).missing(asked.sha256)
+    uploader = StoreUploader(service.store, service.settings.keep_uploads_days)
+    missing = uploader.missing(asked.sha256, caller.name if caller.boundary else None)
     return MissingUploads(sha256=missing, max_size=service.settings.max_upload_size)
 
 

@@ -18,7 +18,7 @@ def admit(
 ) -> JobSpec:
     """Return the spec with its name and runtime settled, or refuse it.
 
-    `check_name` is given each model that the job would read or publish.
+    `check_name` is given the model that the job would publish, before anything is said of it.
     """
     if max(len(spec.data), len(spec.eval_data)) > settings.max_shards:
         raise SpecError(
@@ -34,8 +34,7 @@ def admit(
     foresee(spec, runtime)
     earlier_name = _earlier_name(spec.model, store)
     name = spec.name or earlier_name or spec.model_name
-    for each in filter(None, (earlier_name, name)):
-        check_name(each)
+    check_name(name)
     if spec.baseline and spec.baseline != spec.promote:  # A pipeline's first run makes its own alias.
         _check_baseline(name, spec.baseline, store)
     return spec.model_copy(update={"name": name, "runtime": runtime})

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from calibrant.jobs.database import key
 from calibrant.jobs.ledger import Ledger
-from calibrant.sources.uploads import FolderListing
+from calibrant.sources.uploads import RECEIPT, FolderListing
 from calibrant.spec import uris
 from calibrant.store.base import Store
 from calibrant.store.holds import live_holds
@@ -29,7 +29,7 @@ class InUse:
 
     def __contains__(self, stored: str) -> bool:
         folder, _, rest = stored.partition("/")
-        return stored in self._keys or (
+        return not self._keys.isdisjoint((stored, stored.partition(RECEIPT)[0])) or (
             folder in ("jobs", "work", "holds") and rest.split("/")[0] in self._jobs
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from calibrant.jobs.database import Database, encode_step, key
+from calibrant.jobs.database import Database, encode_step
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import (
     CONTROL_QUEUE,
@@ -92,11 +92,6 @@ class Leases:
             inputs=[StepResult.model_validate_json(result) for _, result in results],
             calibrators=["cpu"] * cpus + ["cuda"] * gpus,
         )
-
-    def submitter(self, job: str) -> str | None:
-        with self._database.connection() as redis:
-            name: str | None = redis.hget(key("job", job), "submitted_by")
-        return name
 
     def heartbeat(self, lease: Lease, progress: float = 0, lines: Sequence[str] = ()) -> bool:
         seconds = self._settings.lease_seconds

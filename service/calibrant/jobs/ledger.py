@@ -11,14 +11,26 @@ from calibrant.errors import CalibrantError, SpecError
 from calibrant.jobs.connection import TIMEOUT_SECONDS
 from calibrant.jobs.database import Database, encode_step, key
 from calibrant.jobs.dispatch import Dispatcher
-from calibrant.jobs.records import JOB_FORMAT, Counters, Event, Job, JobPage, JobState, Queue, Worker
+from calibrant.jobs.records import (
+    JOB_FORMAT,
+    Counters,
+    Event,
+    Job,
+    JobPage,
+    JobState,
+    Queue,
+    Submission,
+    Worker,
+)
 from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, first_step, without_format
 from calibrant.jobs.stored import group_tallies, is_readable, parse_job
+from calibrant.sources.boundary import Boundary
 from calibrant.spec import JobSpec
 from calibrant.spec.job_ids import new_job_id
 from calibrant.system.settings import Settings
 
 _TEN_YEARS = 10 * 365 * 86_400
+_PAGE = 100
 
 
 class Ledger:
@@ -44,12 +56,14 @@ class Ledger:
         *,
         job_id: str | None = None,
         submitted_by: str | None = None,
+        boundary: Boundary | None = None,
         idempotency_key: str | None = None,
         only_queues: Collection[str] | None = None,
     ) -> tuple[Job, bool]:
         """Record and queue a job. Return it, and whether it is new rather than the key's earlier job.
 
-        With `only_queues`, a step for any other queue fails at once instead of waiting for a worker.
+        A key belongs to `submitted_by`. With `only_queues`, a step for any other queue fails at once instead
+        of waiting for a worker.
         """
         fields = {"format": JOB_FORMAT, "labels": json.dumps(spec.labels)}
         if self.settings.store_url is not None:
@@ -58,12 +72,15 @@ class Ledger:
             fields["name"] = spec.name
         if submitted_by is not None:
             fields["submitted_by"] = submitted_by
+        if boundary is not None:
+            fields["boundary"] = boundary.model_dump_json()
         if spec.webhook is not None:
             fields["webhook_state"] = "pending"
         if only_queues is not None:
             fields["only_queues"] = json.dumps(dict.fromkeys(only_queues, True))
         # Defaults are left out, so that a release which adds a field still knows a repeated request.
         chosen = spec.model_dump(mode="json", exclude_defaults=True)
+        digest = None if idempotency_key is None else _digest(idempotency_key)
         verdict, job_id = self.database.run(
             "submit",
             job=job_id or new_job_id(),
@@ -73,15 +90,20 @@ class Ledger:
             indexes=_indexes(spec.name, spec.labels),
             lower_name=spec.name and spec.name.lower(),
             fingerprint=_digest(json.dumps(chosen, sort_keys=True)),
-            idempotency=None if idempotency_key is None else _digest(idempotency_key),
+            idempotency=digest and f"{_digest(submitted_by or '')}:{digest}",
+            ownerless_key=digest,
+            submitted_by=submitted_by,
+            has_boundary=boundary is not None,
             deadline_seconds=min(spec.deadline_seconds, _TEN_YEARS),
             max_active=self.settings.max_queued_jobs,
-            step=encode_step(first_step(spec)),
+            step=encode_step(first_step(spec, has_boundary=boundary is not None)),
         )
         if verdict == "conflict":
+            # Tokens of one name may be for different models.
+            earlier = "a job" if boundary and not boundary.sees(self.name_of(job_id)) else f"job {job_id}"
             raise CalibrantError(
                 "idempotency_conflict",
-                f"this idempotency key belongs to job {job_id}, which has another spec; use a new key",
+                f"this idempotency key belongs to {earlier}, which has another spec; use a new key",
             )
         if verdict == "full":
             raise CalibrantError(
@@ -104,6 +126,28 @@ class Ledger:
         with self.database.connection() as redis:
             text: str | None = redis.get(key("spec", job_id))
         return text
+
+    def name_of(self, job_id: str) -> str | None:
+        """Return the name of a job's model, or None if there is no such job."""
+        with self.database.connection() as redis:
+            name: str | None = redis.hget(key("job", job_id), "name") if job_id.isascii() else None
+        return name
+
+    def submission(self, job_id: str) -> Submission | None:
+        """Read in one transaction, so that a job that is being deleted never seems to have no boundary."""
+        with self.database.connection() as redis, redis.pipeline() as pipeline:
+            pipeline.get(key("spec", job_id)).hmget(key("job", job_id), "submitted_by", "boundary")
+            spec, (submitted_by, boundary) = pipeline.execute()
+        if spec is None:
+            return None
+        return Submission(spec=spec, submitted_by=submitted_by, boundary=json.loads(boundary or "null"))
+
+    def submissions(self, among: Collection[str]) -> Iterator[Submission]:
+        """Yield those of the jobs whose names fit one of the patterns, newest first."""
+        before = None
+        while found := self.database.run("find", indexes=["all"], among=among, before=before, limit=_PAGE):
+            yield from filter(None, (self.submission(job_id) for job_id, _ in found))
+            before = found[-1][1]
 
     def list_jobs(
         self,

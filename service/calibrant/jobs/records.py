@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from calibrant.record import Problem, Record
 from calibrant.releases import Promotion
+from calibrant.sources.boundary import Boundary
 
 JOB_FORMAT = 1
 
@@ -65,6 +66,14 @@ class Job(Record):
     @property
     def ended(self) -> bool:
         return self.state in FINAL_STATES
+
+
+class Submission(Record):
+    """What a job was given to work with. No route shows it."""
+
+    spec: str  # The fields that were set, as JSON.
+    submitted_by: str | None = None
+    boundary: Boundary | None = None
 
 
 class JobPage(Record):

@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from calibrant.jobs.in_use import InUse
 from calibrant.jobs.ledger import Ledger
 from calibrant.record import Record
+from calibrant.sources.uploads import RECEIPT
 from calibrant.spec import uris
 from calibrant.spec.job_ids import ISSUED_JOB_ID
 from calibrant.store.base import ObjectInfo, Store
@@ -28,7 +29,7 @@ _THREADS = 8
 _BETWEEN_LOOKS = 64
 # People may keep their own files in the same bucket, so only keys of Calibrant's making are touched.
 _FORMS = {
-    uris.UPLOADS: r"[0-9a-f]{64}(\.\d+)?",
+    uris.UPLOADS: rf"[0-9a-f]{{64}}(\.\d+|{re.escape(RECEIPT)}[0-9a-f]{{32}})?",
     "statistics/": r"[0-9a-f]{40}/[0-9a-f]{40}",
     "work/": f"{ISSUED_JOB_ID.pattern}/.+",
     "jobs/": f"{ISSUED_JOB_ID.pattern}/.+",
@@ -82,9 +83,10 @@ class GarbageCollector:
         def is_published(info: ObjectInfo) -> bool:
             return info.key.startswith("jobs/") and bool(self._store.stat(artifact_key(_job_of(info.key))))
 
+        self._remove([info for info in uploads if RECEIPT in info.key])  # They count as no files.
         return {
             "job_records": self._remove_records(policy.jobs),
-            "uploads": self._remove(uploads),
+            "uploads": self._remove([info for info in uploads if RECEIPT not in info.key]),
             "statistics": self._remove(statistics, may_be_reused),
             "working_files": self._remove(leftovers, is_published),
             "published_files": self._unpublish(expired),

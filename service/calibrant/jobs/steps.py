@@ -60,8 +60,10 @@ class Step(Handover):
 FIRST_STEP = Step(stage="plan", queue=CONTROL_QUEUE)
 
 
-def first_step(spec: JobSpec) -> Step:
+def first_step(spec: JobSpec, *, has_boundary: bool = False) -> Step:
     """The first release's workers fail a spec that they cannot read, so they must not be given one."""
+    if has_boundary:  # Earlier workers would ignore it.
+        return FIRST_STEP.replace(format=3)
     is_auto = "auto" in (spec.precision, *spec.named_precisions)
     is_new = spec.quality.metrics or spec.quality.min_speedup or is_auto or spec.baseline or spec.promote
     return FIRST_STEP.replace(format=2) if is_new or spec.has_raw_options else FIRST_STEP

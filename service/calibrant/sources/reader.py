@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.record import Record
+from calibrant.sources.fence import Fence
 from calibrant.sources.ranged_file import RangedFile
 from calibrant.sources.uploads import FolderListing
 from calibrant.spec import uris
@@ -43,13 +44,22 @@ class SourceFile(Record):
 
 
 class Sources:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    """Only `pin` and `expand` turn an address into files, so a job's `fence` is kept there."""
+
+    def __init__(self, store: Store, settings: Settings, fence: Fence | None = None) -> None:
         self._store = store
         self._settings = settings
+        self._fence = fence
+
+    def check(self, uri: str) -> None:
+        """Refuse an address that the job may not read, before anything shows whether it exists."""
+        uris.check_allowed(uri, self._settings)
+        if self._fence:
+            self._fence.check(uri)
 
     def pin(self, uri: str) -> SourceFile:
         """Return one file at its present version."""
-        uris.check_allowed(uri, self._settings)
+        self.check(uri)
         if uris.is_local(uri):
             path = Path(uri).absolute()
             if path.is_dir():
@@ -66,7 +76,7 @@ class Sources:
         limit = self._settings.max_shards
         found: dict[str, SourceFile] = {}
         for uri in locations:
-            uris.check_allowed(uri, self._settings)
+            self.check(uri)
             matches = list(islice(self._matches(uri), limit + 1))
             if not matches:
                 raise CalibrantError("no_data", f"there are no files at {uri}")
@@ -85,7 +95,7 @@ class Sources:
             raise CalibrantError(
                 "not_found", f'{source.name} needs "{path}"; upload that too and name it in model_files'
             )
-        return self.pin(posixpath.join(posixpath.dirname(source.uri), path))
+        return self.pin(f"{source.uri.rpartition('/')[0]}/{path}")
 
     def local_copy(self, source: SourceFile, scratch: Path) -> AbstractContextManager[Path]:
         """Lend the file for reading; raise `source_changed` unless it is still as it was pinned."""
@@ -147,14 +157,18 @@ class Sources:
                 for path in filter(_can_be_named, paths)
             )
         elif upload and upload.is_folder:
-            for name, file in self._listing(upload).files.items():
+            files = self._listing(upload).files
+            if self._fence:
+                self._fence.check_listed(uri, {name: file.sha256 for name, file in files.items()})
+            for name, file in files.items():
                 yield _uploaded_source(uris.UploadAddress(file.sha256, upload.name + name), file.size)
         elif upload:
             yield self.pin(uri)
         elif source := self._find_object(uri):
             yield source
         else:
-            yield from self._objects_under(uri)
+            found = self._objects_under(uri)
+            yield from (each for each in found if not self._fence or self._fence.allows(each.uri))
 
     def _listing(self, upload: uris.UploadAddress) -> FolderListing:
         refusal = CalibrantError("invalid_source", f"{upload.uri} is not an uploaded folder listing")

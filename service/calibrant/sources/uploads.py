@@ -21,6 +21,7 @@ from calibrant.store.local_files import file_version, find_files, lend
 from calibrant.system.paths import side_file_path
 
 LISTING_FORMAT = 1
+RECEIPT = ".by-"
 _THREADS = 4
 _DAY = 86_400
 
@@ -37,6 +38,11 @@ class FolderListing(Record):
     files: dict[str, ListedFile]
 
 
+def receipt_key(sha256: str, token: str) -> str:
+    """An empty file that says a token of this name sent the content. To know a hash is not to have it."""
+    return f"{uris.UPLOADS}{sha256}{RECEIPT}{hashlib.sha256(token.encode()).hexdigest()[:32]}"
+
+
 class Uploader(Protocol):
     def missing(self, hashes: list[str]) -> list[str]: ...
 
@@ -49,12 +55,17 @@ class StoreUploader:
         self._store = store
         self._keep_days = keep_days
 
-    def missing(self, hashes: list[str]) -> list[str]:
+    def missing(self, hashes: list[str], sender: str | None = None) -> list[str]:
+        """With `sender`, also those that only others have sent."""
         # One that is halfway to being collected is sent again, so that it outlasts the job it is for.
         oldest = time.time() - self._keep_days * _DAY / 2
+
+        def is_held(sha256: str) -> bool:
+            keys = [*([receipt_key(sha256, sender)] if sender else []), uris.UPLOADS + sha256]
+            return all(info and info.modified >= oldest for info in map(self._store.stat, keys))
+
         with ThreadPoolExecutor(2 * _THREADS) as pool:
-            held = pool.map(lambda sha256: self._store.stat(uris.UPLOADS + sha256), hashes)
-            return [sha for sha, info in zip(hashes, held, strict=True) if not info or info.modified < oldest]
+            return [sha for sha, held in zip(hashes, pool.map(is_held, hashes), strict=True) if not held]
 
     def put(self, content: Path | bytes, file: ListedFile, reached: Callable[[int], None]) -> None:
         key = uris.UPLOADS + file.sha256

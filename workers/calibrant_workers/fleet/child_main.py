@@ -15,6 +15,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from calibrant.errors import SpecError, printable
+from calibrant.jobs.records import Submission
 from calibrant.spec import JobSpec
 from calibrant.store import Store, open_store
 from calibrant.system.settings import Settings
@@ -35,8 +36,7 @@ class RequestHandler:
         self._channel = channel
         self._sending = threading.Lock()
         self._reported = 0.0
-        self._spec = ""
-        self._submitted_by: str | None = None
+        self._submission: Submission | None = None
         self._cache = FileCache(settings.scratch_root / "cache", settings.cache_size)
 
     @cached_property
@@ -81,10 +81,10 @@ class RequestHandler:
         return Report(device=found.get("device"), problem=found.get("error"))
 
     def _run(self, assignment: Assignment) -> Report:
-        if assignment.spec:
-            self._spec, self._submitted_by = assignment.spec, assignment.submitted_by
+        self._submission = submission = assignment.submission or self._submission
+        assert submission is not None
         try:
-            spec = _parse_spec(self._spec)
+            spec = _parse_spec(submission.spec)
         except (ValidationError, SpecError):  # The server that took it knows more than this worker.
             return Report(fault="too_old")
         scratch = Path(assignment.scratch)
@@ -100,7 +100,8 @@ class RequestHandler:
             scratch=scratch,
             cache=self._cache,
             calibrators=lambda: assignment.calibrators,
-            submitted_by=self._submitted_by,
+            submitted_by=submission.submitted_by,
+            boundary=submission.boundary,
             progress=self._progress,
             log=lambda line: self._send(Report(log=printable(line[:LONGEST_LINE]))),
         )

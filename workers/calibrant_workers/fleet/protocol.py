@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from calibrant.jobs.records import Submission
 from calibrant.jobs.steps import Cause, Handover, Outcome, Step, StepResult
 from calibrant.record import Problem
 
@@ -16,8 +17,7 @@ class Assignment(Handover):
     ticket: str
     step: Step
     inputs: list[StepResult]
-    spec: str | None  # JSON; None if it is the same job as this child's last.
-    submitted_by: str | None = None  # Sent with the spec.
+    submission: Submission | None  # None if it is the same job as this child's last.
     scratch: str
     calibrators: list[str]
 

@@ -132,10 +132,9 @@ class Runner:
         self._settle(lease, report, context)
 
     def _assign(self, lease: Lease, child: Child) -> Assignment | None:
-        spec = None
-        if child.job != lease.job and (spec := self._ledger.spec(lease.job)) is None:
+        submission = None
+        if child.job != lease.job and (submission := self._ledger.submission(lease.job)) is None:
             return None  # Cancelled and deleted since the claim.
-        submitted_by = spec and self._leases.submitter(lease.job)
         child.job = lease.job
         return Assignment(
             job=lease.job,
@@ -144,8 +143,7 @@ class Runner:
             ticket=lease.ticket,
             step=lease.step,
             inputs=lease.inputs,
-            spec=spec,
-            submitted_by=submitted_by,
+            submission=submission,
             scratch=str(self._scratch),
             calibrators=lease.calibrators,
         )

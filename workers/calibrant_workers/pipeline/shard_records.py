@@ -28,8 +28,12 @@ _CONTENT_HASH = re.compile(r'sha256:\w{64}|"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
 
 
 class ShardRecords:
-    def __init__(self, store: Store, spec: DataOptions, **conditions: Any) -> None:
-        """`conditions` is JSON that names the graph, the tensors and the provider."""
+    def __init__(self, store: Store, spec: DataOptions, scope: str, **conditions: Any) -> None:
+        """`conditions` is JSON that names the graph, the tensors and the provider.
+
+        Records serve only jobs of the same `scope`, since finding one shows that someone has the same shard.
+        """
+        conditions |= {"scope": scope} if scope else {}
         options = spec.model_dump(
             mode="json",
             include=set(DataOptions.model_fields) - _SCREENING_OPTIONS,

@@ -10,6 +10,9 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from calibrant.record import Record, StoredFile
+from calibrant.sources.boundary import Boundary
+from calibrant.sources.fence import Fence
+from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec
 from calibrant.store.base import Store
 from calibrant.system.settings import Settings
@@ -51,7 +54,19 @@ class Task:
     log: Callable[[str], None]  # A line in the job's events, for users.
     calibrators: Callable[[], list[str]] = list  # The device of each live worker that calibrates.
     submitted_by: str | None = None
+    boundary: Boundary | None = None
     ticket: str = ""
+
+    @property
+    def sources(self) -> Sources:
+        """The only way for a stage to read an address, since it keeps to the job's boundary."""
+        fence = Fence(self.boundary, self.store, self.settings, self.job) if self.boundary else None
+        return Sources(self.store, self.settings, fence)
+
+    @property
+    def cache_scope(self) -> str:
+        """A part of the key of anything that is kept for other jobs. Empty for a job with no boundary."""
+        return self.boundary.cache_scope if self.boundary else ""
 
     def key(self, name: str) -> str:
         """Each attempt has its own keys, so that one that lost its lease overwrites nothing.

@@ -1,8 +1,17 @@
 local job = args.job
 if redis.call('EXISTS', key('job', job)) == 1 then return {'created', job} end  -- The reply was lost.
 
+-- Keys were once stored without their owner. Such a key is its job's submitter's. If the job does not say who
+-- that was, it is from before any token had a boundary.
+local function job_of_ownerless_key()
+  local earlier = redis.call('GET', key('idempotency', args.ownerless_key))
+  if not earlier then return nil end
+  local owner = redis.call('HGET', key('job', earlier), 'submitted_by')
+  if owner == args.submitted_by or not (owner or args.has_boundary) then return earlier end
+end
+
 if args.idempotency then
-  local earlier = redis.call('GET', key('idempotency', args.idempotency))
+  local earlier = redis.call('GET', key('idempotency', args.idempotency)) or job_of_ownerless_key()
   if earlier then
     local same = redis.call('HGET', key('job', earlier), 'fingerprint') == args.fingerprint
     return {same and 'repeated' or 'conflict', earlier}
