@@ -99,7 +99,7 @@ class Site:
 
     def _with_timings(self, build: Callable[[bytes], Built]) -> Built:
         task = self.task
-        key = cache_key(self.machine, self.options.hardware_compatibility)
+        key = cache_key(self.machine, self.options.hardware_compatibility, task.cache_scope)
         try:
             # The shared timings may be what ended an earlier attempt.
             built = build(load_timings(task.store, key) if task.attempt == 1 else b"")

@@ -125,6 +125,7 @@ def _forms(task: Task, earlier: Manifest, precision: Precision) -> dict[str, dic
 
 
 def _read(task: Task, job: str) -> Manifest:
+    task.sources.check(uris.JOB + job)
     manifest = read_manifest(task.store, job)
     if manifest is None:
         raise CalibrantError(

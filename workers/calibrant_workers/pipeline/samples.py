@@ -10,7 +10,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calibrant.record import StoredFile
-from calibrant.sources.reader import Sources
 from calibrant_workers.collection.collected import Collected, ShardList
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch, read_batches
 from calibrant_workers.evaluation.labels.finding import LabelPlan, Labels
@@ -45,7 +44,7 @@ def read_shards(
     task: Task, state: FlowState, collected: Collected, samples: int, labels: StoredFile | None = None
 ) -> Iterator[ReferenceBatch]:
     """Draw so many samples at random, since a file is often sorted, or all from one camera."""
-    sources, kept = Sources(task.store, task.settings), task.load(collected.kept, ShardList)
+    sources, kept = task.sources, task.load(collected.kept, ShardList)
     scale = max(describe_provider(task.settings)["batch_scale"] // _GRAPH_OVERHEAD, 1)
     largest = min(samples, sum(kept.samples)) // _LEAST_BATCHES
     options = task.spec.reading_with(state.plan.preprocess)

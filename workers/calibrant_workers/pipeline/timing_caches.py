@@ -11,10 +11,11 @@ _HEADER = b"calibrant timing cache 1\n"
 _LARGEST = 256 << 20
 
 
-def cache_key(machine: Machine, hardware_compatibility: str | None) -> str:
+def cache_key(machine: Machine, hardware_compatibility: str | None, scope: str) -> str:
     """By the GPU's name, since TensorRT refuses timings from another card of the same capability."""
     gpu = machine.gpu.name if machine.gpu else "none"
-    parts = [gpu, f"{machine.tensorrt} {machine.os} {machine.architecture} {hardware_compatibility or ''}"]
+    kind = f"{machine.tensorrt} {machine.os} {machine.architecture} {hardware_compatibility or ''}"
+    parts = [gpu, f"{kind} {scope}"]
     return "/".join(["timing-caches", *(re.sub(r"[^\w.]+", "-", part.lower()).strip("-.") for part in parts)])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from calibrant.record import StoredFile
-from calibrant.sources.reader import SourceFile, Sources
+from calibrant.sources.reader import SourceFile
 from calibrant_workers.collection.collected import CollectedGroup, ShardList
 from calibrant_workers.collection.grouping import group_shards
 from calibrant_workers.collection.measuring import ShardMeter
@@ -82,10 +82,11 @@ class _Group:
         self.results: dict[str, ShardResult] = {}
         self.sum = RunningSum()
         self._task = task
-        self._sources = Sources(task.store, task.settings)
+        self._sources = task.sources
         self._records = ShardRecords(
             task.store,
             task.spec.reading_with(state.plan.preprocess),
+            task.cache_scope,
             graph=sorted(file.sha256 for file in request.model.files.values()) if request.tensors else None,
             inputs=[tensor.model_dump() for tensor in state.plan.inputs],
             tensors=sorted(request.tensors),

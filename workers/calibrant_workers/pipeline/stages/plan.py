@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 from calibrant.record import StoredFile
-from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec, uris
 from calibrant_workers.collection.collected import ShardList
 from calibrant_workers.evaluation.seeding import seed_random_nodes
@@ -26,7 +25,7 @@ def run(task: Task) -> FlowState:
     if task.spec.model.startswith(uris.JOB):
         return earlier_job.inherit(task)
     spec, path = task.spec, task.scratch / "model.onnx"
-    sources = Sources(task.store, task.settings)
+    sources = task.sources
     with open_model(sources, spec.model, spec.model_files, task.scratch) as source:
         survey = survey_model(source, spec)
         task.progress(0.3)
