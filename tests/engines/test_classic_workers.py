@@ -1,8 +1,10 @@
 """Real worker processes on a pretended V100: a driver that only names the card, and the stand-in TensorRT."""
 
+import os
 import subprocess
 
 from calibrant.manifest import Manifest
+from calibrant.sources.boundary import Boundary
 from tests.support.fleet import ROOT
 from tests.support.kubernetes import program
 from tests.support.messages import lacks
@@ -29,7 +31,8 @@ def v100_with(folder, version):
     (folder / "tensorrt.py").write_text(SHIM.format("stand_in import TensorRT", repr(version)))
     compile_driver = [program("cc"), "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(compile_driver, input=DRIVER.encode(), check=True)
-    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{folder}:{ROOT}"}
+    paths = [str(folder), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def test_a_v100_worker_with_tensorrt_10_5_does_not_start(fleet, tmp_path):
@@ -61,3 +64,9 @@ def test_a_pinned_build_waits_for_its_worker_and_says_so(fleet, tmp_path):
     assert [item.key for item in fleet.store.list("timing-caches/")] == [
         "timing-caches/tesla-v100-sxm2-16gb/10.4.0-linux-x86_64"
     ]
+
+    team = Boundary(token="search-ci", names=["search-*"])
+    spec = fleet.upload_conv_job(tmp_path, shards=1, targets=targets[:1])
+    assert fleet.wait(fleet.ledger.submit(spec, boundary=team)[0].id).state == "succeeded"
+    shared, own = (item.key for item in fleet.store.list("timing-caches/"))
+    assert own == f"{shared}-{team.cache_scope}"

@@ -1,3 +1,4 @@
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -8,6 +9,7 @@ from calibrant.errors import CalibrantError, SpecError
 from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import Outcome, Step
 from calibrant.record import Problem
+from calibrant.sources.boundary import Boundary
 from calibrant.system.settings import Settings
 from tests.support.desk import DONE, Desk, job_spec, worker_record
 from tests.support.servers import RedisServer
@@ -35,6 +37,32 @@ def test_one_key_makes_one_job_however_many_race_for_it(ledger):
     assert len({job.id for job, _ in results}) == 1
     assert sum(created for _, created in results) == 1
     assert code_of(ledger.submit, job_spec(method="max"), idempotency_key="k") == "idempotency_conflict"
+
+
+@pytest.mark.parametrize(
+    ("stored_by", "asker", "is_limited", "is_repeated"),
+    [
+        ("search-ci", "search-ci", True, True),
+        ("search-ci", "ada", False, False),
+        ("ada", "search-ci", True, False),
+        (None, "ada", False, True),
+        (None, "search-ci", True, False),
+    ],
+)
+def test_a_key_stored_without_an_owner_is_its_submitters(ledger, stored_by, asker, is_limited, is_repeated):
+    first = ledger.submit(job_spec(), submitted_by=stored_by)[0].id
+    with ledger.database.connection() as redis:
+        redis.set(f"calibrant:idempotency:{hashlib.sha256(b'k').hexdigest()}", first)
+    boundary = Boundary(token=asker, names=["m"]) if is_limited else None
+    job, created = ledger.submit(job_spec(), submitted_by=asker, boundary=boundary, idempotency_key="k")
+    assert (job.id == first, created) == (is_repeated, not is_repeated)
+
+
+def test_submissions_are_found_past_the_first_page(ledger):
+    for number in range(230):
+        ledger.submit(job_spec(name="search-en" if number % 2 else "ads"), submitted_by=str(number))
+    found = [int(each.submitted_by) for each in ledger.submissions(["search-*"])]
+    assert found == list(range(229, 0, -2))
 
 
 def test_the_limit_counts_unfinished_jobs_and_spares_a_repeated_request(ledger):

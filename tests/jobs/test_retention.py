@@ -10,6 +10,7 @@ from calibrant.embedded.local_job import local_job
 from calibrant.embedded.stack import start_stack
 from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
+from calibrant.sources.uploads import receipt_key
 from calibrant.spec import JobSpec
 from calibrant.store import open_store
 from calibrant.store.folder import FolderStore
@@ -160,6 +161,19 @@ def test_an_old_upload_that_comes_into_use_during_gc_is_spared(api, gc, monkeypa
 
     monkeypatch.setattr(Ledger, "ended_before", use_it_first)
     assert gc() == {}
+
+
+def test_the_note_of_who_sent_an_upload_lasts_as_the_upload_does(api, gc):
+    used, unused = (api.http.post("/v1/uploads", content=content).json() for content in (b"a", b"b"))
+    for upload in (used, unused):
+        api.store.write(receipt_key(upload["sha256"], "search-ci"), b"")
+    api.submit(model=used["uri"])
+    age(api, 1000)
+    assert gc() == {"uploads": 1}
+    assert {info.key for info in api.store.list("uploads/")} == {
+        f"uploads/{used['sha256']}",
+        receipt_key(used["sha256"], "search-ci"),
+    }
 
 
 def test_a_run_with_a_redis_of_its_own_keeps_its_files_and_the_job_that_it_builds_on(api, gc, tmp_path):

@@ -50,6 +50,12 @@ def test_files_folders_and_globs_mean_the_same_everywhere(place):
     assert [source.name for source in sources.expand([root + "calib"])] == everything
 
 
+def test_a_file_at_the_top_of_a_store_has_others_beside_it(place, tmp_path):
+    sources, root = place
+    open_store(root.replace("store://", str(tmp_path))).write("model.onnx", b"")
+    assert sources.beside(sources.pin(f"{root}model.onnx"), "calib/0.npz").uri == f"{root}calib/0.npz"
+
+
 def test_many_double_stars_do_not_stall_the_planner(tmp_path):
     store = open_store(tmp_path)
     for name in ("0.npz", "notes.txt"):

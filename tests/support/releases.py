@@ -10,6 +10,8 @@ TOKENS = [
     {"name": "ada", "token": "ada-secret", "scopes": ["submit", "promote"]},
     {"name": "search-ci", "token": "search-secret", "scopes": ["submit", "promote"], "names": ["search-*"]},
     {"name": "fleet", "token": "fleet-secret", "scopes": ["read"]},
+    {"name": "search-dev", "token": "dev-secret", "scopes": ["submit"], "names": ["search-*"]},
+    {"name": "ads-ci", "token": "ads-secret", "scopes": ["submit", "promote"], "names": ["ads"]},
 ]
 
 

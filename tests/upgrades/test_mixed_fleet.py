@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from calibrant.jobs.steps import TASK_FORMAT
+from calibrant.sources.boundary import Boundary
 from calibrant.spec.quality import Quality
 from calibrant.store.published import artifact_key
 from tests.support.api import engine
@@ -91,6 +92,13 @@ def test_released_workers_leave_a_job_with_a_new_field_to_new_ones(fleet, releas
     assert (wait.queue, "newer release" in wait.needs) == ("control", True)
     fleet.start_workers()
     assert fleet.wait(job).state == "succeeded"
+
+
+def test_released_workers_leave_a_job_with_a_boundary_to_those_that_keep_it(fleet, released, tmp_path):
+    fleet.reconcile().start_workers(1, environment=released)
+    job = fleet.ledger.submit(conv_job(fleet, tmp_path), boundary=Boundary(token="a", names=["a-*"]))[0].id
+    (wait,) = wait_for(lambda: fleet.ledger.get(job).waiting_for)
+    assert (wait.queue, "newer release" in wait.needs) == ("control", True)
 
 
 def test_a_released_server_follows_and_cancels_new_workers_jobs(fleet, released, tmp_path):

@@ -9,6 +9,7 @@ from calibrant.record import Problem
 from calibrant.sources.reader import Sources
 from tests.support.api import engine, publish
 from tests.support.browser import download, shows, sign_in
+from tests.support.desk import job_spec, worker_record
 from tests.support.messages import lacks
 from tests.support.servers import free_port
 
@@ -243,3 +244,17 @@ def test_downloads_that_redirect_to_s3_are_named_and_a_failure_is_shown(page, st
     api.store.delete(f"jobs/{job}/engines/sm75/model.plan")
     links.first.click()
     shows(page, "is missing", "#outcomes")
+
+
+def test_a_team_submits_its_upload_and_sees_a_worker_busy_with_anothers_job(page, team_api):
+    other = team_api.ledger.submit(job_spec(name="ads"))[0].id
+    page.goto(f"{team_api.url}/#/submit")
+    sign_in(page, "search-secret")
+    page.set_input_files("#model_files", {"name": "search-en.onnx", "mimeType": "", "buffer": b"model"})
+    page.get_by_role("button", name="Submit job").click()
+    shows(page, "by search-ci")
+
+    team_api.leases.announce(worker_record(job=other, stage="collect"))
+    page.get_by_role("link", name="Fleet").click()
+    shows(page, "collect")
+    assert lacks(page.locator("main").inner_text(), other, "idle", "null") == [other, "idle", "null"]
