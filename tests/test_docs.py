@@ -30,7 +30,7 @@ from calibrant.spec.documents import read_yaml
 from calibrant.spec.parsing import parse_spec
 from calibrant.system.settings import Settings
 from tests.support.fleet import Fleet, calibrant_command
-from tests.support.models import conv_model, write_conv_shards, write_model
+from tests.support.models import conv_model, normal, write_conv_shards, write_model
 from tests.support.servers import RedisServer
 
 ROOT = Path(__file__).parents[1]
@@ -114,7 +114,7 @@ def test_examples_run(server, tmp_path, subtests):
     for page in sorted(PAGES.keys() - {"tutorial.md"}):
         folder = tmp_path / page
         write_model(conv_model(), folder / "model.onnx")
-        write_model(conv_model(seed=5), folder / "retrained.onnx")
+        write_model(conv_model(b1=normal(16, seed=2, scale=0.11)), folder / "retrained.onnx")
         write_conv_shards(folder / "calib")
         write_conv_shards(folder / "holdout", seed=7)
         for language, script in lay_out(page, folder).items():

@@ -83,7 +83,7 @@ def test_only_a_job_of_that_name_with_engines_is_promoted(api):
     assert list(api.client.releases("net")) == []
 
 
-def test_a_changed_interface_needs_force_and_a_dropped_gpu_is_a_warning(api):
+def test_a_changed_interface_needs_force(api):
     api.client.promote("net", version(api.store, "t4", "l4"))
     renamed = version(api.store, takes="pixels")
     error = refusal(api.client.promote, "net", renamed)

@@ -230,7 +230,7 @@ def test_releasing_and_listing(cli, api, tmp_path):
         return json.loads(cli("download", "net@production", "--gpu", "t4", "--json")[1])
 
     assert (fetch()["changed"], fetch()["changed"], (tmp_path / "net.plan").exists()) == (True, False, True)
-    cli("promote", "net", new)
+    assert (cli("promote", "net", new)[0], cli("promote", "net", new, "--force")[0]) == (1, 0)
     assert (fetch()["job"], cli("withdraw", "net", new)[0]) == (new, 1)
     assert cli("rollback", "net")[0] == cli("withdraw", "net", new)[0] == 0
     assert fetch()["job"] == old
@@ -242,5 +242,5 @@ def test_releasing_and_listing(cli, api, tmp_path):
         "promote",
         "promote",
     ]
-    assert "\x1b" not in history
+    assert ("\x1b" in history, "forced: [quality_unproven]" in history) == (False, True)
     assert [cli("download", name, "--gpu", "t4")[0] for name in ("net@staging", "net@")] == [1, 2]

@@ -60,7 +60,9 @@ def classifiers(tmp_path_factory):
     root, x = tmp_path_factory.mktemp("classifiers"), np.eye(32, dtype="f")[np.arange(64) % 32]
     model = parse_model("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=np.eye(32, dtype="f"))
     shards = [{"x": x, "labels": (x.argmax(1) + (np.arange(64) < wrong)) % 32} for wrong in (0, 2, 60)]
-    return [str(calibrate(root, model, shard)[1]) for shard in (*shards, {"x": x})]
+    return [
+        str(calibrate(root, model, shard, quality={"min_sqnr_db": 10})[1]) for shard in (*shards, {"x": x})
+    ]
 
 
 @pytest.mark.parametrize(

@@ -230,9 +230,9 @@ def test_an_engine_is_run_and_gated_on_every_profile(tmp_path, worker, job):
 @pytest.mark.parametrize(
     ("distort", "reason"),
     [
-        (lambda y, profile: y * 0.3, "10 dB"),
+        (lambda y, profile: y * 0.3, "20 dB"),
         (lambda y, profile: np.where(y > 2, np.inf, y), "NaN or infinite"),
-        (lambda y, profile: y * (0.5 if profile == 3 else 1), "in profile 4"),
+        (lambda y, profile: y * (0.83 if profile == 3 else 1), "in profile 4"),
     ],
 )
 def test_an_engine_that_fails_the_gate_is_not_published(tmp_path, worker, job, distort, reason):

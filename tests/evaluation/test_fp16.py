@@ -67,7 +67,7 @@ def test_the_figure_is_the_rounded_graphs_where_the_model_chose_fp16_itself(tmp_
     graph = """g (float[N,32] x) => (float[N,32] y) {
         h = Cast<to=10>(x)  up = Add(h, mean)  c = Sub(up, mean)  a = MatMul(c, w)  y = Cast<to=1>(a) }"""
     model, x = parse_model(graph, mean=np.float16(1000), w=np.float16(DENSE["w1"])), normal(32, 32)
-    manifest, out = calibrate(tmp_path, model, {"x": x}, precision="fp16")
+    manifest, out = calibrate(tmp_path, model, {"x": x}, precision="fp16", quality={"min_sqnr_db": 10})
     really = sqnr_db(run_model(model, x=x)[0], run_in_numpy(out / BUILT["fp16"], x=x)[0])
     assert manifest.quality.sqnr_db == pytest.approx(really, abs=1)
 

@@ -6,8 +6,8 @@ import pytest
 from calibrant.cli import main
 from calibrant_workers.engines.library import Library
 from calibrant_workers.evaluation.metrics.base import Signature
-from calibrant_workers.evaluation.metrics.choosing import as_flag, suggest_metric
 from calibrant_workers.graph.support import INTEGER_OPS, UNSUPPORTED_OPS
+from calibrant_workers.planning.tasks import as_flag, certain_tasks
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, write_model
@@ -68,26 +68,54 @@ def test_it_refuses_what_a_job_would(tmp_path, capsys, flags, code):
 PICTURES, TOKENS = {"dtype": "float32", "shape": ["N", 3, 64, 64]}, {"dtype": "int64", "shape": ["N", "T"]}
 
 
+SOUND, CACHE = {"dtype": "float32", "shape": ["N", "T"]}, {"dtype": "float32", "shape": ["N", 3, "P", 64]}
+JOINED = {"parts": ["boxes", "scores"]}
+
+
 @pytest.mark.parametrize(
-    ("given", "shapes", "suggested"),
+    ("given", "shapes", "more", "suggested"),
     [
-        (PICTURES, {"y": ["N", 1000]}, "classification"),
-        (PICTURES, {"y": ["N", 21, 64, 64]}, "segmentation"),
-        (PICTURES, {"y": ["N", 40, 97]}, "ctc"),
-        (PICTURES, {"y": ["N", 84, 8400]}, "detection,format=yolo"),
-        (PICTURES, {"y": ["N", 25200, 85]}, "detection,format=yolov5"),
-        (PICTURES, {"y": ["N", 300, 6]}, "detection,format=nms"),
-        (PICTURES, {"logits": ["N", 100, 92], "pred_boxes": ["N", 100, 4]}, "detection,format=detr"),
-        (TOKENS, {"y": ["N", 384]}, "embedding"),
-        (TOKENS, {"y": ["N", "T", 9]}, "tokens"),
+        ({"x": PICTURES}, {"y": ["N", 1000]}, {}, "classification"),
+        ({"x": PICTURES}, {"y": ["N", 7]}, {"last_op": "Softmax"}, "classification"),
+        ({"x": PICTURES}, {"y": ["N", 7]}, {}, None),
+        ({"x": PICTURES}, {"probs": ["N", 7]}, {"last_op": "Sigmoid"}, None),
+        ({"x": PICTURES}, {"logits": ["N", 21, 64, 64]}, {}, "segmentation"),
+        ({"x": PICTURES}, {"y": ["N", 3, 128, 128]}, {}, None),
+        ({"x": PICTURES}, {"y": ["N", 40, 97]}, {}, None),
+        ({"x": PICTURES}, {"y": ["N", 84, 8400]}, JOINED, "detection,format=yolo"),
+        ({"x": PICTURES}, {"y": ["N", 25200, 85]}, JOINED, "detection,format=yolov5"),
+        ({"x": PICTURES}, {"y": ["N", 197, 1024]}, {}, None),
+        (
+            {"x": PICTURES},
+            {"logits": ["N", 100, 92], "pred_boxes": ["N", 100, 4]},
+            {},
+            "detection,format=detr",
+        ),
+        ({"x": TOKENS}, {"sentence_embedding": ["N", 384]}, {}, "embedding"),
+        ({"x": TOKENS}, {"y": ["N", 384]}, {}, None),
+        (
+            {"x": TOKENS, "past": CACHE},
+            {"logits": ["N", "T", 49152], "present": ["N", 3, "Q", 64]},
+            {},
+            "tokens",
+        ),
+        ({"input_values": SOUND}, {"logits": ["N", "S", 32]}, {}, "ctc"),
+        ({"mel": {"dtype": "float32", "shape": ["N", 80, 1, "T"]}}, {"wave": ["N", 1, 1, "S"]}, {}, None),
+        ({"mel": {"dtype": "float32", "shape": ["N", 80, "T"]}}, {"wave": ["N", 1, "S"]}, {}, None),
     ],
 )
-def test_a_metric_is_suggested_from_the_shapes(given, shapes, suggested):
-    outputs = [OutputSpec(name=name, dtype="float32", shape=shape) for name, shape in shapes.items()]
-    metric = suggest_metric(Signature([TensorSpec(name="x", **given)], outputs))
-    assert as_flag(metric) == f"--metric {suggested},max_drop=1"
+def test_a_task_is_inferred_only_where_it_is_certain(given, shapes, more, suggested):
+    outputs = [OutputSpec(name=name, dtype="float32", shape=shape, **more) for name, shape in shapes.items()]
+    tasks = certain_tasks(
+        Signature([TensorSpec(name=name, **each) for name, each in given.items()], outputs), {}
+    )
+    assert list(map(as_flag, tasks)) == [f"--metric {suggested},max_drop=1"] * bool(suggested)
 
 
-def test_the_suggestion_is_shown(tmp_path, capsys):
-    assert main(["check", str(write_model(conv_model(), tmp_path / "model.onnx"))]) == 0
-    assert "--metric segmentation" in capsys.readouterr().out
+@pytest.mark.parametrize("output", ["logits", "y"])
+def test_the_suggestion_is_shown(tmp_path, capsys, output):
+    model = parse_model(
+        f"g (float[N,32] x) => (float[N,32] {output}) {{ {output} = MatMul(x, w) }}", w=normal(32, 32)
+    )
+    assert main(["check", str(write_model(model, tmp_path / "model.onnx"))]) == 0
+    assert ("--metric classification" in capsys.readouterr().out) == (output == "logits")

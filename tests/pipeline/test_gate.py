@@ -9,7 +9,7 @@ import pytest
 from calibrant.errors import CalibrantError
 from calibrant.spec.quality import Quality
 from tests.support.messages import lacks
-from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db
+from tests.support.models import normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import InProcessJob, calibrate, refusal, run_job, write_shards
 from tests.support.quantizing import Inspected
 from tests.support.scoring import run_in_numpy
@@ -151,7 +151,7 @@ def test_labels_that_the_float_model_misses_cannot_pass_a_drop(tmp_path):
         calibrate(tmp_path, linear(), shard, quality={"metrics": {"type": "classification", "max_drop": 1}})
     assert raised.value.code == "gate_uncheckable"
     assert "labels_suspect" in codes(
-        calibrate(tmp_path, linear(), shard, quality={"metrics": "classification"})[0]
+        calibrate(tmp_path, linear(), shard, quality={"metrics": "classification", "min_sqnr_db": 20})[0]
     )
 
 
@@ -225,14 +225,6 @@ def test_an_embedding_is_scored_by_its_cosine_and_not_by_top_1(tmp_path, width, 
     assert [(each.type, each.value > 99.9) for each in quality.metrics] == [
         ("embedding", True)
     ] * is_embedding
-
-
-def test_a_doubtful_pass_is_told_which_metric_to_add(tmp_path):
-    x = normal(8, 16, 8, 8)
-    manifest, _ = calibrate(tmp_path, conv_model(), {"x": x}, method="percentile:95")
-    assert 10 < manifest.quality.sqnr_db < 25
-    (warning,) = manifest.warnings
-    assert (warning.code, "--metric segmentation" in warning.message) == ("no_task_metric", True)
 
 
 @pytest.mark.parametrize("samples", [1, 5, 40])

@@ -20,7 +20,7 @@ from calibrant.store.published import read_manifest
 from calibrant.system.settings import Settings
 from calibrant_workers.pipeline.samples import stored_batches
 from calibrant_workers.raw import samples
-from tests.support.models import normal, parse_model, write_model
+from tests.support.models import normal, parse_model, run_model, write_model
 from tests.support.pipeline import InProcessJob, calibrate, read_ranges, refusal, run_job
 
 WORDS = ["[UNK]", "[PAD]", "good", "bad", "film", "very"]
@@ -61,7 +61,9 @@ def assert_same_statistics(raw, arrays):
 
 @pytest.mark.parametrize(("length", "steps"), [("T", {"max_length": 5}), (5, {})])
 def test_a_table_is_split_into_shards_and_equals_its_arrays(tmp_path, tokenizer, length, steps):
-    labels = np.arange(len(TEXTS)) % 16
+    labels = run_model(
+        text_model(), **{k: v.astype("i4" if "mask" in k else "i8") for k, v in encoded(TEXTS, 5).items()}
+    )[0].argmax(1)
     table = write_table(
         tmp_path / "t.tsv", [("sentence", "label"), *zip(TEXTS, labels, strict=True), ("", 1)]
     )

@@ -30,7 +30,9 @@ def test_a_small_layer_that_makes_most_of_the_noise_stays_in_fp16_unasked(tmp_pa
     assert "of the noise for 5.9% of the multiply-adds" in (out / "report.html").read_text()
 
 
-@pytest.mark.parametrize("spec", [{"quality": {"min_quantized_share": 0.95}}, {"method": "max"}])
+@pytest.mark.parametrize(
+    "spec", [{"quality": {"min_quantized_share": 0.95}}, {"method": "max", "quality": {"min_sqnr_db": 10}}]
+)
 def test_none_stays_under_a_higher_share_or_a_named_method(tmp_path, data, spec):
     assert run_job(tmp_path, model=spiky_model(60), data=data, **spec)[0].quality.quantized_share == 1
 

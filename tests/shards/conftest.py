@@ -14,7 +14,7 @@ class Reading:
             TensorSpec(name=name, dtype=dtype, shape=shape, is_shape=any(flags))
             for name, (dtype, shape, *flags) in inputs.items()
         ]
-        self.stream = ShardReader(specs, DataOptions(**options or {})).read(path, path.name)
+        self.stream = ShardReader(specs, DataOptions(**options or {}), traces=True).read(path, path.name)
         self.batches = list(self.stream)
         self.sizes = [batch.samples for batch in self.batches]
 
@@ -23,7 +23,9 @@ class Reading:
 
     @property
     def labels(self):
-        return [int(label) for batch in self.batches for label in batch.labels]
+        return [
+            each.item() for batch in self.batches for one in batch.origins for each in one.labels.values()
+        ]
 
 
 @pytest.fixture

@@ -177,13 +177,10 @@ def test_the_default_batch_depends_on_the_samples_size_and_the_span_does_not(rea
     assert read(shard(ids=np.ones((20, 128), int)), ids=TOKENS).sizes == [8, 8, 4]
 
 
-def test_labels_come_from_the_named_array_and_must_be_classes(read, shard):
-    path = shard(x=X, y=np.arange(10.0)[:, None], labels=normal(10, 2))
+def test_labels_come_from_the_named_array(read, shard):
+    path = shard(x=X, y=np.arange(10.0)[:, None], labels=normal(3, 2))
     assert read(path, {"label_key": "y"}, x=IMAGE).labels == list(range(10))
-    assert read(path, x=IMAGE).batches[0].labels is None
-    with pytest.raises(CalibrantError, match=r'"labels".*float32 \[10, 2\]') as raised:
-        read(path, {"label_key": "labels"}, x=IMAGE)
-    assert raised.value.code == "data_mismatch"
+    assert "[3, 2], but there are 10" in read(path, x=IMAGE).batches[0].origins[0].labels["labels"]
 
 
 def test_floats_saved_for_an_input_that_now_takes_bytes_become_those_bytes(read, shard):

@@ -15,13 +15,13 @@ TOKENS = [
 ]
 
 
-def version(store, *gpus, takes="x", **fields):
-    """Publish a job with engines, and return its id."""
+def version(store, *gpus, takes="x", engines=None, model="a", comparisons=None, known=None, **fields):
+    """Publish a job with engines, and return its id. By default all are of one float model."""
     tensors = {"inputs": [{"name": takes, "dtype": "float32", "shape": ["N", 3]}], "outputs": []}
     provenance = tensors | {"spec": {"labels": fields.pop("labels", {})}}
-    return publish(
-        store, engines=[engine(gpu) for gpu in gpus or ["t4"]], provenance=provenance, **fields
-    ).job
+    provenance |= {"model": {"sha256": model, "external_data": []}, "comparisons": comparisons or {}}
+    engines = engines or [engine(gpu) for gpu in gpus or ["t4"]]
+    return publish(store, engines=engines, provenance=provenance | (known or {}), **fields).job
 
 
 @pytest.fixture

@@ -4,21 +4,27 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
+from calibrant.spec import JobSpec
 from calibrant.spec.metrics import Metric
 from calibrant.spec.quality import Quality
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.gate import judge
-from calibrant_workers.evaluation.metrics.base import PlannedMetric, Signature
+from calibrant_workers.evaluation.metrics.base import JOB_LABELS, PlannedMetric, Signature
 from calibrant_workers.evaluation.scoring import Comparison, Yardstick
+from calibrant_workers.planning.implied_metrics import ImpliedMetrics, LabelFacts
 from calibrant_workers.signature import OutputSpec
 
 
 def compared(expected, actual, labels=None, padding=0, rows=None, entries_axis=None, **gate):
     """Return the verdict on one batch of outputs, which are given by name."""
     expected, actual = ({name: np.asarray(v) for name, v in each.items()} for each in (expected, actual))
-    comparison = Comparison(Yardstick(_signature(expected, entries_axis), Quality(**gate)))
     samples = (rows or len(next(iter(expected.values())))) - padding
-    comparison.add(ReferenceBatch({}, samples, padding, labels, expected), actual)
+    truths = {} if labels is None else {JOB_LABELS: list(map(np.asarray, labels))}
+    batch = ReferenceBatch({}, samples, padding, expected, names=["a sample"] * samples, truths=truths)
+    signature, spec = _signature(expected, entries_axis), JobSpec(model="m.onnx", quality=gate)
+    metrics = ImpliedMetrics(spec, signature, {}, LabelFacts(), batch).candidates([])
+    comparison = Comparison(Yardstick(signature, spec.quality, metrics))
+    comparison.add(batch, actual)
     return judge(comparison.report("int8"), Quality(**gate))
 
 

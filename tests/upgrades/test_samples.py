@@ -142,6 +142,8 @@ def test_the_first_releases_workers_can_read_every_spec():
         del present["Preprocess"]["properties"][name]
     assert [first_step(job_spec(**each)).format for each in new] == [2] * len(new)
     del present["Quality"]["properties"]["min_speedup"], present["Quality"]["properties"]["max_baseline_drop"]
+    assert first_step(job_spec(class_names=["a", "b"])).format == 3
+    del present["JobSpec"]["properties"]["class_names"]
     del present["JobSpec"]["properties"]["baseline"], present["JobSpec"]["properties"]["promote"]
     present["JobSpec"]["properties"]["precision"] = SCHEMAS["JobSpec"]["properties"][
         "precision"

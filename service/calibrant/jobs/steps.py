@@ -62,7 +62,7 @@ FIRST_STEP = Step(stage="plan", queue=CONTROL_QUEUE)
 
 def first_step(spec: JobSpec, *, has_boundary: bool = False) -> Step:
     """The first release's workers fail a spec that they cannot read, so they must not be given one."""
-    if has_boundary:  # Earlier workers would ignore it.
+    if has_boundary or spec.class_names:  # Earlier workers know neither.
         return FIRST_STEP.replace(format=3)
     is_auto = "auto" in (spec.precision, *spec.named_precisions)
     is_new = spec.quality.metrics or spec.quality.min_speedup or is_auto or spec.baseline or spec.promote

@@ -59,7 +59,7 @@ class JobSpec(DataOptions):
     eval_data: Shards = []
     calib: Source | None = Field(None, description="A TensorRT calibration cache to take the scales from")
     class_names: Annotated[list[Text], Field(max_length=limits.MAX_CLASSES)] | Source | None = Field(
-        None, description="For labels that are words: a list, a file with one a line, or a config.json"
+        None, exclude_if=operator.not_, description="For labels that are words: a list, or a file of them"
     )
     precision: Annotated[WantedPrecision, AnyCase] | None = Field(
         None, description="By default INT8 where that is worth having, and otherwise FP16"

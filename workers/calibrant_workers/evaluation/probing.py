@@ -38,6 +38,10 @@ class Findings(Record):
     other_multiply_adds: int = 0  # With the weights of nodes that are never quantized, such as an LSTM's.
     fragile: dict[str, str] = {}  # Nodes that FP16 was measured to harm, with the reason.
 
+    @property
+    def all_multiply_adds(self) -> int:
+        return sum(self.multiply_adds.values()) + self.other_multiply_adds
+
 
 def _least_sizes(pool: ir.Node) -> Array:
     kernel = np.array(pool.attributes.get_ints("kernel_shape"))

@@ -120,9 +120,7 @@ def with_counts(
         method=recipe.label,
         layers=len(layers) + len(quantizer.placement.float_layers),
         quantized_layers=len(layers),
-        quantized_share=round(quantized_work / (sum(work.values()) + findings.other_multiply_adds), 4)
-        if quantized_work
-        else None,
+        quantized_share=round(quantized_work / findings.all_multiply_adds, 4) if quantized_work else None,
     )
 
 

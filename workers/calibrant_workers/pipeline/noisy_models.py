@@ -17,7 +17,7 @@ class _Work:
     def __init__(self, task: Task, state: FlowState, layers: Iterable[str]) -> None:
         assert state.findings is not None
         found = task.load(state.findings, Findings)
-        total = max(sum(found.multiply_adds.values()) + found.other_multiply_adds, 1)
+        total = max(found.all_multiply_adds, 1)
         least = max(sparing.LEAST_SHARE, task.spec.quality.min_quantized_share)
         self.a_sample = total / sum(state.reference_samples)
         self.shares = {name: found.multiply_adds.get(name, 0) / total for name in layers}

@@ -36,6 +36,7 @@ class Data:
     spans: dict[str, ShapeSpan] = field(default_factory=dict)  # Of the shards tried.
     has_labels: bool = False
     has_pictures: bool = False
+    is_raw: bool = False
     warnings: list[Problem] = field(default_factory=list)
     packed: dict[str, list[SourceFile]] = field(default_factory=dict)  # As planning packed loose files.
 

@@ -169,6 +169,8 @@ class MetricSurvey:
             elif keys == self._own_place.keys and self._own_place.folders:
                 yield number, self._own_place
             elif keys and (arrays & {*keys} or len(keys) == 1 or spec.against == "labels"):
+                if not arrays & {*keys} and not self._data.is_raw:  # A table's first rows may be unlabelled.
+                    raise no_label(self._data.shards[0].name, LabelError(f'it has no array "{keys[-1]}"'))
                 yield number, LabelPlace(spec=spec, keys=keys)
 
     def _with_every_label(self, plan: LabelPlan) -> LabelPlan:

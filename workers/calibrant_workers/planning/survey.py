@@ -186,14 +186,15 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
     survey.preprocess, converted = raw.preprocess, raw.convert(found)
     shards = DataSurvey(sources, ShardReader(survey.inputs, spec.reading_with(raw.preprocess)), scratch)
     survey.data, survey.eval_data = (
-        replace(shards.survey(each.files, ", ".join(where)), packed=each.packed) if where else Data()
+        replace(shards.survey(each.files, ", ".join(where)), packed=each.packed, is_raw=each.is_raw)
+        if where
+        else Data()
         for each, where in zip(converted, places, strict=True)
     )
     survey.warnings += [warning for each in converted for warning in each.warnings]
     survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
     survey.provenance |= raw.described(has_pictures=survey.data.has_pictures or survey.eval_data.has_pictures)
-    if not converted[bool(spec.eval_data)].is_raw:  # A table's first rows may be unlabelled.
-        _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+    _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
 
 
 def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, scratch: Path) -> None:
@@ -232,6 +233,8 @@ def _nan_weights(model: ir.Model, placement: Placement) -> list[Problem]:
 
 
 def _check_labels(spec: JobSpec, data: Data) -> None:
+    if data.is_raw:  # A table's first rows may be unlabelled.
+        return
     if spec.label_key not in (None, FOLDER_LABELS) and data.example is not None and not data.has_labels:
         raise CalibrantError(
             "data_mismatch",

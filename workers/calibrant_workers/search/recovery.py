@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.search.progress import Trial
 from calibrant_workers.search.recipe import Recipe
 
@@ -36,9 +37,10 @@ def next_counts(passed: dict[int, bool], most: int) -> list[int]:
     return sorted({low + (high - low) * step // steps for step in range(1, steps)} - set(passed))
 
 
-def may_stay_float(sensitivity: dict[str, float], work: dict[str, int], least_share: float) -> list[str]:
+def may_stay_float(sensitivity: dict[str, float], found: Findings, least_share: float) -> list[str]:
     """The most sensitive first, without those that would leave too little of the work quantized."""
-    spare = sum(work[name] for name in sensitivity) - least_share * sum(work.values())
+    work = found.multiply_adds
+    spare = sum(work[name] for name in sensitivity) - least_share * found.all_multiply_adds
     ranked: list[str] = []
     for name in sensitivity:
         if work[name] <= spare and len(ranked) + 1 < len(sensitivity):

@@ -9,8 +9,8 @@ from calibrant_workers.search.recovery import enough, keeping, may_stay_float, n
 
 def run(task: Task, state: FlowState) -> FlowState:
     assert state.findings is not None
-    sensitivity, work = state.search.sensitivity, task.load(state.findings, Findings).multiply_adds
-    ranked = may_stay_float(sensitivity, work, task.spec.quality.min_quantized_share)
+    sensitivity, found = state.search.sensitivity, task.load(state.findings, Findings)
+    ranked = may_stay_float(sensitivity, found, task.spec.quality.min_quantized_share)
     base = best_recipe(task, state)
     spared = len(base.float_layers)
     tried = {trial.float_layers - spared: trial for trial in state.search.recovery or []}
