@@ -27,6 +27,7 @@ def read(tmp_path, suffix, content, *named, label=None):
         (".tsv", 'text,label\n"a ""fine"", café film",1\ndull; long,0\n'),
         (".tsv", 'text\tlabel\na "fine", café film\t1\ndull; long\t0\n'),
         (".tsv", 'text\tlabel\r\n"a ""fine"", café film"\t1\r\n\r\ndull; long\t0\r\n'.encode("utf-16")),
+        (".txt", 'text\tlabel\r\n"a ""fine"", café film"\t1\r\ndull; long\t0\r\n'.encode("utf-16")),
         (
             ".jsonl",
             '{"text": "a \\"fine\\", café film", "label": "1"}\n\n{"label": "0", "text": "dull; long"}',
@@ -45,6 +46,51 @@ def test_a_quotation_mark_that_is_only_text_swallows_no_row(tmp_path):
 def test_numbers_count_the_columns_of_a_table_with_no_header(tmp_path):
     rows = read(tmp_path, ".tsv", "1\tone\tuno\n0\ttwo\tdos\n", "2", "3", label="1")
     assert [(row.cells, row.label) for row in rows] == [(("one", "uno"), "1"), (("two", "dos"), "0")]
+
+
+def test_excels_unicode_text_is_a_table(tmp_path):
+    content = 'id\treview\r\n7\t"good, ""very"""\r\n8\t"two\nlines"\r\n'.encode("utf-16")
+    rows = read(tmp_path, ".txt", content, "review")
+    assert [row.cells for row in rows] == [('good, "very"',), ("two\nlines",)]
+    with pytest.raises(MisfitError, match=r'"id", "review".*preprocess.column'):
+        read(tmp_path, ".txt", content)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "column", "texts"),
+    [
+        (".csv", "good film;0,5\ndull;1,25\n", "1", ["good film", "dull"]),
+        (".csv", "0,5;1,5;good film\n1,25;2;dull\n", "3", ["good film", "dull"]),
+        (".csv", "0,5;good, long, fine\n1,25;dull\n", "2", ["good, long, fine", "dull"]),
+        (".csv", '0,5;"good; long"\n1,25;dull\n', "2", ["good; long", "dull"]),
+        (".csv", "good; long,1\ndull,0\n", "1", ["good; long", "dull"]),
+        (".csv", "room 101,1\ncatch 22,0\n", "1", ["room 101", "catch 22"]),
+        (".csv", "good, long\t1\ndull, short\t0\n", "1", ["good, long", "dull, short"]),
+        (".csv", "well, no\ngood\ndull\n", "1", ["well, no", "good", "dull"]),
+        (".tsv", "good, long\ndull, short\n", "1", ["good, long", "dull, short"]),
+        (".txt", "1\tgood, long\n0\tdull\n", "2", ["good, long", "dull"]),
+        (".csv", 'text\nwell, no\n"two\nlines"\n', "text", ["well, no", "two\nlines"]),
+        (".tsv", 'text\n"so\ngood\ndull\n', "text", ['"so', "good", "dull"]),
+        (".tsv", 'text\r\n"two\nlines"\r\ndull\r\n', "text", ["two\nlines", "dull"]),
+    ],
+)
+def test_texts_are_parted_only_at_the_delimiter(tmp_path, suffix, content, column, texts):
+    assert [row.cells for row in read(tmp_path, suffix, content, column)] == [(each,) for each in texts]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "column", "facts"),
+    [
+        (".tsv", 'text\n"so\ngood\ndull\nlong"\nfine\n', "text", "line 2 .*quotation"),
+        (".tsv", 'fine\r\n"so\r\nlong"\r\n', "1", "line 2 .*quotation"),
+        (".csv", "good, long;1\ndull, short;0\n", "1", "',' or ';'"),
+        (".csv", "well, no\nyes, yes, yes\ngood, long\n", "1", "number of ','"),
+        (".txt", "good\ndull\n", "review", 'column "review"'),
+    ],
+)
+def test_rows_that_can_be_read_in_two_ways_are_refused(tmp_path, suffix, content, column, facts):
+    with pytest.raises(MisfitError, match=facts):
+        read(tmp_path, suffix, content, column)
 
 
 def test_only_a_line_break_ends_a_line(tmp_path):

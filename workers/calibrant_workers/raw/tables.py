@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path, PurePosixPath
+from statistics import mode
 from typing import Any
 
 from calibrant.spec.data import LABEL_NAMES
@@ -17,8 +18,13 @@ from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
 from calibrant_workers.wording import listing
 
 _DELIMITERS = "\t,;|"
+_NO_DELIMITER = "\uffff"  # Unicode keeps it out of texts.
 _TITLE_ROWS = 20
+_JUDGED_ROWS = 200
+_EVEN_SHARE = 0.8
 _PARQUET_ROWS = 64
+
+Records = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,11 @@ def _lines(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _plain(text: str, columns: Columns) -> Iterator[Row]:
-    if len(columns.named) > 1 or columns.label:
-        raise MisfitError("a .txt file has one text a line, and no columns; save pairs or labels as .tsv")
+    """A spreadsheet saves a table under this name too, with tabs."""
+    rows = [line.split("\t") for _, line in islice(_lines(text), _TITLE_ROWS)]
+    has_header = any(columns.places(cells) for number, cells in enumerate(rows) if cells[1:] or not number)
+    if columns.named or columns.label or has_header or (rows[1:] and _usual_width(rows) > 1):
+        return _separated(text, columns, "\t")
     return (Row(place, (line,)) for place, line in _lines(text))
 
 
@@ -105,34 +114,91 @@ def _json_lines(text: str, columns: Columns) -> Iterator[Row]:
 
 
 def _separated(text: str, columns: Columns, usual: str) -> Iterator[Row]:
-    """The delimiter is the one that shows the columns, since spreadsheets take theirs from the locale."""
-
-    def width(delimiter: str) -> tuple[bool, int]:
-        rows = []
-        with suppress(csv.Error):
-            rows = list(islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), _TITLE_ROWS))
-        header = next(filter(columns.places, rows), None) if not columns.are_numbered else None
-        least = min(map(len, filter(None, rows)), default=0)
-        # With no header, texts may well have more commas than the rows have cells.
-        return bool(header) or (columns.are_numbered and delimiter == usual and least > 1), len(
-            header or ()
-        ) or least
-
-    delimiter = max(usual + _DELIMITERS, key=width)
-    if delimiter != "\t":
-        return _table(_records(text, delimiter, csv.QUOTE_MINIMAL), delimiter, columns)
+    delimiter = (_by_widths if columns.are_numbered else _by_header)(text, columns, usual)
+    if (delimiter or usual) != "\t":
+        return _table(_records(text, delimiter, csv.QUOTE_MINIMAL), columns)
     # Spreadsheets quote cells, and GLUE's files have quotation marks that are only text.
-    with suppress(MisfitError):
+    try:
         records = _records(text, delimiter, csv.QUOTE_MINIMAL)
-        if not any(delimiter in cell for _, cells in records for cell in cells):
-            return _table(records, delimiter, columns)
-    return _table(_records(text, delimiter, csv.QUOTE_NONE), delimiter, columns)
+    except MisfitError:
+        records = []
+    if not records or any("\t" in cell for _, cells in records for cell in cells):
+        records = _records(text, delimiter, csv.QUOTE_NONE)
+    elif not delimiter:
+        _refuse_joined_lines(records, text)
+    return _table(records, columns)
 
 
-def _records(text: str, delimiter: str, quoting: Any) -> list[tuple[int, list[str]]]:
+def _by_header(text: str, columns: Columns, usual: str) -> str | None:
+    """The delimiter that shows the columns, since spreadsheets take theirs from the locale. None for one."""
+    rows = {each: _first_rows(text, each) for each in usual + _DELIMITERS}
+    widths = {each: len(next(filter(columns.places, own), ())) for each, own in rows.items()}
+    if not any(widths.values()):  # Then it only serves to name the columns that there are.
+        widths = {each: min(map(len, own), default=0) for each, own in rows.items()}
+    delimiter = max(widths, key=widths.__getitem__)
+    return delimiter if widths[delimiter] > 1 else None
+
+
+def _by_widths(text: str, columns: Columns, usual: str) -> str | None:
+    """With no header, the delimiter is the one that parts nearly all rows alike. None for one column."""
+    needed = max(int(each) for each in (*columns.named, columns.label or "") if each.isdecimal())
+    rows = {each: _first_rows(text, each, _JUDGED_ROWS) for each in _DELIMITERS}
+    parting = [each for each, own in rows.items() if own and _usual_width(own) > 1]
+    even = [each for each in parting if _is_even(rows[each])]
+    if "\t" in even or (usual == "\t" and "\t" in parting):
+        return "\t"
+    if usual == "\t" and needed == 1 and "\t" not in text:
+        return None
+    if "," in parting and parting != [","] and all(map(_parts_only_numbers, rows[","])):
+        parting, even = ([each for each in found if each != ","] for found in (parting, even))
+    if len(likely := even or parting) > 1:
+        raise MisfitError(
+            f"it is ambiguous whether {' or '.join(map(repr, likely))} parts its columns; give it a header"
+        )
+    if likely and not even and needed == 1:
+        raise MisfitError(
+            f"its rows differ in their number of {likely[0]!r}, so it is ambiguous whether that parts "
+            "columns; give it a header, or save one text a line as .txt"
+        )
+    return next(iter(likely), None)
+
+
+def _first_rows(text: str, delimiter: str, count: int = _TITLE_ROWS) -> list[list[str]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    with suppress(csv.Error):
+        return list(islice((cells for cells in reader if any(map(str.strip, cells))), count))
+    return []
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    return mode(map(len, rows))
+
+
+def _is_even(rows: list[list[str]]) -> bool:
+    return [*map(len, rows)].count(_usual_width(rows)) >= _EVEN_SHARE * len(rows)
+
+
+def _parts_only_numbers(cells: list[str]) -> bool:
+    """As decimal commas do."""
+    return all(left[-1:].isdigit() and right[:1].isdigit() for left, right in pairwise(cells))
+
+
+def _refuse_joined_lines(records: Records, text: str) -> None:
+    """Excel ends a row with CR LF, and a line inside a cell with LF. Nothing else tells the two apart."""
+    ending = "\r" if "\r" in text else "\n"
+    if line := next((line for line, cells in records if ending in cells[0]), None):
+        raise MisfitError(
+            f"line {line} opens a quotation mark that a later line closes, so it is ambiguous whether they "
+            "are one text; save such texts as .csv, or one text a line as .txt with no header"
+        )
+
+
+def _records(text: str, delimiter: str | None, quoting: Any) -> Records:
     """Those that are not blank, each with its first line's number."""
     stream = io.StringIO(text, newline="")
-    reader = csv.reader(stream, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        stream, delimiter=delimiter or _NO_DELIMITER, quoting=quoting, skipinitialspace=True, strict=True
+    )
     records, line = [], 1
     try:
         for cells in reader:
@@ -143,18 +209,17 @@ def _records(text: str, delimiter: str, quoting: Any) -> list[tuple[int, list[st
     return records
 
 
-def _table(records: list[tuple[int, list[str]]], delimiter: str, columns: Columns) -> Iterator[Row]:
+def _table(records: Records, columns: Columns) -> Iterator[Row]:
     if not records:
         return
     if columns.are_numbered:
-        start, header = 0, [str(number) for number in range(1, len(records[0][1]) + 1)]
+        width = _usual_width([cells for _, cells in records])
+        start, header = 0, [str(number) for number in range(1, width + 1)]
     else:
         titles = next((n for n, (_, each) in enumerate(records[:_TITLE_ROWS]) if columns.places(each)), 0)
         start, header = titles + 1, records[titles][1]
     places = columns.require(header)
     for line, cells in records[start:]:
-        if len(header) == 1:
-            cells = [delimiter.join(cells)]
         if any(map(str.strip, cells[len(header) :])):
             yield Row(f"line {line}", fault=f"it has {len(cells)} cells for {len(header)} columns")
         elif cells != header or columns.are_numbered:  # Files that were joined repeat their header.
