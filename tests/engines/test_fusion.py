@@ -173,6 +173,7 @@ def test_attention_fuses_in_int8(tmp_path, options, method):
         ({}, {"keep_float": ["raw0_node"]}, {"int8": 1, "fp16": 1}),
         ({"head": 24}, {}, {"fp16": 2}),
         ({}, {"profiles": [{"x0": {"min": [1, 24, 128], "max": [2, 600, 128]}}]}, {"fp16": 2}),
+        ({}, {"profiles": [{"x0": {"min": [1, 24, 128], "max": [2, 256, 128]}}]}, {"fp16": 2}),
     ],
 )
 def test_attention_stays_fp16_where_it_costs_much_or_would_not_fuse(tmp_path, options, spec, attention):

@@ -18,10 +18,11 @@ from calibrant.store import open_store
 from calibrant.store.folder import FolderStore
 from calibrant.store.published import read_manifest
 from calibrant.system.settings import Settings
+from calibrant_workers.pipeline import shard_records
 from calibrant_workers.pipeline.samples import stored_batches
 from calibrant_workers.raw import samples
 from tests.support.models import normal, parse_model, write_model
-from tests.support.pipeline import InProcessJob, calibrate, read_ranges, refusal, run_job
+from tests.support.pipeline import InProcessJob, calibrate, read_ranges, refusal, run_job, write_shards
 
 WORDS = ["[UNK]", "[PAD]", "good", "bad", "film", "very"]
 TEXTS = [" ".join(WORDS[2 + (row * place) % 4] for place in range(1 + row % 7)) for row in range(150)]
@@ -198,6 +199,97 @@ def test_pictures_get_their_classes_from_folders_or_a_column(tmp_path, kept_in):
     raw = run_job(tmp_path, model=model, method="max", preprocess=config, **spec)
     assert_same_statistics(raw, calibrate(tmp_path, model, {"x": pixels * np.float32(0.5)}))
     assert raw[0].quality.accuracy == 100
+
+
+def test_clips_are_scaled(tmp_path):
+    waves = np.float32([tone(n, 8000) for n in range(6)])
+    data = write_files(tmp_path / "clips", {f"{n}.wav": clip(each, 8000) for n, each in enumerate(waves)})
+    steps = {"sample_rate": 8000, "scale": 32768, "mean": 16, "std": 4}
+    assert_same_statistics(
+        run_job(tmp_path, model=sound_model(), data=data, method="max", preprocess=steps),
+        calibrate(tmp_path, sound_model(), {"x": (waves * 32768 - 16) / 4}),
+    )
+
+
+@pytest.fixture
+def jobs(tmp_path, tokenizer):
+    """A spec for each kind of data."""
+    (config := tmp_path / "config.json").write_text('{"size": 4}')
+    pictures = write_files(tmp_path / "pictures", {"0.png": coloured(1)[2][0]})
+    return {
+        "pictures": {"model": picture_model(), "data": pictures, "preprocess": {"mean": 0.5}},
+        "config": {"model": picture_model(), "data": pictures, "preprocess": {"config": config}},
+        "sound": {
+            "model": sound_model(),
+            "data": write_files(tmp_path / "clips", {"0.wav": clip(tone(0, 8000), 8000)}),
+            "preprocess": {"sample_rate": 8000},
+        },
+        "text": {
+            "model": text_model(5),
+            "data": write_files(tmp_path / "texts", {"t.txt": b"good film"}),
+            "preprocess": {"tokenizer": tokenizer},
+        },
+        "arrays": {
+            "model": picture_model(),
+            "data": write_shards(tmp_path / "arrays", {"x": normal(2, 3, 4, 4)}),
+            "preprocess": {},
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("pictures", "normalize", True),
+        ("pictures", "max_length", 8),
+        ("pictures", "column", "image"),
+        ("config", "normalize", False),
+        ("sound", "size", 8),
+        ("sound", "column", "audio"),
+        ("sound", "mean", [0.1, 0.2]),
+        ("text", "scale", 2),
+        ("text", "padding", "longest"),
+        ("text", "first_position", 2),
+        ("arrays", "mean", 0.5),
+        ("arrays", "sample_rate", 8000),
+    ],
+)
+def test_a_field_with_nothing_to_do_is_refused_by_name(tmp_path, jobs, kind, field, value):
+    jobs[kind]["preprocess"][field] = value
+    error = refusal(tmp_path, **jobs[kind])
+    assert (error.code, field in error.message) == ("invalid_preprocess", True)
+
+
+@pytest.mark.parametrize("kind", ["pictures", "config", "sound", "text", "arrays"])
+def test_a_spec_with_its_defaults_filled_in_runs_again(tmp_path, jobs, kind):
+    whole = InProcessJob(tmp_path, method="max", **jobs[kind]).spec.model_dump(mode="json")
+    manifest, _ = run_job(tmp_path, **whole)
+    assert manifest.state == "succeeded"
+    assert "option_ignored" not in [each.code for each in manifest.warnings]
+
+
+def test_fields_for_pictures_serve_where_only_one_set_has_pictures(tmp_path, jobs):
+    spec = jobs["pictures"] | {"eval_data": jobs["arrays"]["data"]}
+    assert run_job(tmp_path, method="max", quality={"min_sqnr_db": 0}, **spec)[0].state == "succeeded"
+
+
+def test_options_for_reading_that_have_no_effect_are_named(tmp_path):
+    without_data, _ = run_job(tmp_path, model=picture_model(), precision="fp16", preprocess={"mean": 0.5})
+    model = parse_model("g (float[2,16] x) => (float[2,16] y) { y = MatMul(x, w) }", w=CLASSES)
+    fixed, _ = calibrate(tmp_path, model, {"x": normal(4, 16)}, batch_size=4)
+    for manifest, field in ((without_data, "preprocess"), (fixed, "batch_size")):
+        assert [each.code for each in manifest.warnings if field in each.message] == ["option_ignored"]
+
+
+def test_statistics_are_not_reused_once_shards_are_read_otherwise(tmp_path, jobs, monkeypatch):
+    def reused():
+        return run_job(tmp_path, method="max", **jobs["pictures"])[0].provenance["calibration"][
+            "reused_shards"
+        ]
+
+    assert [reused(), reused()] == [0, 1]
+    monkeypatch.setattr(shard_records, "READING_VERSION", 0)
+    assert reused() == 0
 
 
 def test_a_table_beside_shards_is_a_stray(tmp_path):

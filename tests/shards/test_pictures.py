@@ -1,4 +1,6 @@
+import struct
 import tarfile
+import zlib
 
 import numpy as np
 import pytest
@@ -60,6 +62,53 @@ def test_grey_pictures_fill_three_channels_or_one(read, png, depth):
     np.testing.assert_array_equal(read(path, x=("uint8", ["N", 1, 4, 6]))["x"][0, 0], PIXELS[..., 0])
 
 
+@pytest.mark.parametrize(("steps", "unit"), [({"scale": 0.001}, 1000), ({"scale": 1}, 1), ({}, 65535)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_16_bit_values_are_kept(read, png, steps, unit, channels):
+    depth = PIXELS[..., 0] * np.uint16(15) + np.uint16(500)
+    options = {"preprocess": steps | {"interpolation": "nearest"}}
+    found = read(png(depth), options, x=("float32", ["N", channels, 8, 6]))["x"][0]
+    np.testing.assert_allclose(found, [depth.repeat(2, 0) / unit] * channels, rtol=1e-6)
+
+
+def test_16_bit_values_are_smoothed_and_letterboxed_in_their_own_units(read, png):
+    options = {"preprocess": {"scale": 1, "resize": "letterbox", "fill": 7, "interpolation": "bicubic"}}
+    found = read(png(np.full((4, 6), 40001, np.uint16)), options, x=("float32", ["N", 1, 12, 12]))["x"]
+    assert found[0, 0, :, 5].tolist() == [7] * 2 + [40001] * 8 + [7] * 2
+
+
+def test_16_bit_colour_is_refused_where_its_lower_byte_would_count(read, tmp_path):
+    rows = b"".join(b"\0" + (row * np.uint16(257)).astype(">u2").tobytes() for row in PIXELS)
+    chunks = [b"IHDR" + struct.pack(">2I5B", 6, 4, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    (path := tmp_path / "p.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    floats = ("float32", BYTES[1])
+    np.testing.assert_allclose(read(path, {"preprocess": {}}, x=floats)["x"][0], PIXELS / 255, rtol=1e-6)
+    with pytest.raises(CalibrantError, match="16-bit"):
+        read(path, {"preprocess": {"scale": 0.001}}, x=floats)
+
+
+@pytest.mark.parametrize(
+    ("steps", "size", "field"),
+    [
+        ({"fill": 0}, [4, 6], "fill"),
+        ({"longer_side": 8}, [4, 6], "longer_side"),
+        ({"resize": "crop", "multiple_of": 2}, [4, 6], "multiple_of"),
+        ({"resize": "crop", "shorter_side": 3}, [4, 6], "shorter_side"),
+        ({"resize": "crop", "stretch_to": 5}, [4, 6], "stretch_to"),
+        ({"resize": "crop", "shorter_side": 8, "stretch_to": 8}, [4, 6], "stretch_to"),
+        ({"resize": "crop", "shorter_side": 8}, ["H", "W"], "resize"),
+        ({"interpolation": "bicubic"}, ["H", "W"], "interpolation"),
+        ({"resize": "keep", "size": 8, "shorter_side": 8}, ["H", "W"], "shorter_side"),
+        ({"resize": "keep", "shorter_side": 8}, [8, 8], "keep_aspect_ratio"),
+    ],
+)
+def test_a_field_that_cannot_be_applied_is_named(read, png, steps, size, field):
+    with pytest.raises(CalibrantError, match=field) as raised:
+        read(png(), {"preprocess": steps}, x=("float32", ["N", 3, *size]))
+    assert raised.value.code == "invalid_preprocess"
+
+
 def test_transparent_pixels_show_the_background(read, png):
     alpha = np.uint8(np.indices((4, 6, 1))[1] < 3) * 255
     found = read(png(np.dstack([PIXELS, alpha])), x=BYTES)["x"][0]
@@ -87,6 +136,7 @@ def test_a_tar_of_pictures_is_batched(read, png, tmp_path, names, sizes):
         ({"preprocess": {}}, ("float32", ["N", 3, 8, 3]), "set preprocess.layout"),
         ({"preprocess": {}}, ("int64", ["N", "T"]), "no picture"),
         ({"preprocess": {"mean": 0.5}}, BYTES, "uint8.*remove mean"),
+        ({"preprocess": {"scale": 0.5}}, BYTES, "uint8.*remove.*scale"),
         ({"preprocess": {"mean": [0.5, 0.5]}}, ("float32", BYTES[1]), r"mean.*std.* 3\b"),
     ],
 )

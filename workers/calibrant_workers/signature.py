@@ -1,11 +1,13 @@
 """A model's inputs and outputs, and the shapes seen in data."""
 
+import operator
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from calibrant.errors import CalibrantError
 from calibrant.record import Record
@@ -15,12 +17,20 @@ _BATCH_NAME = re.compile(r"batch.*|bs|bsz", re.IGNORECASE)
 _TIME_NAME = re.compile(r"[lst]|(seq|time|len).*", re.IGNORECASE)
 
 
+class Tokens(Record):
+    """What a text model's tables show."""
+
+    positions: int | None = None  # How many it has, where they limit a text's length.
+    skips_padding: bool = False  # They look meant to be counted from after the padding's id, as RoBERTa's.
+
+
 class TensorSpec(Record):
     name: str
     dtype: str  # A NumPy name, such as "float32".
     shape: list[int | str | None] | None  # A name or None marks a dynamic axis; None alone, an unknown rank.
     is_shape: bool = False  # Its values decide shapes, so spans and profiles hold values instead of sizes.
     mixes_rows: bool = False  # The model computes across its first axis, as over time or a picture's height.
+    tokens: Tokens | None = Field(None, exclude_if=operator.not_)  # For an input that indexes such a table.
 
     @property
     def is_dynamic(self) -> bool:
@@ -41,6 +51,15 @@ class TensorSpec(Record):
             if (name.lower() in ("b", "n") and (is_first or follows_time)) or _BATCH_NAME.fullmatch(name):
                 return axis
         return None
+
+    @property
+    def length_axes(self) -> list[int]:
+        """The dynamic axes but the batch."""
+        named = self.named_batch_axis
+        batch = 0 if named is None and not self.mixes_rows else named
+        return [
+            axis for axis, size in enumerate(self.shape or ()) if axis != batch and not isinstance(size, int)
+        ]
 
     def accepts(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -70,6 +89,9 @@ class ShapeSpan(Record):
 
     min: list[int]
     max: list[int]
+    opt: list[int] | None = Field(
+        None, exclude_if=operator.not_
+    )  # The data's greatest, if `max` is beyond it.
 
 
 def join_spans(spans: Iterable[dict[str, ShapeSpan]]) -> dict[str, ShapeSpan]:

@@ -1,5 +1,6 @@
 """How shards are read and fed to the model."""
 
+import math
 import os
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ SHARD_SUFFIXES = PICTURE_SUFFIXES | {".npz", ".npy", ".safetensors", ".json", ".
 TEXT_SUFFIXES = frozenset({".txt", ".jsonl", ".csv", ".tsv"})
 AUDIO_SUFFIXES = frozenset({".wav", ".flac"})
 PREPROCESS_SOURCES = ("tokenizer", "config")
+PIXEL_SCALE = 1 / 255
 FOLDER_LABELS = "folder"
 RAW_ADVICE = "text needs preprocess.tokenizer, and sound preprocess.sample_rate"
 
@@ -36,6 +38,7 @@ def _lower(value: Any) -> Any:
 
 
 Side = Annotated[int, Field(ge=1, le=16_384)]
+Sides = Annotated[tuple[Side, Side] | None, BeforeValidator(_as_pair)]
 Level = Annotated[int, Field(ge=0, le=255)]
 PerChannel = Annotated[list[float], AsList, Field(min_length=1)]
 Layout = Annotated[Literal["nchw", "nhwc"], BeforeValidator(_lower)]
@@ -50,14 +53,19 @@ class Preprocess(Options):
     tokenizer: Source | None = _added(None, "A Hugging Face tokenizer.json, for text")
     column: Annotated[list[Text], AsList] = _added([], "A table's column, or two for pairs", max_length=2)
     sample_rate: int | None = _added(None, "What clips are resampled to", ge=1000, le=384_000)
-    normalize: bool = _added(False, "Give each clip a mean of 0 and a deviation of 1")
+    normalize: bool | Literal["before_padding"] = _added(
+        False, "Give each clip a mean of 0 and a deviation of 1"
+    )
     max_length: int | None = _added(None, "In tokens, or in a clip's samples", ge=1, le=1 << 24)
     padding: Literal["max_length", "longest"] = _added("max_length", "What shorter ones are padded to")
-    size: Annotated[tuple[Side, Side] | None, BeforeValidator(_as_pair)] = Field(
-        None, description="Height and width; by default the model's own"
-    )
-    resize: Literal["stretch", "crop", "letterbox"] = "stretch"
-    shorter_side: Side | None = Field(None, description="With `crop`: resize to this before cutting")
+    first_position: int | None = _added(None, "Of a text's first token; by default the model's", ge=0, le=64)
+    size: Sides = Field(None, description="Height and width; by default the model's own")
+    resize: Literal["stretch", "crop", "letterbox", "keep"] = "stretch"
+    shorter_side: Side | None = Field(None, description="With `crop` or `keep`: what that side is resized to")
+    longer_side: Side | None = _added(None, "With `keep`: the most that this side becomes")
+    stretch_to: Sides = _added(None, "With `crop`: the height and width to cut from")
+    multiple_of: Side = _added(1, "With `keep`: what each side is rounded to a multiple of")
+    rounding: Literal["nearest", "down"] = _added("nearest", "Of a crop's margins, and to `multiple_of`")
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     fill: Level = Field(114, description="The grey level of a letterbox's bars")
     background: Level = Field(255, description="The grey level behind transparent pixels")
@@ -65,7 +73,7 @@ class Preprocess(Options):
         None, description="By default grey for a model with one channel, otherwise rgb"
     )
     layout: Layout | None = Field(None, description="By default read from the model's input")
-    scale: float = Field(1 / 255, gt=0)
+    scale: float = Field(PIXEL_SCALE, gt=0, description="The default brings the full range to 1")
     mean: PerChannel = [0.0]
     std: PerChannel = [1.0]
 
@@ -77,9 +85,10 @@ class Preprocess(Options):
             raise ValueError("a tokenizer is for text, and does not go with sample_rate or config")
         if len(self.column) > 1 and not self.tokenizer:
             raise ValueError("two columns are for pairs of texts; give a tokenizer")
-        if self.shorter_side and self.resize != "crop" and not self.config:
-            raise ValueError("shorter_side only goes with `resize: crop`")
-        if self.scale == 1 / 255 and max(*self.mean, *self.std) > 2:
+        if self.shorter_side and self.resize not in ("crop", "keep") and not self.config:
+            raise ValueError("shorter_side only goes with `resize: crop` or `resize: keep`")
+        is_for_pixels = not (self.sample_rate or self.config)  # A config's block is checked once it is read.
+        if is_for_pixels and self.scale == PIXEL_SCALE and max(*self.mean, *self.std) > 2:
             raise ValueError("mean and std look meant for 0..255; add `scale: 1`, or divide them by 255")
         return self
 
@@ -88,6 +97,21 @@ class Preprocess(Options):
         """Beside a config, a field that is given overrides it even with the default value."""
         given = [name for name in type(self).model_fields if name in self.model_fields_set]
         return {name: getattr(self, name) for name in given} if self.config else usual(self)
+
+    @property
+    def given(self) -> list[str]:
+        """The fields that ask for something. A stored spec repeats the defaults, unless it has a config."""
+        return [
+            name
+            for name, field in type(self).model_fields.items()
+            if getattr(self, name) != field.default
+            or (self.config and name in self.model_fields_set and getattr(self, name) not in (None, []))
+        ]
+
+    @property
+    def own_scale(self) -> float | None:
+        """None for the default, however it is rounded. That brings the full range of any samples to 1."""
+        return None if math.isclose(self.scale, PIXEL_SCALE, rel_tol=1e-3) else self.scale
 
     @property
     def sources(self) -> dict[str, str]:

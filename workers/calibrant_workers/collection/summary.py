@@ -13,6 +13,7 @@ from calibrant_workers.shards.reader import Batch, ShardStream
 from calibrant_workers.signature import ShapeSpan
 from calibrant_workers.stats.masks import LEAST_MASK
 
+READING_VERSION = 2  # Raise it when the same shard and options come to give other samples.
 _MOST_NAMED_SAMPLES = 100
 
 

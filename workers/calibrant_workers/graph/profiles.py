@@ -111,7 +111,7 @@ def _default(tensor: TensorSpec, axes: dict[str, tuple[int, int, int]], span: Sh
         elif axis in axes:
             ranges.append(axes[axis])
         elif span:
-            ranges.append((span.min[index], span.max[index], span.max[index]))
+            ranges.append((span.min[index], (span.opt or span.max)[index], span.max[index]))
         elif index == 0:
             ranges.append((1, 1, 1))
         else:

@@ -20,7 +20,6 @@ _ROUNDS = 2
 
 def try_profiles(model: ir.Model, profiles: list[Profile], shape_inputs: set[str]) -> None:
     """Refuse a shape that the inputs allow but some node does not, such as a text past the last position."""
-    proto = outline(model)
     tried = []
     for number, profile in enumerate(profiles, 1):
         for bound in ("min", "max", "opt"):
@@ -28,12 +27,19 @@ def try_profiles(model: ir.Model, profiles: list[Profile], shape_inputs: set[str
             if shapes in tried or not all(map(all, shapes.values())):
                 continue
             tried.append(shapes)
-            # A fault that inference finds whatever the shapes are is its own.
-            if (fault := _fault(proto, shapes)) and not _fault(proto, {}):
-                given = ", ".join(f"{name}:{'x'.join(map(str, sizes))}" for name, sizes in shapes.items())
-                raise CalibrantError(
-                    "invalid_profile", f"profile {number}: the model cannot take {bound} {given}: {fault}"
-                )
+            if fault := find_fault(model, shapes):
+                cause = f"the model cannot take {bound} {show_shapes(shapes)}: {fault}"
+                raise CalibrantError("invalid_profile", f"profile {number}: {cause}")
+
+
+def find_fault(model: ir.Model, shapes: dict[str, list[int]]) -> str | None:
+    fault = _fault(proto := outline(model), shapes)
+    # A fault that inference finds whatever the shapes are is its own.
+    return fault if fault and not _fault(proto, {}) else None
+
+
+def show_shapes(shapes: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name}:{'x'.join(map(str, sizes))}" for name, sizes in shapes.items())
 
 
 def _fault(proto: onnx.ModelProto, shapes: dict[str, list[int]]) -> str | None:

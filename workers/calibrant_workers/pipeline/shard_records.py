@@ -13,7 +13,7 @@ from calibrant.record import StoredFile
 from calibrant.sources.reader import SourceFile
 from calibrant.spec.data import PREPROCESS_SOURCES, DataOptions
 from calibrant.store.base import Store
-from calibrant_workers.collection.summary import ShardSummary
+from calibrant_workers.collection.summary import READING_VERSION, ShardSummary
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.stats.merging import merge_statistics
@@ -36,7 +36,8 @@ class ShardRecords:
             exclude={"preprocess": {*PREPROCESS_SOURCES}},
         )
         self._store = store
-        self._folder = f"{PREFIX}{_digest([__version__, STATISTICS_FORMAT, options, conditions])}/"
+        versions = __version__, STATISTICS_FORMAT, READING_VERSION
+        self._folder = f"{PREFIX}{_digest([*versions, options, conditions])}/"
 
     def key(self, source: SourceFile) -> str:
         # A hash tells the content wherever the file is; any other version, only at its own address.

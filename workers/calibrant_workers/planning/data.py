@@ -35,6 +35,7 @@ class Data:
     example: Batch | None = None
     spans: dict[str, ShapeSpan] = field(default_factory=dict)  # Of the shards tried.
     has_labels: bool = False
+    has_pictures: bool = False
     warnings: list[Problem] = field(default_factory=list)
     packed: dict[str, list[SourceFile]] = field(default_factory=dict)  # As planning packed loose files.
 
@@ -171,6 +172,7 @@ class DataSurvey:
         data.example = data.example or batch
         data.spans = join_spans([data.spans, stream.spans])
         data.has_labels |= batch is not None and batch.labels is not None
+        data.has_pictures |= batch is not None and any(each.placing for each in batch.origins)
         for name, key in stream.renamed.items():
             message = f'the shards have no array named "{name}", so "{key}", the only one that fits, is used'
             if (warning := Problem(code="array_renamed", message=message)) not in data.warnings:

@@ -12,7 +12,7 @@ from calibrant.hardware.targets import Precision, Runtime
 from calibrant.record import Problem
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
-from calibrant.spec.data import Preprocess
+from calibrant.spec.data import DataOptions, Preprocess
 from calibrant.spec.shapes import Profile
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.graph.blame import blaming_the_model
@@ -32,20 +32,23 @@ from calibrant_workers.graph.rewrites.shapes import declare_ranks, forget_axis_n
 from calibrant_workers.graph.runtime import RuntimeRefusalError
 from calibrant_workers.graph.support import Refusal, find_nested_ifs, find_refusals, is_already_quantized
 from calibrant_workers.graph.tensors import all_values, float_activations, random_nodes
+from calibrant_workers.graph.text_inputs import with_tokens
 from calibrant_workers.graph.trial_shapes import try_profiles
 from calibrant_workers.graph.validity import check_loads
 from calibrant_workers.planning.data import Data, DataSurvey
 from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
-from calibrant_workers.planning.raw_data import Keep, RawData
+from calibrant_workers.planning.raw_data import Converted, Keep, RawData
 from calibrant_workers.planning.source_model import SourceModel
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.rewriter import name_of
+from calibrant_workers.raw.fields import refuse_idle_fields
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import OutputSpec, TensorSpec, join_spans
 from calibrant_workers.wording import listing
 
 _ACTIVATIONS_PER_INPUT = 64  # In bytes: generous for what one run holds at a time.
+_READING = set(DataOptions.model_fields) - {"inputs"}
 
 
 @dataclass
@@ -182,16 +185,35 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
         [file for file in files if (file.sha256 or file.uri) not in labels] or files
         for files in map(sources.expand, places)
     ]
+    survey.inputs = with_tokens(survey.model, survey.inputs, scratch)
     raw = RawData(sources, survey.inputs, spec, scratch, keep)
     survey.preprocess, converted = raw.preprocess, raw.convert(found)
-    shards = DataSurvey(sources, ShardReader(survey.inputs, spec.reading_with(raw.preprocess)), scratch)
+    reader = ShardReader(survey.inputs, spec.reading_with(raw.preprocess), traces=True)
+    shards = DataSurvey(sources, reader, scratch)
     survey.data, survey.eval_data = (
         replace(shards.survey(each.files, ", ".join(where)), packed=each.packed) if where else Data()
         for each, where in zip(converted, places, strict=True)
     )
+    if spec.preprocess and (survey.data.example or survey.eval_data.example):
+        made = [each for each, files in zip(converted, found, strict=True) if each.files != files]
+        refuse_idle_fields(spec.preprocess, _kinds_of_data(survey, made))
+    if spec.batch_size and (fixed := reader.layout.fixed_batch) not in (None, spec.batch_size):
+        message = f"batch_size is not used, since the model takes batches of {fixed} only"
+        survey.warnings.append(Problem(code="option_ignored", message=message))
     survey.warnings += [warning for each in converted for warning in each.warnings]
     survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
     _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+
+
+def _kinds_of_data(survey: Survey, made: list[Converted]) -> list[str]:
+    steps = survey.preprocess or Preprocess()
+    found = {
+        "pictures": survey.data.has_pictures or survey.eval_data.has_pictures,
+        "sound": made and steps.sample_rate,
+        "text": made and steps.tokenizer,
+        "tables": any(not each.packed for each in made),
+    }
+    return [kind for kind, is_there in found.items() if is_there]
 
 
 def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sources, scratch: Path) -> None:
@@ -199,6 +221,11 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
     if shared := survey.shared_shards:
         message = f"quality is not measured on held-out data, since data holds {listing(shared, 3)} too"
         survey.warnings.append(Problem(code="not_held_out", message=message))
+    if not (spec.data or spec.eval_data) and (
+        idle := spec.model_dump(include=_READING, exclude_defaults=True)
+    ):
+        message = f"there is no data, so the job goes without {', '.join(idle)}"
+        survey.warnings.append(Problem(code="option_ignored", message=message))
     if spec.calib and (survey.already_quantized or not (quantizes(spec) or spec.exports_ranges)):
         cause = "the model has scales of its own" if survey.already_quantized else "nothing is quantized"
         survey.warnings.append(Problem(code="option_ignored", message=f"calib is not used, since {cause}"))
@@ -244,7 +271,9 @@ def _check_shapes(survey: Survey, spec: JobSpec) -> None:
     declare_ranks(survey.model, ranks | {name: len(span.min) for name, span in spans.items()})
     if misnamed := misnamed_axes(spec.profiles, survey.inputs, spans):
         forget_axis_names(survey.model, misnamed)
-        survey.inputs, survey.outputs = input_specs(survey.model), output_specs(survey.model)
+        renamed = zip(survey.inputs, input_specs(survey.model), strict=True)
+        survey.inputs = [new.replace(tokens=old.tokens) for old, new in renamed]
+        survey.outputs = output_specs(survey.model)
     if not (spec.targets or spec.profiles) or ((spec.data or spec.eval_data) and not spans):
         return
     profiles = resolve_profiles(spec.profiles, survey.inputs, spans)

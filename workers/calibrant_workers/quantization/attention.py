@@ -18,6 +18,9 @@ from calibrant_workers.quantization.rewriter import Array, Rewriter, input_of, i
 
 _HEAD_SIZES = (16, 32, 64)
 _LONGEST = 512
+# A long text's probabilities round to 0, which only long samples show. Calibrated on up to 63 tokens, MiniLM
+# loses 4 dB to these pairs at 128 tokens, 8 at 256 and 15 at 512.
+_LONGEST_UNSEEN, _MOST_GROWTH = 128, 2
 _QUERIES, _KEYS, _VALUES = 0, 1, 3
 _PROBABILITY_RANGES = np.array([1, 0.9, 0.8, 0.7, 0.5, 0.35, 0.25, 0.125, 0.06, 0.03])
 _SAFE_RANGES = 4  # The others would clip the greater probabilities of a text shorter than any in the data.
@@ -31,6 +34,7 @@ class Attention(OptionalPairs):
         super().__init__(block.edges)
         self._block, self._growth, self._pins_layout = block, growth[1], pins_layout
         self._chance_ranges = _PROBABILITY_RANGES[: _SAFE_RANGES if growth[0] > 1 else None]
+        self._longest = _LONGEST if self._growth <= _MOST_GROWTH else _LONGEST_UNSEEN
         self._fits = True
         self._extremes: list[Array] = []  # The queries' and keys' least and greatest, by head and channel.
         self._value_ranges, self._peak, self._searched = np.empty(0), 0.0, 0
@@ -51,7 +55,7 @@ class Attention(OptionalPairs):
         self._fits &= (
             query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
             and query.shape[-1] == value.shape[-1] in _HEAD_SIZES
-            and 1 < min(chances.shape[1:]) <= max(chances.shape[-2:]) * self._growth <= _LONGEST
+            and 1 < min(chances.shape[1:]) <= max(chances.shape[-2:]) * self._growth <= self._longest
             and all(np.isfinite(reduced(each, "sum")) for each in operands)
         )
         by_head = query.ndim == 4 and query.shape[1] * query.shape[3] == self._block.reader.input_channels

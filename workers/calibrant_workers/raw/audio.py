@@ -31,18 +31,22 @@ class AudioDecoder:
                 f"a clip gives one channel of sound and its mask, but the model takes {shown}; save its "
                 "inputs, such as spectrograms, as .npz",
             )
+        if len(steps.mean) > 1 or len(steps.std) > 1:
+            raise CalibrantError("invalid_preprocess", "a clip has one channel, so give one mean and one std")
         self._wave, self._length = waves[0], fixed_length(waves[0], steps)
 
     def __call__(self, content: bytes) -> dict[str, Array]:
-        wave = self._resampled(content)[: self._length or self._steps.max_length]
-        if self._steps.normalize:
-            wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
-        arrays = [(self._wave, wave), *((each, np.ones(len(wave))) for each in self._masks)]
+        steps, wave = self._steps, self._resampled(content)[: self._length or self._steps.max_length]
         padding = 0, (self._length or len(wave)) - len(wave)
+        mask = np.pad(np.ones(len(wave)), padding)
+        if not self._masks and steps.normalize != "before_padding":
+            wave = np.pad(wave, padding)  # To such a model it is silence in the clip.
+        if steps.normalize:
+            wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
+        wave = (wave * (steps.own_scale or 1) - steps.mean[0]) / steps.std[0]
+        arrays = [(self._wave, np.pad(wave, (0, len(mask) - len(wave)))), *((m, mask) for m in self._masks)]
         return {
-            tensor.name: np.pad(values, padding)
-            .astype(tensor.dtype)
-            .reshape(*[1] * (len(tensor.shape or "NT") - 1), -1)
+            tensor.name: values.astype(tensor.dtype).reshape(*[1] * (len(tensor.shape or "NT") - 1), -1)
             for tensor, values in arrays
         }
 

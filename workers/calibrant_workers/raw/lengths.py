@@ -15,4 +15,9 @@ def fixed_length(tensor: TensorSpec, steps: Preprocess) -> int | None:
             "invalid_preprocess",
             f'max_length is {steps.max_length}, but input "{tensor.name}" has the length {own}; leave it out',
         )
+    if steps.padding == "longest":
+        raise CalibrantError(
+            "invalid_preprocess",
+            f'padding is longest, but input "{tensor.name}" has the length {own}; leave it out',
+        )
     return own

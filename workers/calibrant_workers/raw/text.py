@@ -7,18 +7,16 @@ from tokenizers import Padding, Tokenizer, Truncation
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.data import Preprocess
+from calibrant_workers.graph.text_inputs import ROBERTA_PAD, USUAL_LENGTH, role_of
 from calibrant_workers.raw.lengths import fixed_length
 from calibrant_workers.shards.column import Array
 from calibrant_workers.shards.errors import DamageError
-from calibrant_workers.signature import TensorSpec
+from calibrant_workers.signature import TensorSpec, Tokens
 from calibrant_workers.wording import listing
 
 PADDED_TOGETHER = 8
-_USUAL_LENGTH = 512
 _MOST_CHARACTERS = 1 << 20
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>")
-# By a part of an input's name. Any other takes the ids.
-_ROLES = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions"}
 
 
 class TextEncoder:
@@ -29,7 +27,7 @@ class TextEncoder:
         except Exception as error:  # Its errors share no base class.
             cause = f"{name} is not a Hugging Face tokenizer.json ({str(error)[:200]})"
             raise CalibrantError("invalid_preprocess", f"{cause}; save_pretrained writes one") from None
-        self._inputs = {each: _role(each) for each in (tensor.name for tensor in inputs)}
+        self._inputs = {each: role_of(each) for each in (tensor.name for tensor in inputs)}
         self._dtypes = {tensor.name: tensor.dtype for tensor in inputs}
         ids = [tensor for tensor in inputs if self._inputs[tensor.name] == "ids"]
         if len(ids) != 1 or "int" not in ids[0].dtype or any(len(each.shape or "NT") > 2 for each in inputs):
@@ -39,15 +37,37 @@ class TextEncoder:
                 f"a tokenizer gives ids, a mask, token types and positions, but the model takes {shown}; "
                 "save its inputs as .npz",
             )
-        length = fixed_length(ids[0], steps)
-        own, cutting = tokenizer.padding, tokenizer.truncation
-        pad_id = (
-            own.pad_id if own else next(filter(_is_known, map(self._tokenizer.token_to_id, _PAD_TOKENS)), 0)
-        )
-        self._padding = Padding(pad_id=pad_id, length=length, **({"direction": own.direction} if own else {}))
-        self._truncation = Truncation(
-            length or steps.max_length or (cutting and cutting.max_length) or _USUAL_LENGTH
-        )
+        length, tokens = fixed_length(ids[0], steps), ids[0].tokens or Tokens()
+        # As in transformers, the file gives the sides. Its lengths are those of whoever used it last.
+        own, cutting = tokenizer.padding or self._usual_padding(), tokenizer.truncation or Truncation(1)
+        self._padding = Padding(own.direction, own.pad_id, length=length)
+        # XLM-R's tokenizer also serves models that count from 0, so there only the model can tell.
+        is_roberta = own.pad_id == ROBERTA_PAD and (tokens.skips_padding or b'"RobertaProcessing"' in content)
+        self._first = self._first_position(steps, is_roberta=is_roberta)
+        limit = tokens.positions and tokens.positions - self._first
+        if limit and (length or 0) > limit:
+            cause = f"max_length is {length}, but the model has positions for {limit} tokens"
+            raise CalibrantError("invalid_preprocess", f"{cause}; lower it")
+        limits = [each for each in (length or steps.max_length, limit) if each]
+        longest = min(limits, default=max(cutting.max_length, USUAL_LENGTH))
+        self._truncation = Truncation(longest, direction=cutting.direction)
+
+    def _usual_padding(self) -> Any:
+        return Padding(pad_id=next(filter(_is_known, map(self._tokenizer.token_to_id, _PAD_TOKENS)), 0))
+
+    def _first_position(self, steps: Preprocess, *, is_roberta: bool) -> int:
+        takes_positions = "positions" in self._inputs.values()
+        if steps.first_position is None:
+            return ROBERTA_PAD + 1 if is_roberta and takes_positions else 0
+        if not takes_positions:
+            raise CalibrantError("invalid_preprocess", "the model takes no positions; remove first_position")
+        return steps.first_position
+
+    def _positions(self, mask: list[int]) -> Array:
+        """RoBERTa's family gives padding the position before the first. The others count on through it."""
+        if self._first:
+            return np.asarray(np.cumsum(mask) * mask + self._first - 1)
+        return np.asarray(np.maximum(np.arange(len(mask)) - np.argmax(mask), 0))
 
     def __call__(self, texts: list[Any]) -> list[dict[str, Array]]:
         """The samples, all of one length."""
@@ -59,9 +79,8 @@ class TextEncoder:
             raise CalibrantError("invalid_preprocess", f"the tokenizer fails: {str(error)[:200]}") from None
 
         def values(encoding: Any, role: str) -> Any:
-            is_given = role != "positions"
             return (
-                getattr(encoding, role) if is_given else np.maximum(np.cumsum(encoding.attention_mask) - 1, 0)
+                self._positions(encoding.attention_mask) if role == "positions" else getattr(encoding, role)
             )
 
         return [
@@ -79,10 +98,6 @@ def as_text(cells: tuple[Any, ...]) -> str | tuple[str, ...]:
         if cell.encode(errors="replace").decode() != cell:
             raise DamageError("it is not valid Unicode")
     return cells if len(cells) > 1 else cells[0]
-
-
-def _role(name: str) -> str:
-    return next((role for part, role in _ROLES.items() if part in name.lower()), "ids")
 
 
 def _is_known(number: int | None) -> bool:

@@ -11,10 +11,13 @@ from calibrant.spec.data import DataOptions, Preprocess
 from calibrant_workers.shards.column import Array, Column, Placing
 from calibrant_workers.shards.errors import DamageError, MisfitError, parsing
 from calibrant_workers.shards.limits import MAX_PICTURE_PIXELS
+from calibrant_workers.shards.placing import Placer
 from calibrant_workers.signature import TensorSpec, show_shape
 
 # Pillow knows many more, some of which start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
+_DEEP_GREY = "I;16"
+_DEEP_LEVEL = 257  # So many levels of 16 bits make one of 8.
 
 
 class PictureDecoder:
@@ -25,15 +28,16 @@ class PictureDecoder:
         if tensor.shape is None or len(tensor.shape) not in (3, 4):
             raise MisfitError(f"{self._lead}, which is no picture")
         takes_bytes = tensor.dtype in ("uint8", "int8")
-        normalises = (steps.mean, steps.std) != ([0], [1])
+        normalises = (steps.mean, steps.std) != ([0], [1]) or steps.own_scale not in (None, 1)
         if not takes_bytes and spec.preprocess is None:
             raise MisfitError(
                 f"{self._lead}, and it is ambiguous how a picture becomes that; declare `preprocess` in the "
                 "spec, such as {resize: crop, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}"
             )
         if takes_bytes and normalises and tensor.name not in spec.inputs:
-            raise MisfitError(f"{self._lead}, so it takes pixels as they are; remove mean and std")
+            raise MisfitError(f"{self._lead}, so it takes pixels as they are; remove mean, std and scale")
         self._byte_type = tensor.dtype if takes_bytes and not normalises else None
+        self._keeps_values = steps.own_scale is not None and not self._byte_type
         self._is_batched = len(tensor.shape) == 4
         sample = tensor.shape[-3:]
         self._channels_first = self._is_channels_first(sample)
@@ -44,15 +48,26 @@ class PictureDecoder:
             raise MisfitError(f"{self._lead}, but {self._order} pictures have {count} channel(s)")
         if {len(steps.mean), len(steps.std)} - {1, count}:
             raise MisfitError(f"{self._lead}, so mean and std need one value, or {count}")
-        fixed = (height, width) if isinstance(height, int) and isinstance(width, int) else None
-        self._size = steps.size or fixed
+        self._place = Placer(
+            steps, (width, height) if isinstance(height, int) and isinstance(width, int) else None
+        )
 
     def __call__(self, content: bytes) -> Column:
         picture = self._flatten(open_picture(content))
-        placing = self._place(*picture.size)
-        fill = (self._steps.fill,) * len(picture.mode)
+        is_deep = picture.mode == _DEEP_GREY
+        if self._keeps_values and _has_16_bits(content) and not is_deep:
+            raise MisfitError(
+                "a picture has 16-bit colour or alpha, of which only 8 bits can be read, so `scale` cannot "
+                "apply to its values; save it as grey or with 8 bits, or save the inputs as .npz"
+            )
+        placing = self._place(picture.size)
+        _check_pixels(*placing.size)
+        level = _DEEP_LEVEL if is_deep and not self._keeps_values else 1
+        fill = (self._steps.fill * level,) * len(picture.getbands())
         resample = Image.Resampling[self._steps.interpolation.upper()]
         pixels = np.atleast_3d(np.asarray(put_in_place(picture, placing, resample, fill)))
+        if is_deep:
+            pixels = (pixels / np.float32(level)).repeat(1 if self._order == "grey" else 3, 2)
         values = self._normalise(pixels[..., ::-1] if self._order == "bgr" else pixels)
         values = values.transpose(2, 0, 1) if self._channels_first else values
         return replace(Column.of(values[np.newaxis] if self._is_batched else values), placing=placing)
@@ -68,8 +83,8 @@ class PictureDecoder:
         return first
 
     def _flatten(self, picture: Image.Image) -> Image.Image:
-        if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling them.
-            picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+        if picture.mode == _DEEP_GREY:  # Converting it would clip its values.
+            return picture
         if picture.has_transparency_data:
             background = Image.new("RGBA", picture.size, (*[self._steps.background] * 3, 255))
             with parsing():  # Only now does Pillow look at what the file calls transparent.
@@ -77,26 +92,10 @@ class PictureDecoder:
             picture = Image.alpha_composite(background, picture)
         return picture.convert("L" if self._order == "grey" else "RGB")
 
-    def _place(self, wide: int, high: int) -> Placing:
-        steps, (height, width) = self._steps, self._size or (high, wide)
-        original, canvas = (wide, high), (width, height)
-        if self._size is None or steps.resize == "stretch":
-            return Placing(original, canvas, canvas)
-        if steps.resize == "letterbox":
-            ratio = min(width / wide, height / high)
-            size = max(round(wide * ratio), 1), max(round(high * ratio), 1)
-            return Placing(original, canvas, size, ((width - size[0]) // 2, (height - size[1]) // 2))
-        ratio = max(width / wide, height / high, (steps.shorter_side or 0) / min(original))
-        # Rounded as torchvision's Resize and CenterCrop do, which most classifiers were evaluated with.
-        size = int(wide * ratio + 1e-6), int(high * ratio + 1e-6)
-        _check_pixels(*size)
-        return Placing(
-            original, canvas, size, (-round((size[0] - width) / 2), -round((size[1] - height) / 2))
-        )
-
     def _normalise(self, pixels: Array) -> Array:
         if self._byte_type:
-            return pixels if self._byte_type == "uint8" else (pixels.astype(np.int16) - 128).astype(np.int8)
+            levels = pixels.round().astype(np.int16) - 128 * (self._byte_type == "int8")
+            return np.asarray(levels, self._byte_type)
         mean, std = np.array(self._steps.mean, np.float32), np.array(self._steps.std, np.float32)
         return np.asarray((pixels / np.float32(1 / self._steps.scale) - mean) / std, np.float32)
 
@@ -121,6 +120,11 @@ def open_picture(content: bytes) -> Image.Image:
         _check_pixels(*picture.size)
         with parsing():
             return ImageOps.exif_transpose(picture)
+
+
+def _has_16_bits(content: bytes) -> bool:
+    """By a PNG's header. Pillow drops the lower byte of all but grey ones, and does not say so."""
+    return content.startswith(b"\x89PNG") and content[24] == 16
 
 
 def _check_pixels(width: int, height: int) -> None:

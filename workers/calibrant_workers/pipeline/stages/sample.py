@@ -14,7 +14,7 @@ from calibrant_workers.evaluation.batches import (
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison
-from calibrant_workers.graph.default_spans import Shapes, with_least_length, with_shared_names, with_sums
+from calibrant_workers.graph.default_spans import DefaultSpans, Shapes
 from calibrant_workers.pipeline.recipes import float_model
 from calibrant_workers.pipeline.samples import fitting, read_shards, yardstick
 from calibrant_workers.pipeline.state import FlowState
@@ -49,18 +49,17 @@ def run(task: Task, state: FlowState) -> FlowState:
         path, checked(take(probe.run(batches), samples, None if limits.samples else 2 * size))
     )
     findings, report = probe.findings, with_itself.report(task.spec.main_precision, with_intervals=False)
-    inputs = state.plan.inputs
-    spans = with_sums(with_shared_names(state.data_spans, inputs, shapes), inputs, shapes)
-    spans = with_least_length(
-        spans, inputs, shapes, next(read_batches(path, task.progress)).inputs, probe.can_run
-    )
+    first = next(read_batches(path, task.progress))
+    default = DefaultSpans(state.data_spans, state.plan.inputs, shapes, first.inputs, probe.can_run)
+    if not state.plan.profiles:
+        default.fit(model, first.outputs, is_needed=bool(task.spec.targets))
     if not report.measured and with_itself.saw_values:
         raise CalibrantError(
             "non_finite_output", "the float model gives no finite output on the evaluation data; check both"
         )
     judge(report, limits)
-    state = state.replace(
-        spans=spans,
+    state = state.warn(*default.warnings).replace(
+        spans=default.spans,
         reference=task.save(path.name, path),
         reference_samples=counts,
     )
