@@ -35,7 +35,8 @@ def test_serving_less_takes_force_in_either_direction_and_the_history_says_so(ap
     more, less, code = LOSSES[loss]
     more, less = version(api.store, engines=more), version(api.store, engines=less)
     api.client.promote("net", less)
-    assert not api.client.promote("net", more, force=True).forced or loss in ("a version", "a runtime")
+    is_swap = loss in ("a version", "a runtime")  # Then each serves what the other lacks.
+    assert api.client.promote("net", more, force=True).forced == is_swap
     for call, arguments in ((api.client.promote, ("net", less)), (api.client.rollback, ("net",))):
         error = refusal(call, *arguments)
         assert (error.status, error.code, api.client.aliases("net")["production"]) == (409, code, more)

@@ -128,7 +128,12 @@ def test_a_blank_cell_costs_a_table_only_that_label(tmp_path):
     labels = [None] * 40 + ["", *names[41:]]
     table = pyarrow.table({"image": [picture(COLOURS[name]) for name in names], "label": labels})
     pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
-    spec = {"data": tmp_path / "t.parquet", "class_names": list(COLOURS), "label_key": "label"}
+    spec = {
+        "data": tmp_path / "t.parquet",
+        "class_names": list(COLOURS),
+        "label_key": "label",
+        "preprocess": {},
+    }
     assert run_job(tmp_path, model=colour_model(), precision="fp16", **spec)[0].quality.accuracy == 100
 
 
@@ -136,7 +141,7 @@ def by_folder(tmp_path, held_out, calibration=None, **spec):
     """Each maps a folder's name to its pictures' colour."""
     data = {"eval_data": write_colours(tmp_path / "val", held_out)}
     data |= {"data": write_colours(tmp_path / "train", calibration)} if calibration else {}
-    spec = {"model": colour_model(), "precision": "fp16", "label_key": "folder"} | spec
+    spec = {"model": colour_model(), "precision": "fp16", "label_key": "folder", "preprocess": {}} | spec
     return run_job(tmp_path, **data | spec)[0]
 
 

@@ -15,7 +15,7 @@ def unscaled(output="y"):
     x = normal(128, 32, scale=0.05) + np.eye(32, dtype="f")[LABELS]
     x[:, 31] = 3000 + 100 * normal(128, seed=1)
     w = np.eye(32, dtype="f")
-    w[31] = 0.05
+    w[31] = 8 / 127
     graph = f"g (float[N,32] x) => (float[N,32] {output}) {{ {output} = MatMul(x, w) }}"
     return parse_model(graph, w=w), {"x": x}
 

@@ -31,7 +31,7 @@ def score(tmp_path):
     def score(model, **fields):
         metric = {"type": "detection", "labels": str(tmp_path / "coco.json"), **fields}
         spec = {"eval_data": tmp_path / "pictures", "precision": "fp32", "quality": {"metrics": [metric]}}
-        return run_job(tmp_path, model=model, **spec)[0].quality.metrics[0].float_value
+        return run_job(tmp_path, model=model, preprocess={}, **spec)[0].quality.metrics[0].float_value
 
     return score
 

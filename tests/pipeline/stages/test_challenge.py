@@ -123,7 +123,7 @@ def test_an_untrained_model_falls_short_and_labels_that_fit_neither_model_are_an
 
 def test_each_model_is_fed_its_own_way_and_that_is_part_of_its_interface(pipeline):
     pictures = write_colours(pipeline.root / "pictures", {name: name for name in COLOURS}, each=20)
-    spec = {"eval_data": pictures, "label_key": "folder"}
+    spec = {"eval_data": pictures, "label_key": "folder", "preprocess": {}}
     pipeline.run(colour_model(), **spec)
     spec["preprocess"] = {"channels": "bgr"}
     worse = pipeline.run(colour_model((0, 0, 2)), **spec)

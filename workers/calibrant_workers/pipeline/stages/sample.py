@@ -7,14 +7,13 @@ from calibrant.errors import CalibrantError
 from calibrant_workers.evaluation.batches import (
     DEFAULT_BYTES,
     ReferenceBatch,
-    read_batches,
     take,
     write_batches,
 )
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison, Yardstick
-from calibrant_workers.graph.default_spans import Shapes, with_least_length, with_shared_names, with_sums
+from calibrant_workers.graph.default_spans import DefaultSpans, Shapes
 from calibrant_workers.pipeline.champion import find_champion
 from calibrant_workers.pipeline.recipes import float_model
 from calibrant_workers.pipeline.samples import fitting, read_shards, yardstick
@@ -52,11 +51,9 @@ def run(task: Task, state: FlowState) -> FlowState:
 
     counts = write_batches(path, checked())
     findings, report = probe.findings, with_itself.report(task.spec.main_precision, with_intervals=False)
-    inputs = state.plan.inputs
-    spans = with_sums(with_shared_names(state.data_spans, inputs, shapes), inputs, shapes)
-    spans = with_least_length(
-        spans, inputs, shapes, next(read_batches(path, task.progress)).inputs, probe.can_run
-    )
+    default = DefaultSpans(state.data_spans, state.plan.inputs, shapes, first.inputs, probe.can_run)
+    if not state.plan.profiles:
+        default.fit(model, first.outputs, is_needed=bool(task.spec.targets))
     if not report.measured and with_itself.saw_values:
         raise CalibrantError(
             "non_finite_output", "the float model gives no finite output on the evaluation data; check both"
@@ -70,9 +67,9 @@ def run(task: Task, state: FlowState) -> FlowState:
         default_limits=settled.defaults,
         provenance=state.plan.provenance | ({"metrics": described} if described else {}),
     )
-    return state.warn(*settled.warnings).replace(
+    return state.warn(*default.warnings, *settled.warnings).replace(
         plan=plan,
-        spans=spans,
+        spans=default.spans,
         reference=task.save(path.name, path),
         reference_drawn=samples,
         reference_samples=counts,
