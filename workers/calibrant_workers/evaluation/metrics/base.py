@@ -31,7 +31,9 @@ class PlannedMetric(Record):
     figure: Figure | None = None  # The output's figure that it gives, in place of a place among the metrics.
 
     def labels(self, number: int, batch: ReferenceBatch) -> list[Array | None] | None:
-        return None if self.implied == "float" else batch.truths.get(JOB_LABELS if self.implied else number)
+        if self.implied == "labels":
+            return batch.truths.get(JOB_LABELS, [None] * batch.samples)
+        return None if self.implied else batch.truths.get(number)
 
     @property
     def described(self) -> dict[str, Any]:
