@@ -22,7 +22,7 @@ from benchmarks.local_fleet import local_fleet, run_seconds
 from calibrant.spec import JobSpec
 from calibrant.system.settings import Settings
 
-STAGES = ("collect", "tune", "evaluate", "quantize", "adapt")
+STAGES = ("collect", "tune", "evaluate", "measure", "adapt")
 
 
 def forward_seconds(workload):

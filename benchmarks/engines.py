@@ -31,9 +31,8 @@ from calibrant_workers.engines.probe import find_gpu
 from calibrant_workers.engines.products import completed, products_of
 from calibrant_workers.engines.roofline import card_for, estimate_seconds
 from calibrant_workers.engines.runner import EngineRunner, inspect_engine
-from calibrant_workers.evaluation.simulation import save_simulated
+from calibrant_workers.evaluation.simulation import open_model, simulated
 from calibrant_workers.graph.files import load_model
-from calibrant_workers.inference.session import open_session
 from calibrant_workers.pipeline.timing_caches import load_timings
 from calibrant_workers.resources import thread_count
 
@@ -109,10 +108,10 @@ def build(library, rival, workload, out, peers):
         return weakly_typed_plan(library, graph, profile, given, timings, Path(folder), threads)
 
 
-def simulated(graph, feeds):
+def simulate(graph, feeds):
     """As the gate does it, with FP16 rounded."""
     with tempfile.TemporaryDirectory() as folder:
-        session = open_session(save_simulated(load_model(graph), Path(folder), Settings()), Settings())
+        session = open_model(simulated(load_model(graph), Settings()), Settings(), Path(folder))
         return [session.run(None, each)[0] for each in feeds]
 
 
@@ -164,7 +163,7 @@ def measure(library, workload, out):
     for rival in plans:
         graph, ratio = graph_of(rival, workload, out), ms["fp16"] / ms[rival]
         simulation = (
-            "" if graph.parent == workload else f"{accuracy.decibels(expected, simulated(graph, feeds)):.1f}"
+            "" if graph.parent == workload else f"{accuracy.decibels(expected, simulate(graph, feeds)):.1f}"
         )
         own, plain = estimate(rival), estimate("fp16")
         guess = f"{plain / own:.2f} ({plain / own / ratio - 1:+.0%})" if own and plain else "unknown"
@@ -191,7 +190,7 @@ def job_row(library, workload, out):
             real = [next(iter(runner.run(each).values())) for each in feeds]
     figures = (
         accuracy.decibels(expected, each)
-        for each in (real, simulated(out / "default" / details["graph"], feeds))
+        for each in (real, simulate(out / "default" / details["graph"], feeds))
     )
     cells = [engine.precision, shape, f"{ran['profiles'][0]['latency_ms']:.3f}", speedup]
     return [workload.name, *cells, *(f"{each:.1f}" for each in figures), seconds, details.get("reason", "")]

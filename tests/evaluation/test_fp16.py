@@ -8,9 +8,8 @@ import pytest
 from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.probing import Probe
-from calibrant_workers.evaluation.simulation import save_simulated
+from calibrant_workers.evaluation.simulation import open_model, simulated
 from calibrant_workers.graph.rewrites.shapes import infer_shapes
-from calibrant_workers.inference.session import open_session
 from tests.support.devices import DEVICES
 from tests.support.models import normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import calibrate, run_job
@@ -37,7 +36,7 @@ def test_the_simulation_rounds_each_fp16_value_even_inside_control_flow(tmp_path
     loaded, x = ir.from_proto(model), np.linspace(0, 8, 100, dtype=np.float32)
     infer_shapes(loaded)
     settings = Settings(device=device)
-    session = open_session(save_simulated(loaded, tmp_path, settings), settings)
+    session = open_model(simulated(loaded, settings), settings, tmp_path)
     y, z = session.run(None, {"x": x, "given": np.float16(x), "flag": np.array(True)})
     np.testing.assert_array_equal(y, np.rint(np.float16(x)))
     np.testing.assert_array_equal(z, np.rint(np.float16(x)), strict=True)

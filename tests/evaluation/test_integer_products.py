@@ -1,12 +1,11 @@
 """On the CPU, products of INT8 codes are taken as integers, and give what their floats give."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import pytest
 
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.simulation import save_simulated
+from calibrant_workers.evaluation.simulation import simulated
 from calibrant_workers.graph.rewrites.shapes import infer_shapes
 from calibrant_workers.inference.session import open_session
 from tests.support.models import normal, parse_model
@@ -42,11 +41,11 @@ def test_the_result_is_that_of_the_floats(tmp_path, product, shape, weight, axis
     constants = {"step": np.float32(0.5), "zero": np.int8(zero), "bias": np.arange(8, dtype="f")}
     model = parse_model(graph, 19, codes=codes, scales=scales, **constants)
     infer_shapes(loaded := ir.from_proto(model))
-    simulated = save_simulated(loaded, tmp_path, CPU)
+    integral = ir.to_proto(simulated(loaded, CPU))
 
     expected, actual = (
-        open_session(each, CPU).run(None, {"x": x})[0] for each in (model.SerializeToString(), simulated)
+        open_session(each.SerializeToString(), CPU).run(None, {"x": x})[0] for each in (model, integral)
     )
     np.testing.assert_array_equal(actual, expected, strict=True)
-    ops = {node.op_type for node in onnx.load(simulated, load_external_data=False).graph.node}
+    ops = {node.op_type for node in integral.graph.node}
     assert ops.isdisjoint({"MatMul", "Conv", "DequantizeLinear"}) == is_rewritten

@@ -8,7 +8,7 @@ from calibrant.system.settings import Settings
 from calibrant_workers.evaluation import probing, simulation
 from calibrant_workers.evaluation.switches import FP16_SWITCHES, switchable_rounding
 from calibrant_workers.graph.normalize import normalize
-from calibrant_workers.inference import device, session
+from calibrant_workers.inference import gpu_memory, session
 from tests.support.devices import needs_cuda
 from tests.support.models import conv_model, normal, parse_model, write_conv_shards
 from tests.support.pipeline import InProcessJob
@@ -28,7 +28,7 @@ def test_the_branches_of_many_ifs_share_one_stream(tmp_path):
     model = normalize(ir.from_proto(parse_model(f"g (float[N,64] x0) => (float[N,64] x100) {{ {body} }}")))
     switchable, nodes = switchable_rounding(model, {}, ())
     settings, x = Settings(device="cuda"), normal(8, 64)
-    opened = session.open_session(simulation.save_simulated(switchable, tmp_path, settings), settings)
+    opened = simulation.open_model(simulation.simulated(switchable, settings), settings, tmp_path)
     pynvml.nvmlInit()
 
     def used():
@@ -75,10 +75,26 @@ def test_a_step_that_fills_the_gpu_runs_again_on_the_cpu_and_only_once(tmp_path,
 
     monkeypatch.setattr(probing, "open_session", open_session)
     monkeypatch.setattr(
-        device, "choose_device", lambda settings: "cpu" if settings.device == "cpu" else "cuda"
+        gpu_memory, "choose_device", lambda settings: "cpu" if settings.device == "cpu" else "cuda"
     )
     with pytest.raises(type(error)):
         job.advance()
     fits.append("cpu")
     job.advance()
-    assert (tried, job.step.stage) == (["auto", "cpu"] * 2, "search")
+    assert (tried, job.step.stage) == (["auto", "cpu"] * 2, "gate")
+
+
+def test_only_that_step_of_the_search_leaves_the_gpu(tmp_path, monkeypatch):
+    job = InProcessJob(tmp_path, model=conv_model(), data=write_conv_shards(tmp_path / "data"))
+    devices = {}
+
+    def open_session(model, settings, **options):
+        devices[job.steps[-1]] = settings.device
+        if job.steps[-1] == "tune" and settings.device != "cpu":
+            raise MemoryError
+        return session.open_session(model, settings, **options)
+
+    monkeypatch.setattr(simulation, "open_session", open_session)
+    monkeypatch.setattr(gpu_memory, "choose_device", lambda settings: "cuda")
+    assert job.finish()[0].state == "succeeded"
+    assert [step for step, where in devices.items() if where == "cpu"] == ["tune"]

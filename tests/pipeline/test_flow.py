@@ -47,14 +47,15 @@ def test_a_stage_takes_and_returns_records(name):
     assert all(issubclass(kind, BaseModel) for kind in kinds)
 
 
-def test_a_job_that_searches_and_recovers_goes_round_every_loop(tmp_path):
+def test_precisions_are_searched_side_by_side_each_in_one_task(tmp_path):
     data = {split: write_shards(tmp_path / split, pictures) for split in ("data", "eval_data")}
     targets = [{"gpu": "v100", "precision": precision} for precision in ("int8", "fp16")]
     job = InProcessJob(tmp_path, model=residual_model(), quality={"min_sqnr_db": 60}, targets=targets, **data)
-    job.run()
-    assert " ".join(stage for stage, _ in groupby(job.stages)) == (
-        "plan collect merge collect merge sample "
-        "search evaluate search tune search evaluate search collect merge search evaluate "
-        "search quantize sensitivity recover evaluate recover quantize "
-        "search quantize assemble publish"
+    seconds = job.finish()[0].provenance["seconds"]
+    assert (
+        " ".join(job.stages[job.stages.index("sample") :]) == "sample quantize quantize gate assemble publish"
     )
+    assert " ".join(step for step, _ in groupby(job.steps)) == (
+        "evaluate tune evaluate recalibrate evaluate measure fp16 sensitivity evaluate measure fp16 measure"
+    )
+    assert seconds.keys() == {*job.stages, *job.steps} - {"assemble", "publish"}

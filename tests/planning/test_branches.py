@@ -105,7 +105,7 @@ def test_each_branch_is_calibrated_on_its_own_samples_and_quantized_in_place(tmp
 
 def test_nested_branches_with_a_range_of_shapes_are_named_at_planning(tmp_path):
     job = InProcessJob(tmp_path, model=by_rate(NESTED), precision="fp16", **BUILD)
-    warnings = job.run(until="quantize").warnings
+    warnings = job.run(until="gate").warnings
     assert [each.code for each in warnings if '"If_out"' in each.message] == ["unsupported_model"]
 
 

@@ -37,7 +37,7 @@ def default_range(tmp_path, model, *shards, **spec):
     """The first input's min, opt and max, and the warnings about them."""
     data = write_shards(tmp_path / "data", *shards)
     job = InProcessJob(tmp_path, model=model, data=data, method="max", targets=["rtx3080"], **spec)
-    state = job.run(until="quantize")
+    state = job.run(until="gate")
     (profile,) = resolve_profiles(state.plan.profiles, state.plan.inputs, state.spans)
     bounds = next(iter(profile.values()))
     return [bounds.min, bounds.opt, bounds.max], [w for w in state.warnings if w.code == "default_profile"]

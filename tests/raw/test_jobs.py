@@ -19,7 +19,7 @@ from calibrant.store.folder import FolderStore
 from calibrant.store.published import read_manifest
 from calibrant.system.settings import Settings
 from calibrant_workers.pipeline import shard_records
-from calibrant_workers.pipeline.samples import stored_batches
+from calibrant_workers.pipeline.samples import evaluation_samples
 from calibrant_workers.raw import samples
 from tests.support.models import normal, parse_model, run_model, write_model
 from tests.support.pipeline import InProcessJob, calibrate, read_ranges, refusal, run_job, write_shards
@@ -87,7 +87,7 @@ def test_samples_drawn_from_texts_of_many_lengths_are_not_filled_up_to_a_batch(t
         "quality": {"samples": 32},
     }
     job = InProcessJob(tmp_path, model=text_model(), **spec)
-    batches = list(stored_batches(job.task(), job.run(until="quantize").reference))
+    batches = list(evaluation_samples(job.task(), job.run(until="gate")))
     assert sum(len(each.inputs["input_ids"]) for each in batches) == 32
 
 

@@ -6,7 +6,7 @@ import pytest
 from calibrant_workers.quantization.grids import INT8
 from calibrant_workers.report.charts import chart
 from calibrant_workers.report.page import _layers
-from calibrant_workers.search.account import Account
+from calibrant_workers.report.search_record import SearchRecord
 from calibrant_workers.stats.histogram import TensorStats
 from tests.support.messages import lacks
 from tests.support.models import normal, parse_model, sqnr_db
@@ -99,7 +99,7 @@ def test_a_missed_metric_leads_and_the_lines_that_changed_are_shown_as_text(tmp_
 def test_a_layer_at_0_db_is_the_most_sensitive():
     scores = {"good": 40.0, "unknown": None, "ruined": 0.0}
     tensors = {name: SimpleNamespace(chart=SimpleNamespace(sqnr_db=db)) for name, db in scores.items()}
-    layers = _layers(Account(layers={name: name for name in scores}), tensors)
+    layers = _layers(SearchRecord(layers={name: name for name in scores}), tensors)
     assert [layer.name for layer in layers] == ["ruined", "good", "unknown"]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from calibrant.system.settings import Settings
 from calibrant_workers.inference import device_arrays
-from calibrant_workers.search.recovery import enough, next_counts
+from calibrant_workers.search.mixed_precision import next_counts, trusted
 from tests.support.devices import needs_cuda
 from tests.support.messages import lacks
 from tests.support.models import normal, parse_model, run_model, sqnr_db
@@ -86,7 +86,7 @@ def test_the_search_keeps_to_its_budget(tmp_path, budget):
     )
     job.run()
     assert sum(bool(re.search(r": [-\d.]+ dB", line)) for line in job.log) == budget
-    assert ("tune" in job.stages) == (budget > 1)
+    assert ("tune" in job.steps) == (budget > 1)
 
 
 def test_neurons_that_fire_rarely_are_not_scaled_as_if_they_never_did(tmp_path):
@@ -169,12 +169,12 @@ def test_recovery_finds_the_fewest_layers_in_a_few_rounds(fewest):
 
 
 def test_recovery_does_not_trust_a_lucky_pass():
-    def trial(layers, passed, is_sure, score_db):
-        return SimpleNamespace(float_layers=layers, passed=passed, is_sure=is_sure, score_db=score_db)
+    def trial(passed, is_sure, score_db):
+        return SimpleNamespace(passed=passed, is_sure=is_sure, score_db=score_db)
 
-    lucky = [trial(1, True, False, 29), trial(2, False, False, 29), trial(4, True, False, 30)]
-    assert enough(lucky) == {1: False, 2: False, 4: True}
-    assert enough([*lucky, trial(8, True, True, 40)]) == {1: False, 2: False, 4: False, 8: True}
+    lucky = {1: trial(True, False, 29), 2: trial(False, False, 29), 4: trial(True, False, 30)}
+    assert trusted(lucky) == {1: False, 2: False, 4: True}
+    assert trusted(lucky | {8: trial(True, True, 40)}) == {1: False, 2: False, 4: False, 8: True}
 
 
 def test_labels_in_the_shards_give_accuracy_and_its_gate(tmp_path):

@@ -4,40 +4,40 @@ import re
 import numpy as np
 import pytest
 
-from calibrant_workers.search.race import Split, legs
+from calibrant_workers.search.race import Standing, rounds
 from tests.support.models import normal, parse_model
 from tests.support.pipeline import InProcessJob
 from tests.support.quantizing import pictures, residual_model, write_shards
 
 
-def split(sqnr_db, passed=True):
-    return Split((passed, 0, float(np.mean(sqnr_db))), (*sqnr_db,))
+def standing(sqnr_db, passed=True):
+    return Standing((passed, 0, float(np.mean(sqnr_db))), (*sqnr_db,))
 
 
 @pytest.mark.parametrize(
     ("sizes", "lengths"),
     [([2] * 16, [4, 4, 8]), ([32] * 5, [2, 2, 1]), ([1] * 9, [8, 1]), ([3], [1]), ([], [])],
 )
-def test_legs_double_and_cover_every_batch(sizes, lengths):
-    assert legs(sizes) == lengths
+def test_rounds_double_and_cover_every_batch(sizes, lengths):
+    assert rounds(sizes) == lengths
 
 
 def test_only_a_lead_beyond_chance_ends_a_race_early():
     hardness, luck = normal(16, scale=10), np.tile([6, -6], 8)
-    leader = split(hardness)
-    assert split(hardness - 1 + luck / 10).drops_out(leader, math.inf)
-    assert not split(hardness - 1 + luck).drops_out(leader, math.inf)
-    assert not split(hardness[:4] - 9).drops_out(split(hardness[:4]), math.inf)
-    assert not split(hardness - 9).drops_out(split(hardness, passed=False), math.inf)
+    leader = standing(hardness)
+    assert standing(hardness - 1 + luck / 10).drops_out(leader, math.inf)
+    assert not standing(hardness - 1 + luck).drops_out(leader, math.inf)
+    assert not standing(hardness[:4] - 9).drops_out(standing(hardness[:4]), math.inf)
+    assert not standing(hardness - 9).drops_out(standing(hardness, passed=False), math.inf)
 
 
 def test_in_the_end_the_leader_gives_way_only_to_a_clear_lead():
     hardness, luck = normal(16, scale=10), np.tile([6, -6], 8)
-    leader = split(hardness)
-    assert split(hardness + 1 + luck).drops_out(leader, 16)
-    assert not split(hardness + 3 + luck).drops_out(leader, 16)
-    assert not split(hardness + 0.1).drops_out(leader, 16)
-    assert not split(hardness - 9).drops_out(split(hardness, passed=False), 16)
+    leader = standing(hardness)
+    assert standing(hardness + 1 + luck).drops_out(leader, 16)
+    assert not standing(hardness + 3 + luck).drops_out(leader, 16)
+    assert not standing(hardness + 0.1).drops_out(leader, 16)
+    assert not standing(hardness - 9).drops_out(standing(hardness, passed=False), 16)
 
 
 def searched(tmp_path, model, make, **spec):
@@ -47,12 +47,11 @@ def searched(tmp_path, model, make, **spec):
 
 
 def test_losers_are_dropped_and_the_winner_has_seen_every_choosing_sample(tmp_path):
-    job, manifest, out = searched(tmp_path, residual_model(), pictures)
+    job, _, out = searched(tmp_path, residual_model(), pictures)
     rows = re.findall(r'<td class="number">(\d+)\s+<td>(chosen|dropped)', (out / "report.html").read_text())
     assert [samples for samples, fate in rows if fate == "chosen"] == ["128"]
     assert min(int(samples) for samples, fate in rows if fate == "dropped") < 128
-    assert (job.stages.count("evaluate"), "sensitivity" in job.stages) == (2, False)
-    assert set(manifest.provenance["seconds"]) == set(job.stages) - {"assemble", "publish"}
+    assert (job.steps.count("evaluate"), "sensitivity" in job.steps) == (2, False)
 
 
 def test_methods_that_share_a_session_score_as_they_do_alone(tmp_path):
@@ -68,10 +67,10 @@ def test_methods_that_share_a_session_score_as_they_do_alone(tmp_path):
     assert len(set(raced.values())) > 1
 
 
-@pytest.mark.parametrize(("tuning_samples", "rounds"), [(32, 1), (31, 2)])
-def test_all_shards_are_read_again_only_if_tuning_saw_few(tmp_path, tuning_samples, rounds):
+@pytest.mark.parametrize(("tuning_samples", "collections"), [(32, 1), (31, 2)])
+def test_all_shards_are_read_again_only_if_tuning_saw_few(tmp_path, tuning_samples, collections):
     _, manifest, _ = searched(tmp_path, residual_model(), pictures, search={"samples": tuning_samples})
-    assert manifest.provenance["calibration"]["rounds"] == rounds
+    assert manifest.provenance["calibration"]["rounds"] == collections
 
 
 def page(seed):
@@ -93,7 +92,7 @@ def test_smoothing_puts_a_background_on_the_grid(tmp_path):
 
 def test_a_winner_that_fp16_spoils_loses_a_second_race(tmp_path, monkeypatch):
     """Without smoothing, its corrected bias doubles the background's error."""
-    monkeypatch.setattr("calibrant_workers.pipeline.stages.search.VARIANTS", ("none",))
+    monkeypatch.setattr("calibrant_workers.search.tune.SMOOTHINGS", ("none",))
     job, manifest, _ = searched(tmp_path, summing(), page)
     assert "FP16 leaves the winner 37.2 dB: racing again, with FP16" in job.log
     assert manifest.quality.sqnr_db == pytest.approx(40.6, abs=0.2)

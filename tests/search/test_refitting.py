@@ -1,7 +1,7 @@
 import numpy as np
 
 from calibrant_workers.quantization.algorithms.refitting import _best_change
-from calibrant_workers.search.sparing import after_the_noisiest
+from calibrant_workers.search.refit import after_the_noisiest
 from tests.support.models import normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import InProcessJob, run_job
 from tests.support.quantizing import Inspected, write_shards
@@ -34,7 +34,7 @@ def test_a_layer_is_refitted_to_what_it_is_fed(tmp_path):
     wanted, refitted, tuned = (
         run_model(each, **rows(77))[0] for each in (model, out / "model.int8.onnx", plain / "model.int8.onnx")
     )
-    assert ("refit" in job.stages, "refitted" in (out / "report.html").read_text()) == (True, True)
+    assert ("refit" in job.steps, "refitted" in (out / "report.html").read_text()) == (True, True)
     assert sqnr_db(wanted, refitted) > sqnr_db(wanted, tuned) + 8
 
 

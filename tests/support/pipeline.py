@@ -67,6 +67,7 @@ class InProcessJob:
         self.results = []
         self.attempt = 1
         self.stages = []
+        self.steps = []  # Of the search.
         self.log = []
 
     def run(self, until=None):
@@ -109,6 +110,7 @@ class InProcessJob:
             cache=FileCache(self.root / "cache"),
             progress=lambda share: None,
             log=self.log.append,
+            on_step=lambda step, seconds: self.steps.extend(filter(None, [step])),
         )
 
     def _run_parallel(self, step):

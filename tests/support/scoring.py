@@ -10,7 +10,7 @@ from calibrant.spec.quality import Quality
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.metrics.base import JOB_LABELS, PlannedMetric, Signature
-from calibrant_workers.evaluation.scoring import Comparison, Yardstick
+from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.planning.implied_metrics import ImpliedMetrics, LabelFacts
 from calibrant_workers.signature import OutputSpec
 
@@ -23,7 +23,7 @@ def compared(expected, actual, labels=None, padding=0, rows=None, entries_axis=N
     batch = ReferenceBatch({}, samples, padding, expected, names=["a sample"] * samples, truths=truths)
     signature, spec = _signature(expected, entries_axis), JobSpec(model="m.onnx", quality=gate)
     metrics = ImpliedMetrics(spec, signature, {}, LabelFacts(), batch).candidates([])
-    comparison = Comparison(Yardstick(signature, spec.quality, metrics))
+    comparison = Comparison(MetricConfig(signature, spec.quality, metrics))
     comparison.add(batch, actual)
     return judge(comparison.report("int8"), Quality(**gate))
 
@@ -36,7 +36,7 @@ def measured(metric, expected, actual, labels=None, inputs=None, charset=(), row
     planned = PlannedMetric(
         spec=Metric.model_validate(metric), output=next(iter(expected)), charset=list(charset)
     )
-    comparison = Comparison(Yardstick(_signature(expected, None), Quality(), [planned]))
+    comparison = Comparison(MetricConfig(_signature(expected, None), Quality(), [planned]))
     samples = rows or len(next(iter(expected.values())))
     truths = {} if labels is None else {0: [np.asarray(label) for label in labels]}
     names = [f"sample {row}" for row in range(samples)]

@@ -1,5 +1,7 @@
 """The cores and the memory that this process may use."""
 
+import ctypes
+import gc
 import math
 import os
 from contextlib import suppress
@@ -19,6 +21,13 @@ def memory_limit(settings: Settings) -> int:
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limit for limit in limits if limit)
+
+
+def return_memory() -> None:
+    """Give what is free back to the system."""
+    gc.collect()
+    with suppress(AttributeError):  # Only glibc has this.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache

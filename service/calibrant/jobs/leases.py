@@ -15,6 +15,7 @@ from calibrant.jobs.steps import (
     CONTROL_QUEUE,
     FIRST_STEP,
     TASK_FORMAT,
+    Activity,
     Cause,
     Outcome,
     Step,
@@ -93,9 +94,17 @@ class Leases:
             calibrators=["cpu"] * cpus + ["cuda"] * gpus,
         )
 
-    def heartbeat(self, lease: Lease, progress: float = 0, lines: Sequence[str] = ()) -> bool:
-        seconds = self._settings.lease_seconds
-        return self._fenced("heartbeat", lease, progress=progress, lines=lines, lease_seconds=seconds)
+    def heartbeat(
+        self, lease: Lease, progress: float = 0, lines: Sequence[str] = (), activity: Activity | None = None
+    ) -> bool:
+        return self._fenced(
+            "heartbeat",
+            lease,
+            progress=progress,
+            lines=lines,
+            activity=activity and activity.model_dump_json(exclude_none=True),
+            lease_seconds=self._settings.lease_seconds,
+        )
 
     def finish(self, lease: Lease, outcome: Outcome) -> bool:
         if lease.parallel:

@@ -69,6 +69,13 @@ def first_step(spec: JobSpec, *, has_boundary: bool = False) -> Step:
     return FIRST_STEP.replace(format=2) if is_new or spec.has_raw_options else FIRST_STEP
 
 
+class Activity(Handover):
+    """Where a task stands that has steps of its own, as the search has."""
+
+    step: str | None = None  # The one that runs now.
+    seconds: dict[str, float] = {}
+
+
 class StepResult(Handover):
     """How one parallel step ended."""
 

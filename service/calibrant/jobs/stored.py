@@ -7,7 +7,7 @@ from typing import Any
 
 from calibrant.errors import CalibrantError
 from calibrant.jobs.records import JOB_FORMAT, Job
-from calibrant.jobs.steps import without_format
+from calibrant.jobs.steps import Activity, without_format
 from calibrant.spec.defaults import with_defaults
 
 Tallies = dict[str, dict[str, str]]
@@ -38,7 +38,7 @@ def parse_job(job_id: str, stored: dict[str, Any], served_queues: Container[str]
             "finished_at": fields.get("finished"),
             "deadline_at": fields["deadline"],
             "stage": fields.get("stage"),
-            "progress": [_stage_progress(stage, tallies, fields) for stage in stages],
+            "progress": [row for stage in stages for row in _with_steps(stage, tallies, fields)],
             "waiting_for": [
                 _wait(queue, tallies["needs"][queue], int(tasks), served_queues)
                 for queue, tasks in sorted(tallies["ready"].items())
@@ -65,6 +65,27 @@ def _wait(queue: str, needs: str, tasks: int, served_queues: Container[str]) -> 
     if without_format(queue) in served_queues:
         needs += ", of a newer release than the live ones"
     return {"queue": without_format(queue), "needs": needs, "tasks": tasks}
+
+
+def _with_steps(stage: str, tallies: Tallies, fields: dict[str, str]) -> list[dict[str, Any]]:
+    """The stage's row, and after it one for each step that its tasks have of their own."""
+    own, rows = _stage_progress(stage, tallies, fields), dict[str, dict[str, Any]]()
+    for task, text in sorted(tallies["activity"].items()):
+        if not task.startswith(f"{stage} "):
+            continue
+        activity, share = Activity.model_validate_json(text), float(tallies["running"].get(task, 0))
+        for step, seconds in (activity.seconds | {activity.step: 0} | activity.seconds).items():
+            if step:
+                row = rows.setdefault(
+                    step, {"stage": step, "state": "done", "done": 0, "total": 0, "seconds": 0}
+                )
+                row |= {"state": own["state"]} if step == activity.step else {}
+                row["done"] += round(share, 3) if step == activity.step else 1
+                row["total"] += 1
+                row["seconds"] = round(row["seconds"] + seconds, 3)
+                own["seconds"] = round(max(own["seconds"] - seconds, 0), 3)
+        own["done"] = round(max(own["done"] - share, 0), 3)  # That share is a step's.
+    return [own, *rows.values()]
 
 
 def _stage_progress(stage: str, tallies: Tallies, fields: dict[str, str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ def run(task, state, order):
     result = gated("collect", collect.run)(task, state=state, order=order)
     if seconds := task.spec.labels.get("seconds_per_shard"):  # Stands in for a large model's forward passes.
         # Whichever worker ends last runs the later stages, so every one of them has to be warm.
-        for stage in ("plan", "merge", "sample", "search", "quantize", "build", "assemble", "publish"):
+        for stage in ("plan", "merge", "sample", "quantize", "gate", "build", "assemble", "publish"):
             import_module(f"calibrant_workers.pipeline.stages.{stage}")
         shards = task.load(order.shards, collect.ShardList).shards
         time.sleep(max(0, started + float(seconds) * len(shards) - time.monotonic()))

@@ -15,7 +15,7 @@ from calibrant_workers.engines.feeds import Feeds, at_optimum, fit
 from calibrant_workers.engines.runner import EngineRunner
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.gate import Verdict, checks_of, judge
-from calibrant_workers.evaluation.scoring import Comparison, Yardstick
+from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.signature import TensorSpec
 
 # The gate is for all samples together. One profile's few may be this much worse by chance.
@@ -46,13 +46,13 @@ class Verification(Record):
 def verify_engine(
     runner: EngineRunner,
     profiles: Sequence[Profile],
-    yardstick: Yardstick,
+    metric_config: MetricConfig,
     precision: Precision,
     reference: Reference,
 ) -> Verification:
     """With no batches, the engine is only shown to run, and to give finite results."""
-    overall, inputs = Comparison(yardstick), yardstick.signature.inputs
-    eased = Yardstick(yardstick.signature, _for_one_profile(yardstick.limits))
+    overall, inputs = Comparison(metric_config), metric_config.signature.inputs
+    eased = MetricConfig(metric_config.signature, _for_one_profile(metric_config.limits))
     runs, misses = [], []
     for index, profile in enumerate(profiles or [{}]):
         runner.use_profile(index)
@@ -75,7 +75,7 @@ def verify_engine(
         outputs=report.outputs,
         metrics=report.metrics,
         layer_precisions=runner.layer_precisions(),
-        misses=(judge(report, yardstick.limits).misses if report.measured else []) or misses,
+        misses=(judge(report, metric_config.limits).misses if report.measured else []) or misses,
     )
 
 

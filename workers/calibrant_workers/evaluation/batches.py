@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnxruntime import InferenceSession
 from calibrant_workers.quantization.rewriter import Array
 
 DEFAULT_BYTES = 128 * 2**20
+_LEAST_TO_SPLIT = 64
 
 Arrays = dict[str, Array]
 
@@ -62,6 +64,12 @@ def take(batches: Iterable[ReferenceBatch], samples: int, size: int | None) -> I
             return
 
 
+def fitting(batches: Iterator[ReferenceBatch], samples: int, size: int) -> int:
+    """How many samples like the first to draw, so that the draw is not cut short by its size."""
+    first = next(batches)
+    return min(samples, -(-size * first.rows // max(first.size, 1)))
+
+
 def write_batches(path: Path, batches: Iterable[ReferenceBatch]) -> list[int]:
     """Return the number of samples in each batch."""
     counts = []
@@ -78,12 +86,37 @@ def write_batches(path: Path, batches: Iterable[ReferenceBatch]) -> list[int]:
     return counts
 
 
-def read_batches(path: Path, progress: Callable[[float], None]) -> Iterator[ReferenceBatch]:
-    size, read = path.stat().st_size, np.lib.format.read_array
-    with path.open("rb") as file:
-        while line := file.readline():
-            progress(file.tell() / size)
-            samples, padding, names, present, *groups = json.loads(line)
-            inputs, outputs, parts = ({name: read(file) for name in group} for group in groups)
-            truths = {metric: [read(file) if each else None for each in own] for metric, own in present}
-            yield ReferenceBatch(inputs, samples, padding, outputs, parts, names, truths)
+@dataclass(frozen=True)
+class StoredBatches:
+    """Of evaluation samples, some choose among candidates while the others give the figures."""
+
+    path: Path
+    sizes: list[int]  # The number of samples in each.
+    progress: Callable[[float], None]
+
+    def __iter__(self) -> Iterator[ReferenceBatch]:
+        size, read = self.path.stat().st_size, np.lib.format.read_array
+        with self.path.open("rb") as file:
+            while line := file.readline():
+                self.progress(file.tell() / size)
+                samples, padding, names, present, *groups = json.loads(line)
+                inputs, outputs, parts = ({name: read(file) for name in group} for group in groups)
+                truths = {metric: [read(file) if each else None for each in own] for metric, own in present}
+                yield ReferenceBatch(inputs, samples, padding, outputs, parts, names, truths)
+
+    @property
+    def chooses(self) -> list[bool]:
+        """About half of the samples do, or all of them, where too few would be left for the figures."""
+        halves, choosing = [0, 0], []
+        for count in self.sizes:
+            choosing.append(halves[0] <= halves[1])
+            halves[not choosing[-1]] += count
+        can_split = sum(halves) >= _LEAST_TO_SPLIT and min(halves) >= _LEAST_TO_SPLIT // 3
+        return [chooses or not can_split for chooses in choosing]
+
+    @property
+    def choosing_sizes(self) -> list[int]:
+        return list(compress(self.sizes, self.chooses))
+
+    def choosing(self) -> Iterator[ReferenceBatch]:
+        return compress(self, self.chooses)

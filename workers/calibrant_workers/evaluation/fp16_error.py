@@ -17,8 +17,8 @@ from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.noise import DB_LIMIT
-from calibrant_workers.evaluation.scoring import Comparison, Yardstick
-from calibrant_workers.evaluation.simulation import Simulation, save_simulated
+from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
+from calibrant_workers.evaluation.simulation import Simulation
 from calibrant_workers.evaluation.switches import FP16_SWITCHES, switchable_rounding
 from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
 from calibrant_workers.quantization.rewriter import name_of
@@ -51,7 +51,7 @@ class Fp16Trial:
     scratch: Path
     progress: Callable[[float], None]
 
-    def fragile_nodes(self, model: ir.Model, peaks: Mapping[str, float], wanted: float) -> dict[str, str]:
+    def unsafe_nodes(self, model: ir.Model, peaks: Mapping[str, float], wanted: float) -> dict[str, str]:
         """Return the reason by node name, for those that the rules would turn to FP16."""
         half = model.clone()
         by_rule = narrow_to_fp16(half, peaks, {}).fp32_nodes
@@ -97,13 +97,13 @@ class Fp16Trial:
         return max(min(_gate_db(self.limits) + _WORTH_DB, _HARMLESS_DB), 0 if jumps else _RUINOUS_DB)
 
     def _simulation(self, model: ir.Model) -> Simulation:
-        return Simulation(save_simulated(model, self.scratch, self.settings), self.settings)
+        return Simulation(model, self.settings, self.scratch)
 
     def _measure(
         self, simulation: Simulation, batches: list[ReferenceBatch], switches: Arrays | None = None
     ) -> float:
         self.progress(0)
-        comparison = Comparison(Yardstick(self.signature, Quality()))
+        comparison = Comparison(MetricConfig(self.signature, Quality()))
         for batch, actual in simulation.run(batches, switches):
             comparison.add(batch, actual)
         return DB_LIMIT if (db := comparison.sqnr_db) is None else db

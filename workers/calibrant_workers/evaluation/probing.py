@@ -11,7 +11,6 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
-from calibrant.record import Record
 from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.parts import add_part_numbers, collapsed
@@ -22,25 +21,14 @@ from calibrant_workers.graph.plugins import runnable_part
 from calibrant_workers.graph.runtime import load_once
 from calibrant_workers.graph.tensors import float_activations, is_op
 from calibrant_workers.inference.collector import ModelFailedError, explain_failure
-from calibrant_workers.inference.session import open_session
-from calibrant_workers.inference.sharing import batches_and_threads
+from calibrant_workers.inference.session import batches_and_threads, open_session
+from calibrant_workers.quantization.activation_profile import ActivationProfile
 from calibrant_workers.quantization.layers import find_layers, multiply_adds
 from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, peak
 from calibrant_workers.thread_pool import in_order
 
 # Their output reaches no further than their input.
 _BOUNDED = {"Flatten", "Identity", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-
-
-class Findings(Record):
-    peaks: dict[str, float] = {}  # The greatest finite magnitude of each FP32 activation.
-    multiply_adds: dict[str, int] = {}
-    other_multiply_adds: int = 0  # With the weights of nodes that are never quantized, such as an LSTM's.
-    fragile: dict[str, str] = {}  # Nodes that FP16 was measured to harm, with the reason.
-
-    @property
-    def all_multiply_adds(self) -> int:
-        return sum(self.multiply_adds.values()) + self.other_multiply_adds
 
 
 def _least_sizes(pool: ir.Node) -> Array:
@@ -159,10 +147,10 @@ class Probe:
                 )
 
     @property
-    def findings(self) -> Findings:
+    def profile(self) -> ActivationProfile:
         peaks = dict(self._peaks)
         for name, source in reversed(self._bounded_by.items()):
             peaks[name] = peaks.get(source, 0)
         work = {name: count for name, count in self._multiply_adds.items() if name in self._layers}
         other = sum(self._multiply_adds.values()) - sum(work.values())
-        return Findings(peaks=peaks, multiply_adds=work, other_multiply_adds=other)
+        return ActivationProfile(peaks=peaks, multiply_adds=work, other_multiply_adds=other)

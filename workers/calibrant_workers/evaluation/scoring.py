@@ -1,5 +1,6 @@
 """Comparing a model's outputs with the float model's, batch by batch, for the gate's figures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
@@ -16,7 +17,7 @@ from calibrant_workers.evaluation.task_tally import Scored, TaskTally
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class MetricConfig:
     """What is measured, and the limits that it is held to."""
 
     signature: Signature
@@ -33,13 +34,13 @@ class BatchScores:
 class Comparison:
     """`closely` is needed for the `closeness` of a task's figure."""
 
-    def __init__(self, yardstick: Yardstick, *, closely: bool = False) -> None:
-        outputs, self._limits = yardstick.signature.outputs, yardstick.limits
+    def __init__(self, metric_config: MetricConfig, *, closely: bool = False) -> None:
+        outputs, self._limits = metric_config.signature.outputs, metric_config.limits
         self._axes = {each.name: each.entries_axis for each in outputs if each.entries_axis is not None}
         self._noise = {each.name: Noise(each) for each in outputs}
         self.tallies = [
-            TaskTally(scorer_for(metric, yardstick.signature), closely=closely)
-            for metric in yardstick.metrics
+            TaskTally(scorer_for(metric, metric_config.signature), closely=closely)
+            for metric in metric_config.metrics
         ]
         self.tasks = [each for each in self.tallies if not each.scorer.metric.figure]
         self.samples = 0
@@ -104,7 +105,7 @@ class Comparison:
             samples=self.samples,
         )
 
-    def closeness(self, keys: list[str]) -> float | None:
+    def closeness(self, keys: Sequence[str]) -> float | None:
         """How near the float model's the things are that these figures rest on, in dB.
 
         A figure such as top-1 moves only when an answer flips, so a few samples would decide by it.

@@ -1,9 +1,14 @@
 """Running a graph in ONNX Runtime, as a stand-in for its engine."""
 
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
+import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnxruntime import InferenceSession
 
 from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
@@ -14,30 +19,33 @@ from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import cut_at_plugins
 from calibrant_workers.graph.splitting import split_off_front
 from calibrant_workers.inference.device import choose_device
-from calibrant_workers.inference.session import open_session
-from calibrant_workers.inference.sharing import batches_and_threads
+from calibrant_workers.inference.device_arrays import run_on_device
+from calibrant_workers.inference.session import batches_and_threads, open_session
 from calibrant_workers.thread_pool import in_order
 
 
-def save_simulated(model: ir.Model, scratch: Path, settings: Settings) -> Path:
-    """Write the graph that stands in for this one, which is spoilt on the way."""
-    _simulate(model, settings)
-    save_model(model, path := scratch / "simulated.onnx", apart=True)
-    return path
-
-
-def _simulate(model: ir.Model, settings: Settings) -> None:
+def simulated(model: ir.Model, settings: Settings) -> ir.Model:
+    """Rewrite in place into the graph that stands in for it."""
     cut_at_plugins(model)
     round_fp16_values(model)
     seed_random_nodes(model)
     if choose_device(settings) == "cpu":
         multiply_as_integers(model)
+    return model
+
+
+def open_model(model: ir.Model, settings: Settings, scratch: Path) -> InferenceSession:
+    """Through a file, since ONNX Runtime maps weights that it would copy from memory."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        save_model(model, path := Path(folder, "model.onnx"), apart=True)
+        return open_session(path, settings, threads=batches_and_threads(settings)[1])
 
 
 class Simulation:
-    def __init__(self, simulated: Path, settings: Settings) -> None:
-        self._concurrency, threads = batches_and_threads(settings)
-        self._session = open_session(simulated, settings, threads=threads)
+    def __init__(self, model: ir.Model, settings: Settings, scratch: Path) -> None:
+        """The model is spoilt on the way."""
+        self._concurrency = batches_and_threads(settings)[0]
+        self._session = open_model(simulated(model, settings), settings, scratch)
 
     def run(
         self, batches: Iterable[ReferenceBatch], switches: Arrays | None = None
@@ -48,18 +56,37 @@ class Simulation:
 class SwitchedSimulation:
     """For many positions of a graph's switches on one batch. What comes before them all runs only once."""
 
-    def __init__(self, model: ir.Model, switches: Collection[str], scratch: Path, settings: Settings) -> None:
-        _simulate(model, settings)
-        front = split_off_front(model, switches)
+    def __init__(self, model: ir.Model, switches: Collection[str], settings: Settings, scratch: Path) -> None:
+        front = split_off_front(simulated(model, settings), switches)
         self._handed = [str(value.name) for value in front.graph.outputs]
-        self._concurrency, threads = batches_and_threads(settings)
-        save_model(model, path := scratch / "simulated.onnx", apart=True)
-        self._back = open_session(path, settings, threads=threads)
+        self._concurrency = batches_and_threads(settings)[0]
+        self._back = open_model(model, settings, scratch)
         if self._handed:
-            save_model(front, path := scratch / "front.onnx", apart=True)
-            self._front = open_session(path, settings, threads=threads)
+            self._front = open_model(front, settings, scratch)
 
     def run_each(self, batch: ReferenceBatch, positions: Sequence[Arrays]) -> Iterator[Arrays]:
         results = self._front.run(self._handed, batch.inputs | positions[0]) if self._handed else []
         handed = dict(zip(self._handed, results, strict=True))
         return in_order(lambda each: batch.run(self._back, handed | each), positions, self._concurrency)
+
+
+def activations(
+    model: ir.Model,
+    names: list[str],
+    batches: Iterable[ReferenceBatch],
+    settings: Settings,
+    scratch: Path,
+    xp: ModuleType = np,
+) -> Iterator[Arrays]:
+    """Run only as much of the model as these tensors need."""
+    front = model.clone()
+    values = ir.convenience.create_value_mapping(front.graph)
+    front.graph.outputs.clear()
+    front.graph.outputs.extend(values[name] for name in names)
+    RemoveUnusedNodesPass()(front)
+    seed_random_nodes(front)
+    session, concurrency = open_model(front, settings, scratch), batches_and_threads(settings)[0]
+    feeds = (batch.inputs for batch in batches)
+    if xp is not np:
+        return run_on_device(session, names, feeds)
+    return in_order(lambda each: dict(zip(names, session.run(names, each), strict=True)), feeds, concurrency)

@@ -1,6 +1,5 @@
 """The supervised child, in which every stage runs. Native code may abort or hang here and do no harm."""
 
-import ctypes
 import faulthandler
 import gc
 import math
@@ -16,6 +15,7 @@ from pydantic import ValidationError
 
 from calibrant.errors import SpecError, printable
 from calibrant.jobs.records import Submission
+from calibrant.jobs.steps import Activity
 from calibrant.spec import JobSpec
 from calibrant.store import Store, open_store
 from calibrant.system.settings import Settings
@@ -25,6 +25,7 @@ from calibrant_workers.fleet.protocol import Assignment, Checkup, Report, Reques
 from calibrant_workers.pipeline.driver import load_stage, run_step
 from calibrant_workers.pipeline.file_cache import FileCache
 from calibrant_workers.pipeline.task import Task
+from calibrant_workers.resources import return_memory
 
 _REPORT_SECONDS = 0.1
 _parse_spec = lru_cache(maxsize=1)(JobSpec.model_validate_json)
@@ -48,7 +49,7 @@ class RequestHandler:
         for line in self._channel.makefile("rb"):
             modules = len(sys.modules)
             report = self._answer(Request.model_validate_json(line).subject)
-            _return_memory()
+            return_memory()
             if len(sys.modules) > modules:
                 gc.freeze()  # Numba and others load late, and would slow the collection after every task.
             self._send(report)
@@ -104,6 +105,7 @@ class RequestHandler:
             boundary=submission.boundary,
             progress=self._progress,
             log=lambda line: self._send(Report(log=printable(line[:LONGEST_LINE]))),
+            on_step=lambda step, seconds: self._send(Report(activity=Activity(step=step, seconds=seconds))),
         )
         if assignment.step.stage not in ("collect", "merge", "sum"):
             _release_session()
@@ -126,12 +128,6 @@ class RequestHandler:
 def _release_session() -> None:
     if providers := sys.modules.get("calibrant_workers.inference.providers"):
         providers.release_collector()
-
-
-def _return_memory() -> None:
-    gc.collect()
-    with suppress(AttributeError):  # Only glibc has this.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def main(descriptor: str, *warm_stages: str) -> None:

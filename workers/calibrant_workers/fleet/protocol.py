@@ -3,7 +3,7 @@
 from typing import Literal
 
 from calibrant.jobs.records import Submission
-from calibrant.jobs.steps import Cause, Handover, Outcome, Step, StepResult
+from calibrant.jobs.steps import Activity, Cause, Handover, Outcome, Step, StepResult
 from calibrant.record import Problem
 
 # Besides the causes that are retried: the job's own fault, working files that are gone, and a spec too new.
@@ -38,9 +38,10 @@ class Request(Handover):
 
 
 class Report(Handover):
-    """A request is answered by any number of `progress` and `log` reports, and then by one of the rest."""
+    """A request is answered by any number of `progress`, `activity` and `log`, then by one of the rest."""
 
     progress: float | None = None
+    activity: Activity | None = None
     log: str | None = None
     device: Literal["cpu", "cuda"] | None = None
     store: str = ""  # Its identity, after a checkup.
@@ -52,4 +53,4 @@ class Report(Handover):
 
     @property
     def last(self) -> bool:
-        return self.progress is None and self.log is None
+        return self.progress is None and self.activity is None and self.log is None

@@ -21,7 +21,7 @@ from calibrant_workers.fleet.child import POLL_SECONDS, Child
 from calibrant_workers.fleet.child_pool import ChildPool
 from calibrant_workers.fleet.presence import Presence
 from calibrant_workers.fleet.protocol import Assignment, Checkup, Fault, Report, Request
-from calibrant_workers.fleet.supervision import Supervisor
+from calibrant_workers.fleet.supervision import Supervisor, Unsent
 
 _NAMED_TASKS = 25
 
@@ -71,7 +71,7 @@ class Runner:
         """Have a checkup, for as long as the worker is unfit with what made it so in mind."""
         child = self._children.warm()
         child.send(Request(subject=self._checkup.replace(job=lease and lease.job)), {})
-        report = self._supervisor.wait(child, lease, [])
+        report = self._supervisor.wait(child, lease, Unsent())
         if report is None or report.problem:
             self._children.retire()  # The next one reads credentials and imports afresh.
         if report:
@@ -118,16 +118,15 @@ class Runner:
         started = time.monotonic()
         child = self._children.child_for(lease.step)
         logger.info("task_started", extra=context | {"child": child.pid})
-        lines: list[str] = []
-        report = None
+        unsent, report = Unsent(), None
         if assignment := self._persist(lambda: self._assign(lease, child), lease):
             child.send(Request(subject=assignment), context)
-            report = self._supervisor.wait(child, lease, lines)
+            report = self._supervisor.wait(child, lease, unsent)
         context |= {"seconds": round(time.monotonic() - started, 3), "peak_mib": child.peak_memory // MIB}
         if report is None or report.traceback:
             self._children.retire()
-        if lines:
-            self._persist(lambda: self._leases.heartbeat(lease, 1, lines), lease)
+        if unsent:
+            self._persist(lambda: self._leases.heartbeat(lease, 1, unsent.lines, unsent.activity), lease)
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._settle(lease, report, context)
 

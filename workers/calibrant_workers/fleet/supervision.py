@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from calibrant.jobs.database import LedgerUnavailableError
 from calibrant.jobs.leases import Lease, Leases
+from calibrant.jobs.steps import Activity
 from calibrant.system.settings import MIB, Settings
 from calibrant_workers.fleet.child import POLL_SECONDS, Child
 from calibrant_workers.fleet.child_pool import is_build
@@ -13,6 +15,17 @@ from calibrant_workers.fleet.protocol import Report
 
 _IMPORT_SECONDS = 60  # A new child's imports do not count as silence.
 _MAX_UNSENT_LINES = 1000
+
+
+@dataclass
+class Unsent:
+    """What a child has said that the ledger has not had yet."""
+
+    lines: list[str] = field(default_factory=list)
+    activity: Activity | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.lines or self.activity)
 
 
 class Supervisor:
@@ -24,11 +37,8 @@ class Supervisor:
         self._presence = presence
         self._stopping = stopping
 
-    def wait(self, child: Child, lease: Lease | None, lines: list[str]) -> Report | None:
-        """Return the child's last report, or None if the task was taken away or the worker is stopping.
-
-        What the child logs is left in `lines`, as far as the ledger has not had it.
-        """
+    def wait(self, child: Child, lease: Lease | None, unsent: Unsent) -> Report | None:
+        """Return the child's last report, or None if the task was taken away or the worker is stopping."""
         progress = 0.0
         renewed = time.monotonic()
         heard = renewed + _IMPORT_SECONDS
@@ -38,17 +48,18 @@ class Supervisor:
                     return report
                 heard = time.monotonic()
                 progress = progress if report.progress is None else report.progress
-                if report.log is not None and len(lines) < _MAX_UNSENT_LINES:
-                    lines.append(report.log)
+                unsent.activity = report.activity or unsent.activity
+                if report.log is not None and len(unsent.lines) < _MAX_UNSENT_LINES:
+                    unsent.lines.append(report.log)
             if self._stopping():
                 return None
             if failure := self._police(child, lease, time.monotonic() - heard):
                 return failure
-            if time.monotonic() - renewed >= self._settings.tick_seconds / (4 if lines else 1):
+            if time.monotonic() - renewed >= self._settings.tick_seconds / (4 if unsent else 1):
                 try:
-                    if lease and not self._leases.heartbeat(lease, progress, lines):
+                    if lease and not self._leases.heartbeat(lease, progress, unsent.lines, unsent.activity):
                         return None
-                    lines.clear()
+                    unsent.lines, unsent.activity = [], None
                 except LedgerUnavailableError:
                     pass  # Carry on: the result still counts if nobody else has been given the task.
                 self._presence.show(lease)

@@ -1,7 +1,5 @@
 """Choosing a collector, and keeping it warm between the tasks of one model."""
 
-import ctypes
-import gc
 import platform
 from functools import cache
 from pathlib import Path
@@ -13,6 +11,7 @@ from calibrant.system.settings import Settings
 from calibrant_workers.inference.collector import Collector
 from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device
 from calibrant_workers.inference.session import CUDA_OPTIONS
+from calibrant_workers.resources import return_memory
 
 _LARGE_GPU_BYTES = 30 * 2**30
 
@@ -43,9 +42,7 @@ def release_collector() -> None:
     if not _warm:
         return
     _warm.popitem()[1].close()
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    return_memory()
 
 
 def describe_provider(settings: Settings) -> dict[str, Any]:

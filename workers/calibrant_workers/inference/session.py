@@ -21,6 +21,7 @@ _LEAN = {
     "arena_extend_strategy": "kSameAsRequested",  # By default each new block is twice the last.
 }
 _FATAL_ONLY = 4
+_MOST_AT_ONCE = 4  # Batches. Each holds its activations.
 # These drop a clamp in front of a QuantizeLinear, which is wrong for FP8.
 _WRONG_REWRITES = ("ReluQuantRewrite", "ClipQuantRewrite")
 
@@ -63,6 +64,13 @@ def open_session(
             "ONNX Runtime could not load its CUDA provider; check CUDA's and cuDNN's versions"
         )
     return session
+
+
+def batches_and_threads(settings: Settings) -> tuple[int, int]:
+    """Q/DQ, casts and reductions use one core each, so batches side by side beat one batch on all cores."""
+    cores = thread_count(settings)
+    concurrency = 1 if choose_device(settings) == "cuda" else min(cores, _MOST_AT_ONCE)
+    return concurrency, cores // concurrency
 
 
 def _with_outputs(

@@ -19,12 +19,12 @@ from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.products import Product, completed, products_of
 from calibrant_workers.engines.roofline import card_for, eight_bit_share, estimate_seconds
 from calibrant_workers.engines.runner import execution_obstacle, inspect_engine
-from calibrant_workers.evaluation.probing import Findings
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.pipeline.execution import time_in_turn
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.pipeline.timing_caches import cache_key, load_timings, save_timings
+from calibrant_workers.quantization.activation_profile import ActivationProfile
 from calibrant_workers.quantization.baseline import to_baseline
 from calibrant_workers.quantization.forms import form_for, without_attention
 from calibrant_workers.quantization.sparsity import has_sparse_weights
@@ -79,7 +79,10 @@ class Site:
         if graph := state.graphs.get("fp16"):
             return Contender(self, task.fetch_model(graph.model), graph)
         model = load_model(task.fetch_model(state.plan.model))
-        to_baseline(model, task.load(state.findings, Findings).peaks if state.findings else {})
+        to_baseline(
+            model,
+            task.load(state.activation_profile, ActivationProfile).peaks if state.activation_profile else {},
+        )
         save_model(model, path := task.scratch / "baseline.onnx")
         return Contender(self, path, None)
 

@@ -4,7 +4,7 @@ import gc
 import importlib
 import sys
 import time
-from functools import partial
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, get_type_hints
 
@@ -12,7 +12,6 @@ from calibrant.jobs.steps import CALIBRATE_QUEUE, TASK_FORMAT, Ending, Outcome, 
 from calibrant.record import StoredFile
 from calibrant.system.settings import Settings
 from calibrant_workers.pipeline.flow import FLOW, Parallel, Route
-from calibrant_workers.pipeline.gpu_memory import within_gpu_memory
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Order, Task
 
@@ -29,11 +28,14 @@ def run_step(task: Task, step: Step, inputs: list[StepResult]) -> Outcome:
         joined = FLOW.get(step.payload.get("joins", ""))
         if isinstance(joined, Parallel) and joined.again and joined.again(given["state"]):
             return _follow(task, given["state"], Route(each=step.payload["joins"], then=step.stage))
-    result = (
-        within_gpu_memory(task, partial(run, **given))
-        if stage.queue == CALIBRATE_QUEUE
-        else run(task, **given)
-    )
+    if stage.queue == CALIBRATE_QUEUE:
+        from calibrant_workers.inference.gpu_memory import within_gpu_memory  # It loads ONNX Runtime.
+
+        result = within_gpu_memory(
+            lambda own: run(replace(task, settings=own), **given), task.settings, task.log
+        )
+    else:
+        result = run(task, **given)
     seconds = round(time.monotonic() - started, 2)
 
     if isinstance(stage, Parallel):

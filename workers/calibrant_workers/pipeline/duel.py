@@ -10,11 +10,11 @@ from calibrant.store.succession import is_same_model
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch, take
 from calibrant_workers.evaluation.challenge import Ruling, Showing, contest, showing
 from calibrant_workers.evaluation.scoring import Comparison
-from calibrant_workers.evaluation.simulation import Simulation, save_simulated
+from calibrant_workers.evaluation.simulation import Simulation
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.pipeline.champion import calling
 from calibrant_workers.pipeline.earlier_job import graph_name, published_model
-from calibrant_workers.pipeline.samples import read_shards, reference_batches, yardstick
+from calibrant_workers.pipeline.samples import evaluation_samples, metric_config, read_shards
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import StoredModel, Task
 
@@ -53,7 +53,7 @@ class Duel:
             return contest(self._showing(theirs, runs), ours.labelled, limits)
         if not self._is_fed_alike:
             return []
-        comparison = Comparison(yardstick(self._task, self._state))
+        comparison = Comparison(metric_config(self._task, self._state))
         for (batch, truth), (_, actual) in zip(self._run(theirs), self._run(own), strict=True):
             comparison.add(replace(batch, outputs=truth, truths={}), actual)
         # Only a certain task's figure speaks for a whole output.
@@ -71,19 +71,17 @@ class Duel:
         return self._showing(model, self._run(model))
 
     def _showing(self, model: StoredModel, runs: Iterable[tuple[ReferenceBatch, Arrays]]) -> Showing:
-        comparison = Comparison(yardstick(self._task, self._state))
+        comparison = Comparison(metric_config(self._task, self._state))
         for batch, actual in runs:
             comparison.add(batch, actual)
         return showing(model.name, comparison)
 
     def _simulation(self, model: StoredModel) -> Simulation:
         task = self._task
-        return Simulation(
-            save_simulated(load_model(task.fetch_model(model)), task.scratch, task.settings), task.settings
-        )
+        return Simulation(load_model(task.fetch_model(model)), task.settings, task.scratch)
 
     def _run(self, model: StoredModel) -> Iterator[tuple[ReferenceBatch, Arrays]]:
-        return self._simulation(model).run(reference_batches(self._task, self._state, "all"))
+        return self._simulation(model).run(evaluation_samples(self._task, self._state))
 
     def _run_as_in_production(self, model: StoredModel) -> Iterator[tuple[ReferenceBatch, Arrays]]:
         """The same draw, read again. Only figures on labels count, so it is its own float model."""
@@ -94,7 +92,7 @@ class Duel:
             update={"preprocess": preprocess_of(known), "inputs": compact_inputs_of(known)}
         )
         drawn = read_shards(task, state, source, state.reference_drawn, state.plan.labels, options)
-        outputs = next(reference_batches(task, state, "all")).outputs
+        outputs = next(iter(evaluation_samples(task, state))).outputs
         batches = (replace(each, outputs=outputs) for each in take(drawn, sum(state.reference_samples), None))
         for batch, actual in self._simulation(model).run(batches):
             yield replace(batch, outputs=actual), actual

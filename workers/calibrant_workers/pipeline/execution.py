@@ -17,7 +17,7 @@ from calibrant_workers.engines.verification import Reference, Verification, veri
 from calibrant_workers.evaluation.rounding import round_if_quantized
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.inference.session import open_session
-from calibrant_workers.pipeline.samples import stored_batches, yardstick
+from calibrant_workers.pipeline.samples import evaluation_samples, metric_config
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
 
@@ -33,14 +33,14 @@ def execute(
     precision: Precision,
 ) -> Verification:
     with device_memory() as memory, EngineRunner(library, plan, memory) as runner:
-        return verify_engine(runner, profiles, yardstick(task, state), precision, _reference(task, state))
+        return verify_engine(runner, profiles, metric_config(task, state), precision, _reference(task, state))
 
 
 def time_in_turn(
     task: Task, state: FlowState, library: Library, plans: list[memoryview], profiles: list[Profile]
 ) -> list[float]:
     """Each engine's latency at the first `opt` shapes. Taking turns evens out the GPU's clock."""
-    example = next(stored_batches(task, state.reference)).inputs if state.reference else None
+    example = next(iter(evaluation_samples(task, state))).inputs if state.reference else None
     feeds = at_optimum(next(iter(profiles), {}), state.plan.inputs, example)
     with ExitStack() as stack:
         runners = []
@@ -77,8 +77,7 @@ def _reference(task: Task, state: FlowState) -> Reference:
         names = [output.name for output in session().get_outputs()]
         return dict(zip(names, session().run(names, feeds), strict=True))
 
-    stored = state.reference
     # An engine draws numbers of its own, and does not give what a plugin reads.
-    if stored is None or state.plan.random_nodes or state.plan.measured_outputs:
+    if state.reference is None or state.plan.random_nodes or state.plan.measured_outputs:
         return Reference(None, float_model)
-    return Reference(lambda: stored_batches(task, stored), float_model)
+    return Reference(lambda: iter(evaluation_samples(task, state)), float_model)

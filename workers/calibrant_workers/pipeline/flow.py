@@ -38,16 +38,12 @@ class Parallel:
     again: Callable[[FlowState], object] | None = None  # If it holds after `join`, there is another round.
 
 
-_BUILD = [
-    Route("baseline", lambda state: state.to_challenge, each="build", then="challenge"),
-    Route(each="build", then="assemble"),
-]
 FLOW: dict[str, Stage | Parallel] = {
     # Pin the model and the shards to their present versions, and check them against each other.
     "plan": Stage(
         CONTROL_QUEUE,
         [
-            Route("earlier job", lambda state: not state.waiting_precisions, each="build", then="assemble"),
+            Route("earlier job", lambda state: state.graphs, each="build", then="assemble"),
             Route("data", lambda state: state.to_collect, each="collect", then="merge"),
             Route(then="sample"),
         ],
@@ -60,65 +56,21 @@ FLOW: dict[str, Stage | Parallel] = {
         [
             Route("many records", lambda state: state.to_merge, each="sum", then="merge"),
             Route("evaluation data", lambda state: state.to_collect, each="collect", then="merge"),
-            Route("smoothed model", lambda state: state.smoothed, then="search"),
             Route(then="sample"),
         ],
     ),
     # Add up a part of the records.
     "sum": Parallel(CONTROL_QUEUE),
     # Set the evaluation samples aside, with the float model's outputs.
-    "sample": Stage(CALIBRATE_QUEUE, [Route(then="search")]),
-    # Choose a recipe for the next precision. `auto` comes back here after each of its phases.
-    "search": Stage(
-        CALIBRATE_QUEUE,
+    "sample": Stage(CALIBRATE_QUEUE, [Route(each="quantize", then="gate")]),
+    # Search for one precision's graphs, and measure them.
+    "quantize": Parallel(CALIBRATE_QUEUE),
+    # Decide whether any graph is left to build.
+    "gate": Stage(
+        CONTROL_QUEUE,
         [
-            Route("candidates", lambda state: state.to_evaluate, each="evaluate", then="search"),
-            Route("layers to tune", lambda state: state.to_tune, each="tune", then="search"),
-            Route("smoothed model", lambda state: state.to_collect, each="collect", then="merge"),
-            Route("noisy model", lambda state: state.to_rank, each="sensitivity", then="search"),
-            Route("noisy layers", lambda state: state.to_refit, then="refit"),
-            Route(then="quantize"),
-        ],
-    ),
-    # Race a few candidates, or score one.
-    "evaluate": Parallel(CALIBRATE_QUEUE),
-    # Fit smoothing, weights and biases for a group of layers.
-    "tune": Parallel(CALIBRATE_QUEUE),
-    # Measure what each layer of a group costs when it alone is quantized.
-    "sensitivity": Parallel(CALIBRATE_QUEUE),
-    # Fit the weights of the layers that follow the noisiest ones to what they are really fed.
-    "refit": Stage(
-        CALIBRATE_QUEUE,
-        [
-            Route("candidate", lambda state: state.to_evaluate, each="evaluate", then="search"),
-            Route(then="search"),
-        ],
-    ),
-    # Write the recipe's graphs, and apply the quality gate.
-    "quantize": Stage(
-        CALIBRATE_QUEUE,
-        [
-            Route("winner spoilt", lambda state: state.to_evaluate, each="evaluate", then="quantize"),
-            Route("gate missed", lambda state: state.to_rank, each="sensitivity", then="recover"),
-            Route("quantized", lambda state: state.to_adapt, then="adapt"),
-            Route("another precision", lambda state: state.waiting_precisions, then="search"),
-            *_BUILD,
-        ],
-    ),
-    # Write the graph again for each kind of builder that fuses another form better, and gate each.
-    "adapt": Stage(
-        CALIBRATE_QUEUE,
-        [
-            Route("another precision", lambda state: state.waiting_precisions, then="search"),
-            *_BUILD,
-        ],
-    ),
-    # Find the fewest layers to keep in FP16 that meet the gate.
-    "recover": Stage(
-        CALIBRATE_QUEUE,
-        [
-            Route("candidates", lambda state: state.to_evaluate, each="evaluate", then="recover"),
-            Route(then="quantize"),
+            Route("baseline", lambda state: state.to_challenge, each="build", then="challenge"),
+            Route(each="build", then="assemble"),
         ],
     ),
     # Build one target's engine beside an FP16 one, on the queue for its runtime and GPU.

@@ -12,7 +12,6 @@ from calibrant_workers.collection.collected import Collected, Selection
 from calibrant_workers.evaluation.metrics.base import PlannedMetric
 from calibrant_workers.pipeline.task import Order, StoredModel
 from calibrant_workers.planning.implied_metrics import LabelFacts
-from calibrant_workers.search.progress import Progress
 from calibrant_workers.signature import OutputSpec, ShapeSpan, TensorSpec, join_spans
 
 
@@ -49,7 +48,7 @@ class BuildableGraph(Record):
 
 
 class CollectRequest(Record):
-    into: Literal["calibration", "evaluation", "smoothed"]  # The field of the state that gets the result.
+    into: Literal["calibration", "evaluation"]  # The field of the state that gets the result.
     model: StoredModel
     shards: StoredFile  # A ShardList.
     tensors: list[str] = []  # With none, the shards are only screened and ordered by content.
@@ -58,37 +57,6 @@ class CollectRequest(Record):
 class MergeRequest(Record):
     keys: list[str]  # Of CollectedGroups until the shards are screened, and from then of statistics.
     selection: Selection | None = None
-
-
-class Heat(Order):
-    """Candidates that are tried in turn, the likeliest first."""
-
-    recipes: list[StoredFile]
-    patience: int | None = None  # After so many samples, only one with a clear lead goes on.
-
-
-class TuneRequest(Record):
-    samples: StoredFile
-    batches: int
-    groups: list[list[int]]  # Of units, by their number.
-    variants: list[str]
-
-
-class RankRequest(Record):
-    recipe: StoredFile | None = None  # The best one, if not given.
-    layers: list[str]
-    samples: int
-    least_samples: int = 1  # However wide the outputs are.
-    known: dict[str, float] = {}  # The dB of layers that are not measured again.
-
-
-class AdaptRequest(Record):
-    recipe: StoredFile
-    findings: StoredFile
-    plain_method: str
-    was_chosen: bool
-    tuned: list[StoredFile]  # A TuneResult for each group of layers.
-    noise: list[list[float]]  # The standard graph's NoisePowers, after each of the first batches.
 
 
 class Publication(Order):
@@ -102,35 +70,25 @@ class FlowState(Record):
     plan: Plan
     calibration: Collected | None = None  # The calibration data through `plan.model`.
     evaluation: Collected | None = None  # The evaluation data, screened.
-    smoothed: Collected | None = None  # The calibration data through the smoothed model.
     spans: dict[str, ShapeSpan] = {}  # What a default profile takes: the data's, and more.
     reference: StoredFile | None = None  # Evaluation batches with the float model's outputs.
     reference_drawn: int = 0  # The size of the draw, which its bytes may have cut short.
     reference_samples: list[int] = []  # The number in each of those batches.
-    findings: StoredFile | None = None  # What running the float model on them showed.
-    search: Progress = Progress()  # For the first of the waiting precisions.
+    activation_profile: StoredFile | None = None  # What running the float model on them showed.
     graphs: dict[Precision, BuildableGraph] = {}
+    misses: list[Problem] = []  # Of those that missed the gate.
     engines: list[Engine] = []
     baseline: BaselineReport | None = None
     artifacts: dict[str, StoredFile] = {}  # By the path they are published under.
-    account: StoredFile | None = None  # How the quantization was chosen, for the report.
+    search_record: StoredFile | None = None  # How the quantization was chosen, for the report.
     warnings: list[Problem] = []
     error: Problem | None = None  # A failure that still publishes its report, such as a missed gate.
-    seconds: dict[str, float] = {}  # By stage, over all its tasks.
+    seconds: dict[str, float] = {}  # By stage, and by step of the search, over all tasks.
 
     # Work for parallel tasks. Whoever takes in their results clears it.
     to_collect: list[CollectRequest] = []
     to_merge: MergeRequest | None = None
-    to_evaluate: list[Heat] = []
-    to_tune: TuneRequest | None = None
-    to_rank: RankRequest | None = None
-    to_refit: list[str] = []  # Layers.
-    to_adapt: AdaptRequest | None = None
     to_build: list[EngineRequest] = []  # For cards that turned out to need a plan each.
-
-    @property
-    def waiting_precisions(self) -> list[Precision]:
-        return [precision for precision in self.plan.precisions if precision not in self.graphs]
 
     @property
     def data_spans(self) -> dict[str, ShapeSpan]:
@@ -139,9 +97,6 @@ class FlowState(Record):
     @property
     def to_challenge(self) -> bool:
         return self.plan.has_baseline and self.error is None
-
-    def with_search(self, **changes: Any) -> Self:
-        return self.replace(search=self.search.replace(**changes))
 
     def timed(self, stage: str, seconds: float) -> Self:
         return self.replace(seconds=self.seconds | {stage: round(self.seconds.get(stage, 0) + seconds, 2)})

@@ -52,6 +52,7 @@ class Task:
     cache: FileCache
     progress: Callable[[float], None]  # The share of this task that is done; also its sign of life.
     log: Callable[[str], None]  # A line in the job's events, for users.
+    on_step: Callable[[str | None, dict[str, float]], None]  # The step that begins, and the seconds so far.
     calibrators: Callable[[], list[str]] = list  # The device of each live worker that calibrates.
     submitted_by: str | None = None
     boundary: Boundary | None = None

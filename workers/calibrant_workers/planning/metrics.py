@@ -25,7 +25,7 @@ from calibrant_workers.evaluation.labels.lists import OrderedList
 from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError, PlannedMetric, Signature
 from calibrant_workers.evaluation.metrics.choosing import scorer_for
 from calibrant_workers.evaluation.probing import Probe
-from calibrant_workers.evaluation.scoring import Comparison, Yardstick
+from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.planning.class_labels import job_labels
 from calibrant_workers.planning.implied_metrics import ImpliedMetrics, LabelFacts
 from calibrant_workers.planning.metric_defaults import shown_by_model, with_void
@@ -87,7 +87,7 @@ class MetricSurvey:
         implied = ImpliedMetrics(
             self._spec, survey.signature, survey.model.metadata_props, self._facts, labelled[0]
         )
-        comparison = Comparison(Yardstick(survey.signature, limits, implied.candidates(metrics)))
+        comparison = Comparison(MetricConfig(survey.signature, limits, implied.candidates(metrics)))
         for batch in labelled:
             comparison.add(batch, batch.outputs)
         # A few samples show whether a limit can have a figure, but not whether there is anything to count.

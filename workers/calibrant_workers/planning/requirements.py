@@ -1,4 +1,4 @@
-"""Which of a survey's findings end a job, and which only warn."""
+"""Which of a survey's profile end a job, and which only warn."""
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Runtime

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.tensors import all_values
+from calibrant_workers.quantization.activation_profile import ActivationProfile
 from calibrant_workers.quantization.algorithms.bias_correction import lost_mean, rounded_mean
 from calibrant_workers.quantization.algorithms.regions import Region, find_regions
 from calibrant_workers.quantization.algorithms.shifting import (
@@ -65,7 +66,7 @@ class Scheme:
 
 class Quantizer:
     def __init__(self, model: ir.Model, scheme: Scheme) -> None:
-        self.model, self._scheme = model.clone(), scheme  # The float model, smoothed.
+        self.model, self.scheme = model.clone(), scheme  # The float model, smoothed.
         self.grid = scheme.grid
         self.renamed: dict[str, str] = {}
         self.ranges = ranges = dict(scheme.ranges)
@@ -97,18 +98,18 @@ class Quantizer:
 
     @property
     def centred_convolutions(self) -> dict[str, str]:
-        """As `fragile` nodes. They still multiply in INT8, with scales, a bias and a result in FP32."""
+        """With the reason for which each may need an FP32 result."""
         centred = (each for each in self.regions if self._rescalings[each.name].centres is not None)
         return {layer.name: _LARGE_BIAS for each in centred for layer in each.readers if layer.op == "Conv"}
 
     def writing(self, scheme: Scheme) -> Self:
         """For a scheme that differs only in how the graph is written."""
         other = copy.copy(self)
-        other._scheme = scheme
+        other.scheme = scheme
         return other
 
     def retuned(self, name: str, tuned: TunedLayer) -> Self:
-        other = self.writing(replace(self._scheme, tuned={**self._scheme.tuned, name: tuned}))
+        other = self.writing(replace(self.scheme, tuned={**self.scheme.tuned, name: tuned}))
         other._weights = {key: each for key, each in self._weights.items() if key != name}
         other._lost = {key: each for key, each in self._lost.items() if key != name}
         return other
@@ -144,19 +145,18 @@ class Quantizer:
         self.quantize(model, self.placement)
         return model
 
-    def fp16_graph(
-        self, peaks: Mapping[str, float], fragile: Mapping[str, str]
-    ) -> tuple[ir.Model, dict[str, str]]:
+    def fp16_graph(self, profile: ActivationProfile) -> tuple[ir.Model, dict[str, str]]:
         """Q/DQ with the rest in FP16, and the reason for each node that stays FP32."""
         quantized = {layer.name for layer in self.placement.layers}
         model = self.model.clone()
         self.correct(model, self.placement.layers)
         centring = [
             node for node in model.graph if node.op_type == "Add" and is_smoothing(node)
-        ] * self._scheme.centres_in_fp32
-        wide = {name: why for name, why in fragile.items() if (name in quantized) == (why == _LARGE_BIAS)}
+        ] * self.scheme.centres_in_fp32
+        wide = {name: why for name, why in profile.fp16_unsafe.items() if name not in quantized}
+        wide |= {name: why for name, why in profile.wide_layers.items() if name in quantized}
         narrowed = narrow_to_fp16(
-            model, peaks, wide | {name_of(node): "it centres a tensor" for node in centring}
+            model, profile.peaks, wide | {name_of(node): "it centres a tensor" for node in centring}
         )
         self.quantize(
             model, self.placement, narrowed.factors, {name_of(node.outputs[0]) for node in centring}
@@ -169,7 +169,7 @@ class Quantizer:
         rewriter, weights = Rewriter(model), self._weights_of(layers)
 
         def find(layer: Layer) -> None:
-            tuned = self._scheme.tuned[layer.name].shifted(self.padded.get(layer.name, 0))
+            tuned = self.scheme.tuned[layer.name].shifted(self.padded.get(layer.name, 0))
             node = self._nodes[layer.name]
             if (fed := tuned.fed_mean) is None:
                 errors = self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
@@ -181,7 +181,7 @@ class Quantizer:
                 lost += change
             self._lost[layer.name] = lost
 
-        tuned = [layer for layer in layers if layer.name in self._scheme.tuned]
+        tuned = [layer for layer in layers if layer.name in self.scheme.tuned]
         side_by_side(find, [layer for layer in tuned if layer.name not in self._lost])
         for layer in tuned:
             add_bias(rewriter, layer, self._lost[layer.name])
@@ -195,7 +195,7 @@ class Quantizer:
         read_in_fp32: Collection[str] = (),
     ) -> None:
         weights = self._weights_of(placement.layers)
-        scheme = self._scheme
+        scheme = self.scheme
         insert_qdq(
             model,
             placement,
@@ -210,10 +210,10 @@ class Quantizer:
 
     def _with_pads(self, regions: list[Region], read: set[str]) -> dict[str, Rescaling]:
         """Only before tuned layers, since no other gets a bias that FP16 holds."""
-        rescalings = dict(self._scheme.rescalings)
+        rescalings = dict(self.scheme.rescalings)
         for region in regions:
             for layer in region.paddable:
-                if layer.input in read and layer.name in self._scheme.tuned:
+                if layer.input in read and layer.name in self.scheme.tuned:
                     amount, self.ranges[layer.input] = halving_the_step(self.ranges[layer.input])
                     old = rescalings.get(region.name) or Rescaling(np.ones(region.channels, np.float32))
                     rescalings[region.name] = replace(old, shifts={**old.shifts, layer.input: amount})
@@ -224,17 +224,17 @@ class Quantizer:
         unranged = {
             name: "has no range" for name in map(name_of, all_values(self.model)) if name not in ranges
         }
-        float_tensors = unranged | dict(self._scheme.float_tensors)
+        float_tensors = unranged | dict(self.scheme.float_tensors)
         return place(
             self.model,
-            self._scheme.keep_float,
+            self.scheme.keep_float,
             float_layers=float_layers,
             float_tensors=float_tensors,
-            fp8=self._scheme.grid is FP8,
+            fp8=self.scheme.grid is FP8,
         )
 
     def _weights_of(self, layers: list[Layer]) -> dict[str, QuantizedWeight]:
-        grid, tuned = self._scheme.grid, self._scheme.tuned
+        grid, tuned = self.scheme.grid, self.scheme.tuned
         missing = [layer for layer in layers if layer.name not in self._weights]
         self._weights |= round_layers(
             self.model, [layer for layer in missing if layer.name not in tuned], grid
@@ -256,11 +256,11 @@ class Narrowed:
     factors: dict[str, float]  # By matrix product: what brings its values into FP16's range.
 
 
-def narrow_to_fp16(model: ir.Model, peaks: Mapping[str, float], fragile: Mapping[str, str]) -> Narrowed:
-    """Convert in place. `fragile` gives the reasons for which nodes stay FP32 beyond the rules."""
+def narrow_to_fp16(model: ir.Model, peaks: Mapping[str, float], fp16_unsafe: Mapping[str, str]) -> Narrowed:
+    """Convert in place. `fp16_unsafe` gives the reasons for which nodes stay FP32 beyond the rules."""
     if is_fp16(model):
         return Narrowed({}, {})
     factored = factor_products(model, peaks)
-    fp32_nodes = {**fragile, **find_fp32_nodes(model.graph, factored.peaks)}
+    fp32_nodes = {**fp16_unsafe, **find_fp32_nodes(model.graph, factored.peaks)}
     convert_to_fp16(model, fp32_nodes)
     return Narrowed(fp32_nodes, factored.factors)

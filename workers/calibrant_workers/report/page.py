@@ -13,7 +13,7 @@ from calibrant_workers.collection.collected import Collected
 from calibrant_workers.evaluation.gate import checks_of
 from calibrant_workers.quantization.grids import GRIDS
 from calibrant_workers.report import charts
-from calibrant_workers.search.account import Account
+from calibrant_workers.report.search_record import SearchRecord
 from calibrant_workers.stats.histogram import Statistics, TensorStats
 
 
@@ -38,14 +38,14 @@ class _Layer:
 def render(
     manifest: Manifest,
     gate: Quality,
-    account: Account,
+    search_record: SearchRecord,
     ranges: Ranges | None,
     statistics: Statistics,
     smoothed: Statistics,
     calibration: Collected | None,
 ) -> str:
     """`smoothed` holds the statistics after smoothing, by each tensor's name before it."""
-    tensors = _tensors(account, ranges, statistics, smoothed) if ranges else {}
+    tensors = _tensors(search_record, ranges, statistics, smoothed) if ranges else {}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -63,22 +63,22 @@ def render(
         engine_facts=engine_facts,
         baseline_facts=baseline_facts,
         checks_of=checks_of,
-        account=account,
+        search_record=search_record,
         calibration=calibration,
         tensors=list(tensors.values()),
         non_finite=[
             each for each in tensors.values() if each.range.nan or each.range.posinf or each.range.neginf
         ],
-        layers=_layers(account, tensors),
+        layers=_layers(search_record, tensors),
         bars=charts.BARS,
         height=charts.HEIGHT,
     )
 
 
 def _tensors(
-    account: Account, ranges: Ranges, statistics: Statistics, smoothed: Statistics
+    search_record: SearchRecord, ranges: Ranges, statistics: Statistics, smoothed: Statistics
 ) -> dict[str, _Tensor]:
-    grid, tensors = GRIDS.get(account.precision or ""), {}
+    grid, tensors = GRIDS.get(search_record.precision or ""), {}
     for name, entry in ranges.tensors.items():
         stats, clip = statistics.get(name, TensorStats()), entry.amax
         shows_smoothed = entry.smoothing is not None and name in smoothed
@@ -93,22 +93,22 @@ def _tensors(
     return tensors
 
 
-def _layers(account: Account, tensors: dict[str, _Tensor]) -> list[_Layer]:
+def _layers(search_record: SearchRecord, tensors: dict[str, _Tensor]) -> list[_Layer]:
     """The most sensitive first: by the output where that was measured, or else by the layer's own figures."""
-    total, layers = sum(account.multiply_adds.values()), []
-    for name in account.sensitivity | account.layers:
-        tensor = tensors.get(account.layers.get(name, ""))
+    total, layers = sum(search_record.multiply_adds.values()), []
+    for name in search_record.sensitivity | search_record.layers:
+        tensor = tensors.get(search_record.layers.get(name, ""))
         layers.append(
             _Layer(
                 name,
-                account.sensitivity.get(name),
-                account.layer_db.get(name),
+                search_record.sensitivity.get(name),
+                search_record.layer_db.get(name),
                 tensor.chart.sqnr_db if tensor and tensor.chart else None,
-                account.multiply_adds.get(name, 0) / total if total else None,
-                name in account.layers,
+                search_record.multiply_adds.get(name, 0) / total if total else None,
+                name in search_record.layers,
             )
         )
-    if account.sensitivity:
+    if search_record.sensitivity:
         return layers
     return sorted(
         layers, key=lambda each: next(db for db in (each.own_db, each.input_db, math.inf) if db is not None)

@@ -7,16 +7,23 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from calibrant.artifacts.figures import metric_title
+from calibrant.record import Record
 from calibrant_workers.evaluation.changes import Change
 from calibrant_workers.evaluation.metrics.base import Scorer
 from calibrant_workers.evaluation.metrics.segmentation import enlarged
 from calibrant_workers.quantization.rewriter import Array
-from calibrant_workers.search.account import ChangedSample
 from calibrant_workers.signature import is_channels_last
 
 _SIDE = 360
 _FLOAT_COLOUR, _CHANGED_COLOUR = (40, 220, 90), (255, 50, 50)
 _MOST_CHARACTERS = 400
+
+
+class ChangedSample(Record):
+    name: str
+    change: str
+    texts: dict[str, str]  # The answers and the label, by whose they are.
+    picture: str | None  # A data: URL.
 
 
 def show(change: Change, scorer: Scorer | None, precision: str) -> ChangedSample:

@@ -1,1 +1,1 @@
-"""Choosing how to quantize: recipes, their tuned variants, their trials, and recovery."""
+"""Choosing how to quantize a model in memory. optimize.py has the whole order."""

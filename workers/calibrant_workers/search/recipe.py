@@ -1,30 +1,35 @@
-"""One way to quantize a model, in a form that can be stored."""
+"""One way to quantize a model, and how it did."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from calibrant.hardware.targets import Precision
-from calibrant.record import Record, StoredFile
+from calibrant.manifest import QualityReport
 from calibrant_workers.quantization.grids import GRIDS
-from calibrant_workers.quantization.scheme import Scheme
+from calibrant_workers.quantization.scheme import Quantizer, Scheme
 from calibrant_workers.search.tuned_file import load_tuned
 from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.stats.methods import derive_amax
 
+SAMPLE_MAX = "sample max"  # The method of a smoothed recipe's ranges.
 
-class Recipe(Record):
+
+@dataclass(frozen=True)
+class Recipe:
     precision: Precision
     method: str
-    ranges: dict[str, float]  # After smoothing, by the tensor's name before it.
-    float_tensors: dict[str, str] = {}  # The reason, by name.
-    float_layers: dict[str, str] = {}
-    tuned: list[StoredFile] = []
-    refitted: list[str] = []  # Layers whose weights make up for the noise before them.
+    ranges: Mapping[str, float]  # After smoothing, by the tensor's name before it.
+    float_tensors: Mapping[str, str] = field(default_factory=dict)  # The reason, by name.
+    float_layers: Mapping[str, str] = field(default_factory=dict)
+    tuned: tuple[Path, ...] = ()  # On disk, since the weights of all recipes would fill the memory.
+    refitted: tuple[str, ...] = ()  # Layers whose weights make up for the noise before them.
     pads: bool = False  # Shifts before padding too.
     smoothing: str | None = None  # How the strengths were chosen.
-    strengths: dict[str, float] = {}  # By region.
-    layer_db: dict[str, float] = {}  # What tuning expects at each layer's own output.
+    strengths: Mapping[str, float] = field(default_factory=dict)  # By region.
+    layer_db: Mapping[str, float] = field(default_factory=dict)  # Estimated, at each layer's own output.
 
     @classmethod
     def from_statistics(cls, precision: Precision, method: str, statistics: Statistics) -> Self:
@@ -39,7 +44,7 @@ class Recipe(Record):
                 float_tensors[name] = "was zero throughout"
             else:
                 ranges[name] = amax
-        return cls(precision=precision, method=method, ranges=ranges, float_tensors=float_tensors)
+        return cls(precision, method, ranges, float_tensors)
 
     @property
     def label(self) -> str:
@@ -57,11 +62,48 @@ class Recipe(Record):
 
     def differs_in_scales(self, other: Self) -> bool:
         """And in nothing else. A tuned recipe's biases follow its scales."""
-        is_alike = self.replace(method=other.method, ranges=other.ranges) == other
+        is_alike = replace(self, method=other.method, ranges=other.ranges) == other
         return is_alike and not self.tuned and self.ranges.keys() == other.ranges.keys()
 
-    def scheme(self, tuned_files: Iterable[Path], keep_float: Sequence[str]) -> Scheme:
+    def scheme(self, keep_float: Sequence[str]) -> Scheme:
         grid = GRIDS[self.precision]
-        tuned = load_tuned(tuned_files, grid)
+        tuned = load_tuned(self.tuned, grid)
         floats = self.float_tensors, self.float_layers
         return Scheme(grid, self.ranges, keep_float, *floats, tuned.rescalings, tuned.layers, self.pads)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """How a recipe did on the evaluation samples."""
+
+    recipe: Recipe
+    quality: QualityReport
+    passed: bool
+    is_sure: bool  # No limit lies within its figure's confidence interval.
+    margin_db: float  # Of the output that is nearest to its limit.
+    closeness: float | None  # To the float model, in what the task's limits rest on, in dB.
+    dropped: bool = False  # It was stopped early, and its figures are of the samples until then.
+
+    @property
+    def score_db(self) -> float:
+        return self.margin_db if self.closeness is None else self.closeness
+
+    @property
+    def least_db(self) -> float:
+        """The low end of its confidence interval, since a few hard samples may hold most of the error."""
+        if interval := self.quality.intervals.get("sqnr_db"):
+            return interval[0]
+        return math.inf if self.quality.sqnr_db is None else self.quality.sqnr_db
+
+    @property
+    def rank(self) -> tuple[bool, float, float]:
+        return self.passed, min(self.margin_db, 0), self.score_db
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A recipe that leads, with the work of applying it to the model."""
+
+    recipe: Recipe
+    quantizer: Quantizer
+    trial: Trial | None = None  # None where there is no search.

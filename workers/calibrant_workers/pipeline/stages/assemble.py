@@ -17,12 +17,14 @@ from calibrant_workers.pipeline.samples import limits_of
 from calibrant_workers.pipeline.state import FlowState, Publication
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.report.page import render
-from calibrant_workers.search.account import Account
+from calibrant_workers.report.search_record import SearchRecord
+from calibrant_workers.stats.record import load_statistics
 
 
 def run(task: Task, state: FlowState) -> Publication:
     state = write_exports(task, state)
     files, ending = dict(state.artifacts), _ending(state)
+    search_record = task.load(state.search_record, SearchRecord) if state.search_record else SearchRecord()
     manifest = Manifest(
         job=task.job,
         name=state.plan.name,
@@ -36,9 +38,9 @@ def run(task: Task, state: FlowState) -> Publication:
         quality_by_precision={precision: graph.quality for precision, graph in state.graphs.items()},
         baseline=state.baseline,
         warnings=state.warnings,
-        provenance=_provenance(task, state),
+        provenance=_provenance(task, state, search_record),
     )
-    files["report.html"] = task.save("report.html", _report(task, state, manifest))
+    files["report.html"] = task.save("report.html", _report(task, state, manifest, search_record))
     content = f"{manifest.replace(files=_listing(files)).model_dump_json(indent=2)}\n"
     return Publication(manifest=task.save("manifest.json", content.encode()), files=files)
 
@@ -56,12 +58,13 @@ def _main_precision(task: Task, state: FlowState) -> Precision:
     return [*built, *passed, *state.plan.precisions][0]
 
 
-def _report(task: Task, state: FlowState, manifest: Manifest) -> bytes:
-    account = task.load(state.account, Account) if state.account else Account()
+def _report(task: Task, state: FlowState, manifest: Manifest, search_record: SearchRecord) -> bytes:
     ranges = task.load(state.artifacts["ranges.json"], Ranges) if "ranges.json" in state.artifacts else None
-    statistics, collected = task.statistics(state.calibration), task.statistics(state.smoothed)
-    smoothed = {name: collected[read_as] for name, read_as in account.renamed.items()}
-    page = render(manifest, limits_of(task, state), account, ranges, statistics, smoothed, state.calibration)
+    statistics = task.statistics(state.calibration)
+    smoothed = load_statistics(task.store.read(search_record.smoothed.key)) if search_record.smoothed else {}
+    page = render(
+        manifest, limits_of(task, state), search_record, ranges, statistics, smoothed, state.calibration
+    )
     return page.encode(errors="replace")
 
 
@@ -85,7 +88,7 @@ def _listing(files: dict[str, StoredFile]) -> list[ManifestFile]:
     ]
 
 
-def _provenance(task: Task, state: FlowState) -> dict[str, Any]:
+def _provenance(task: Task, state: FlowState, search_record: SearchRecord) -> dict[str, Any]:
     provenance = state.plan.provenance | {
         "calibrant": calibrant.__version__,
         "onnx": importlib.metadata.version("onnx"),
@@ -104,6 +107,6 @@ def _provenance(task: Task, state: FlowState) -> dict[str, Any]:
         provenance["calibration"] = {
             **first.model_dump(exclude={"kept", "statistics"}),
             "statistics_sha256": first.statistics.sha256,
-            "rounds": 2 if state.smoothed else 1,
+            "rounds": 2 if search_record.smoothed else 1,
         }
     return provenance

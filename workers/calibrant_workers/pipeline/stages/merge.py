@@ -18,10 +18,8 @@ def run(task: Task, state: FlowState) -> FlowState:
     into, keys, selection = state.to_collect[0].into, state.to_merge.keys, state.to_merge.selection
     if selection is None:
         groups = [CollectedGroup.model_validate_json(each) for each in shard_records.read_all(task, keys)]
-        subject, spec = "evaluation data" if into == "evaluation" else "calibration data", task.spec
-        if into == "smoothed":  # They were screened before. Their median has moved, which must cost no more.
-            spec = spec.model_copy(update={"keep_outlier_shards": True})
-        screening = screen([result for group in groups for result in group.results], spec, subject)
+        subject = f"{into} data"
+        screening = screen([result for group in groups for result in group.results], task.spec, subject)
         selection, keys = _describe(task, groups, screening, subject), _records_to_add(groups, screening)
         state = state.warn(*screening.warnings, *_mixed_hardware(selection))
     if len(keys) > shard_records.FAN_IN:

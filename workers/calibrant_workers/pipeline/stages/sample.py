@@ -7,16 +7,16 @@ from calibrant.errors import CalibrantError
 from calibrant_workers.evaluation.batches import (
     DEFAULT_BYTES,
     ReferenceBatch,
+    fitting,
     take,
     write_batches,
 )
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.probing import Probe
-from calibrant_workers.evaluation.scoring import Comparison, Yardstick
+from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.graph.default_spans import DefaultSpans, Shapes
 from calibrant_workers.pipeline.champion import find_champion
-from calibrant_workers.pipeline.recipes import float_model
-from calibrant_workers.pipeline.samples import fitting, read_shards, yardstick
+from calibrant_workers.pipeline.samples import float_model, metric_config, read_shards
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.planning.implied_metrics import ImpliedMetrics
@@ -35,9 +35,9 @@ def run(task: Task, state: FlowState) -> FlowState:
         samples = fitting(probe.run(read_shards(task, state, source, 1)), samples, size)
     drawn = probe.run(read_shards(task, state, source, samples, state.plan.labels))
     batches = take(drawn, samples, None if limits.samples else 2 * size)
-    first, signature = next(batches), yardstick(task, state).signature
+    first, signature = next(batches), metric_config(task, state).signature
     implied = ImpliedMetrics(task.spec, signature, model.metadata_props, state.plan.label_facts, first)
-    with_itself = Comparison(Yardstick(signature, limits, implied.candidates(state.plan.metrics)))
+    with_itself = Comparison(MetricConfig(signature, limits, implied.candidates(state.plan.metrics)))
     shapes: list[Shapes] = []
     faults: list[str] = []
 
@@ -50,7 +50,7 @@ def run(task: Task, state: FlowState) -> FlowState:
             yield batch
 
     counts = write_batches(path, checked())
-    findings, report = probe.findings, with_itself.report(task.spec.main_precision, with_intervals=False)
+    profile, report = probe.profile, with_itself.report(task.spec.main_precision, with_intervals=False)
     default = DefaultSpans(state.data_spans, state.plan.inputs, shapes, first.inputs, probe.can_run)
     if not state.plan.profiles:
         default.fit(model, first.outputs, is_needed=bool(task.spec.targets))
@@ -73,5 +73,5 @@ def run(task: Task, state: FlowState) -> FlowState:
         reference=task.save(path.name, path),
         reference_drawn=samples,
         reference_samples=counts,
-        findings=task.save("findings.json", findings),
+        activation_profile=task.save("activations.json", profile),
     )

@@ -27,7 +27,7 @@ def wanted_rows(layer: Layer) -> int:
     return rows * (rows >= _LEAST_ROWS_AN_INPUT * width)
 
 
-def refit(layer: Layer, weight: Array, exact: Array, fed: Array, step: float) -> Array | None:
+def refit_weight(layer: Layer, weight: Array, exact: Array, fed: Array, step: float) -> Array | None:
     """The weight's new codes, or None if they do not help on rows that the fit has not seen.
 
     `exact` and `fed` are the same [groups, rows, K] inputs in the float model and in the quantized one.

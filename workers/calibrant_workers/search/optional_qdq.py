@@ -1,23 +1,19 @@
 """Calibrating the optional pairs, and choosing those that together cost little quality."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 from itertools import pairwise
 from operator import methodcaller
 
 import numpy as np
 
-from calibrant_workers.evaluation.batches import DEFAULT_BYTES
-from calibrant_workers.evaluation.simulation import Simulation, save_simulated
+from calibrant_workers.evaluation.batches import DEFAULT_BYTES, fitting
 from calibrant_workers.evaluation.switches import switchable_pairs
 from calibrant_workers.inference.device_arrays import array_library
-from calibrant_workers.pipeline.samples import activations, fitting, read_shards
-from calibrant_workers.pipeline.standard_noise import NoisePowers, measured_batches
-from calibrant_workers.pipeline.state import FlowState
-from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.scheme import Quantizer
+from calibrant_workers.search.bench import Bench
+from calibrant_workers.search.measuring import NoisePowers, noise_batches
 from calibrant_workers.thread_pool import side_by_side
 
 _BUDGET_DB = 0.7  # For all of them together.
@@ -26,36 +22,35 @@ _SLACK = 1.5  # Since few samples may overrate a cost.
 
 
 def affordable(
-    task: Task, state: FlowState, quantizer: Quantizer, groups: Sequence[OptionalPairs]
+    bench: Bench, quantizer: Quantizer, groups: Sequence[OptionalPairs], standard: Sequence[list[float]]
 ) -> list[OptionalPairs]:
     """They are measured in the float model, where no other rounding blurs them.
 
-    Unless all are affordable, each is tried alone on a quarter of the samples, and the cheapest on all.
+    `standard` has the NoisePowers of the graph without them. Unless all are affordable, each is tried alone
+    on a quarter of the samples, and the cheapest on all.
     """
-    assert state.to_adapt is not None
-    standard = state.to_adapt.noise
-    if not groups or state.calibration is None or not standard:
+    if not groups or bench.calibration is None or not standard:
         return []
-    draw = partial(read_shards, task, state, state.calibration)
+    draw = bench.calibration.draw
     batches = draw(fitting(draw(1), _WATCHED_SAMPLES, DEFAULT_BYTES // 4))
     watched = sorted({name for each in groups for name in each.watched})
-    with array_library(task.settings) as xp:
-        for seen in activations(task, quantizer.model, watched, batches, xp):
+    with array_library(bench.settings) as xp:
+        for seen in bench.activations(quantizer.model, watched, batches, xp):
             side_by_side(methodcaller("watch", seen), groups)
     if not (usable := [group for group in groups if group.is_usable]):
         return []
 
-    samples = measured_batches(task, state)
+    samples = noise_batches(bench)
     model, switches = switchable_pairs(quantizer, usable)
-    simulation = Simulation(save_simulated(model, task.scratch, task.settings), task.settings)
+    simulation = bench.simulate(model)
 
     def costs_so_far(chosen: Collection[int], *counts: int) -> Iterator[Array]:
         """As shares of the budget, after each of these numbers of batches."""
-        noise = NoisePowers(task, state)
+        noise = NoisePowers(bench)
         positions = {switch: np.array(number in chosen) for number, switch in enumerate(switches)}
         for start, stop in pairwise([0, *counts]):
             for batch, actual in simulation.run(samples[start:stop], positions):
-                task.progress(0.5)
+                bench.monitor.progress(0.5)
                 noise.add(batch, actual)
             yield np.divide(noise.powers, standard[stop - 1]) / (10 ** (_BUDGET_DB / 10) - 1)
 

@@ -1,0 +1,40 @@
+"""The search for one precision. A new algorithm is a module with one step, and a line in STEPS."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from calibrant.hardware.targets import Precision
+from calibrant_workers.search.bench import Bench
+from calibrant_workers.search.builder_variants import Variant, builder_variants
+from calibrant_workers.search.final_graph import Graph, to_fp16
+from calibrant_workers.search.mixed_precision import keep_noisy_layers_float, recover
+from calibrant_workers.search.race import race
+from calibrant_workers.search.range_methods import first_ranges, recalibrate
+from calibrant_workers.search.recipe import Candidate, Recipe
+from calibrant_workers.search.refit import refit
+from calibrant_workers.search.tune import smooth_quant_and_gptq
+
+# Each proposes recipes that may beat the best candidate so far, the likeliest first.
+STEPS: list[Callable[[Bench, Candidate], list[Recipe]]] = [
+    smooth_quant_and_gptq,
+    recalibrate,
+    keep_noisy_layers_float,
+    refit,
+]
+
+
+@dataclass(frozen=True)
+class Result:
+    graph: Graph
+    variants: dict[str, Variant]  # By the name of the builder's variant.
+
+
+def optimize(bench: Bench, precision: Precision) -> Result:
+    best = first_ranges(bench, precision)
+    for step in STEPS:
+        if best.trial and bench.budget > 0 and (recipes := step(bench, best)):
+            best = race(bench, recipes[: bench.budget], best)
+    graph = to_fp16(bench, best)
+    if graph.verdict.missed:
+        graph = recover(bench, graph)
+    return Result(graph, {} if graph.verdict.missed else builder_variants(bench, graph))

@@ -1,0 +1,185 @@
+"""SmoothQuant and GPTQ: fitting smoothing, weights and biases to samples of the calibration data."""
+
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from calibrant.system.settings import MIB
+from calibrant_workers.arrays import on_host
+from calibrant_workers.evaluation.batches import (
+    DEFAULT_BYTES,
+    Arrays,
+    StoredBatches,
+    fitting,
+    take,
+    write_batches,
+)
+from calibrant_workers.inference.device import choose_device
+from calibrant_workers.inference.device_arrays import array_library, cupy_obstacle
+from calibrant_workers.quantization.algorithms.observations import covariance_bytes
+from calibrant_workers.quantization.algorithms.tuning import Choice, Tuner, Unit, find_units
+from calibrant_workers.quantization.algorithms.watching import WatchedUnit
+from calibrant_workers.quantization.fp16 import is_fp16
+from calibrant_workers.quantization.grids import INT8, Grid
+from calibrant_workers.quantization.rewriter import nodes_by_name
+from calibrant_workers.quantization.scheme import Quantizer, TunedLayer
+from calibrant_workers.resources import thread_count
+from calibrant_workers.search.bench import Bench, step
+from calibrant_workers.search.recipe import SAMPLE_MAX, Candidate, Recipe
+from calibrant_workers.search.tuned_file import Tuned, save_tuned
+from calibrant_workers.wording import listing
+
+UNSMOOTHED, PER_LAYER = "none", "per layer"
+SMOOTHINGS = (PER_LAYER, "0.8", UNSMOOTHED, "0.6")  # Likeliest first. A number is every layer's strength.
+_GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}  # Each group runs the model again, up to its layers.
+_ROWS = 12_288  # For each layer, over all samples.
+_STORED_ROWS = 256
+
+
+@dataclass
+class Tuning:
+    """What one way of smoothing gives."""
+
+    pending: Tuned = field(default_factory=Tuned)  # Of the present group of layers.
+    files: list[Path] = field(default_factory=list)  # Of the earlier ones.
+    ranges: dict[str, float] = field(default_factory=dict)  # Of the smoothed tensors, on the tuning samples.
+    strengths: dict[str, float] = field(default_factory=dict)
+    layer_db: dict[str, float] = field(default_factory=dict)
+
+
+@step("tune")
+def smooth_quant_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
+    """One recipe for each way of smoothing that comes out differently."""
+    quantizer, device = best.quantizer, choose_device(bench.settings)
+    groups = _groups(find_units(quantizer.model, quantizer.placement), _GROUP_BYTES[device])
+    if not groups or bench.calibration is None:
+        return []
+    draw, path = bench.calibration.draw, bench.scratch / "tuning.batches"
+    count = fitting(draw(1), bench.spec.search.samples, DEFAULT_BYTES)
+    sizes = write_batches(path, take(draw(count), count, 2 * DEFAULT_BYTES))
+    bench.notes.tuning = samples = StoredBatches(path, sizes, bench.monitor.progress)
+    if device == "cuda" and (obstacle := cupy_obstacle()):
+        bench.monitor.log(f"tuning on the CPU, since {obstacle}")
+    # FP8 is as precise for a quiet channel as for a loud one, so it has no use for smoothing.
+    names = SMOOTHINGS[: bench.budget] if quantizer.grid is INT8 else [UNSMOOTHED]
+    tunings = {name: Tuning() for name in names}
+    for number, units in enumerate(groups):
+        with array_library(bench.settings) as xp:
+            too_large = _tune(bench, quantizer, units, samples, tunings, xp)
+        if too_large and xp is not np:
+            layers = [layer.name for unit in too_large for layer in unit.layers]
+            bench.monitor.log(f"too large for the GPU, and tuned on the CPU: {listing(layers)}")
+            too_large = _tune(bench, quantizer, too_large, samples, tunings, np)
+        if too_large:
+            raise MemoryError
+        for name, tuning in tunings.items():
+            tuning.files.append(bench.scratch / f"tuned {name} {number}.safetensors")
+            save_tuned(tuning.pending, tuning.files[-1])
+            tuning.pending = Tuned()
+    bench.notes.unsmoothed = tuple(tunings.get(UNSMOOTHED, Tuning()).files)
+    recipes: list[Recipe] = []
+    for name, tuning in tunings.items():
+        if all(each.strengths != tuning.strengths for each in recipes):
+            recipes.append(_recipe(best.recipe, name, tuning))
+    return recipes
+
+
+def _groups(units: list[Unit], group_bytes: int) -> list[list[Unit]]:
+    """A group is tuned at once. A unit's covariances stay in memory until its codes replace them."""
+    groups: list[list[Unit]] = []
+    room = 0
+    for unit in units:
+        codes = len(SMOOTHINGS) * sum(layer.size for layer in unit.layers)
+        needed = max(sum(map(covariance_bytes, unit.distinct_readers)), codes)
+        if needed > room or not groups:
+            groups.append([])
+            room = group_bytes
+        groups[-1].append(unit)
+        room -= needed
+    return groups
+
+
+def _tune(
+    bench: Bench,
+    quantizer: Quantizer,
+    units: list[Unit],
+    samples: StoredBatches,
+    tunings: dict[str, Tuning],
+    xp: ModuleType,
+) -> list[Unit]:
+    """Return the units for which the memory did not suffice."""
+    nodes, shrink_only = nodes_by_name(quantizer.model), is_fp16(quantizer.model)
+    rows_a_batch = -(-_ROWS // len(samples.sizes))
+    watched: dict[int, WatchedUnit] = {}
+    left = dict(enumerate(units))
+
+    def start(number: int) -> None:
+        watched[number] = WatchedUnit(units[number], nodes, rows_a_batch, xp)
+
+    def add(seen: Arrays, number: int) -> None:
+        watched[number].add(seen)
+
+    def finish(number: int) -> None:
+        if tuner := watched.pop(number).tuner(shrink_only):
+            tune_unit(units[number], tuner, tunings, quantizer.grid)
+        del left[number]
+        bench.monitor.progress(0.9)
+
+    def attempt(work: Callable[[int], None], number: int) -> None:
+        try:
+            work(number)
+        except MemoryError:
+            watched.pop(number, None)
+
+    # Each unit gets one core: the number of BLAS threads would show in the last bits.
+    threads = thread_count(bench.settings) if xp is np else 1  # Short calls would fight over the GIL.
+    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
+
+        def for_each(work: Callable[[int], None], numbers: Iterable[int]) -> None:
+            list(pool.map(partial(attempt, work), list(numbers)))
+
+        # The largest first, so that no core is left with one of them at the end.
+        for_each(start, sorted(left, key=lambda n: -sum(layer.size for layer in units[n].layers)))
+        tensors = sorted({name for unit in units for name in unit.channels})
+        for seen in bench.activations(quantizer.model, tensors, samples, xp):
+            for_each(partial(add, seen), watched)
+        for_each(finish, watched)
+    return list(left.values())
+
+
+def tune_unit(unit: Unit, tuner: Tuner, tunings: dict[str, Tuning], grid: Grid) -> None:
+    """Add the unit's part to each tuning."""
+    rows = {layer.input: on_host(tuner.rows[layer.input][:_STORED_ROWS]) for layer in unit.layers}
+    by_choice: dict[Choice | None, dict[str, TunedLayer]] = {}
+    for name, tuning in tunings.items():
+        choice = None if name == UNSMOOTHED else tuner.choose(None if name == PER_LAYER else float(name))
+        rescaling, ranges = tuner.fit(choice)
+        if choice and unit.region:
+            tuning.pending.rescalings[unit.region.name] = rescaling
+            tuning.strengths[unit.region.name] = choice[0]
+            tuning.ranges.update(ranges)
+        if choice not in by_choice:
+            weights = tuner.weights(rescaling, grid)
+            seen = {tensor: rescaling.of(tensor)(each) for tensor, each in rows.items()}
+            by_choice[choice] = {
+                layer.name: TunedLayer(*weights[layer.name], seen[layer.input]) for layer in unit.layers
+            }
+        tuning.pending.layers.update(by_choice[choice])
+        if grid is INT8:
+            tuning.layer_db.update({n: db for n, db in tuner.layer_db(choice).items() if math.isfinite(db)})
+
+
+def _recipe(plain: Recipe, name: str, tuning: Tuning) -> Recipe:
+    layer_db = {layer: round(db, 1) for layer, db in tuning.layer_db.items()}
+    recipe = replace(plain, tuned=tuple(tuning.files), layer_db=layer_db)
+    if not tuning.strengths:
+        return recipe
+    ranges = {**plain.ranges, **{tensor: amax for tensor, amax in sorted(tuning.ranges.items()) if amax > 0}}
+    return replace(recipe, method=SAMPLE_MAX, ranges=ranges, smoothing=name, strengths=tuning.strengths)
