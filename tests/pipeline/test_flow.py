@@ -56,6 +56,6 @@ def test_precisions_are_searched_side_by_side_each_in_one_task(tmp_path):
         " ".join(job.stages[job.stages.index("sample") :]) == "sample quantize quantize gate assemble publish"
     )
     assert " ".join(step for step, _ in groupby(job.steps)) == (
-        "evaluate tune evaluate recalibrate evaluate measure fp16 sensitivity evaluate measure fp16 measure"
+        "tune evaluate recalibrate evaluate measure fp16 sensitivity evaluate measure fp16 measure"
     )
     assert seconds.keys() == {*job.stages, *job.steps} - {"assemble", "publish"}

@@ -1,6 +1,7 @@
 import re
 import shutil
 import uuid
+from itertools import takewhile
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,12 +50,9 @@ def test_auto_beats_a_named_method_on_data_that_neither_saw(tmp_path, name):
     assert (named.quality.method, named.quality.samples) == ("mse", 64)
     assert not any(entry["smoothing"] for entry in read_ranges(plain).values())
     assert any(entry["smoothing"] and entry["smoothing"]["folded"] for entry in read_ranges(tuned).values())
-    # Half of the samples chose, and the others gave the figure.
-    assert (searched.quality.samples, searched.quality.held_out, searched.quality.chosen_on_same_samples) == (
-        32,
-        True,
-        False,
-    )
+    # Half of the samples choose, if there is more than one candidate, and the others give the figure.
+    quality, samples = searched.quality, {"residual": 32, "attention": 64}[name]
+    assert (quality.samples, quality.held_out, quality.chosen_on_same_samples) == (samples, True, False)
 
 
 def test_too_few_samples_to_keep_apart_are_owned_up_to(tmp_path):
@@ -82,10 +80,15 @@ def test_the_result_depends_neither_on_the_order_of_shards_nor_on_a_bad_sample(t
 @pytest.mark.parametrize("budget", [1, 2, 5])
 def test_the_search_keeps_to_its_budget(tmp_path, budget):
     job = InProcessJob(
-        tmp_path, model=residual_model(), search={"max_candidates": budget}, **splits(tmp_path, pictures)
+        tmp_path,
+        model=residual_model(),
+        search={"max_candidates": budget},
+        quality={"min_sqnr_db": 90},
+        **splits(tmp_path, pictures),
     )
     job.run()
-    assert sum(bool(re.search(r": [-\d.]+ dB", line)) for line in job.log) == budget
+    searching = takewhile(lambda line: "looking for the layers" not in line, job.log)
+    assert sum(bool(re.search(r": [-\d.]+ dB", line)) for line in searching) == budget - 1
     assert ("tune" in job.steps) == (budget > 1)
 
 

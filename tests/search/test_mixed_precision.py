@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calibrant_workers.search import mixed_precision
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.mixed_precision import in_doubt, noisiest
 from tests.support.models import normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import InProcessJob, read_ranges, run_job
@@ -56,7 +56,7 @@ def test_only_layers_that_may_be_spared_contend():
 
 
 def test_contenders_are_ranked_again_on_more_samples(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(mixed_precision, "_RANKING_MULTIPLY_ADDS", 10 * 17 * 32 * 32)
+    monkeypatch.setattr(Thresholds, "ranking_multiply_adds", 10 * 17 * 32 * 32)
     job = InProcessJob(tmp_path, model=spiky_model(60), data=data)
     assert (job.finish()[0].quality.quantized_share, job.steps.count("sensitivity")) == (round(16 / 17, 4), 2)
 

@@ -1,12 +1,15 @@
+import json
 import math
 import re
 
 import numpy as np
 import pytest
 
-from calibrant_workers.search.race import Standing, rounds
+from calibrant_workers.quantization.thresholds import Thresholds
+from calibrant_workers.search.race import drops_out, rounds
+from calibrant_workers.search.recipe import Standing
 from tests.support.models import normal, parse_model
-from tests.support.pipeline import InProcessJob
+from tests.support.pipeline import InProcessJob, run_job
 from tests.support.quantizing import pictures, residual_model, write_shards
 
 
@@ -25,19 +28,19 @@ def test_rounds_double_and_cover_every_batch(sizes, lengths):
 def test_only_a_lead_beyond_chance_ends_a_race_early():
     hardness, luck = normal(16, scale=10), np.tile([6, -6], 8)
     leader = standing(hardness)
-    assert standing(hardness - 1 + luck / 10).drops_out(leader, math.inf)
-    assert not standing(hardness - 1 + luck).drops_out(leader, math.inf)
-    assert not standing(hardness[:4] - 9).drops_out(standing(hardness[:4]), math.inf)
-    assert not standing(hardness - 9).drops_out(standing(hardness, passed=False), math.inf)
+    assert drops_out(standing(hardness - 1 + luck / 10), leader, math.inf)
+    assert not drops_out(standing(hardness - 1 + luck), leader, math.inf)
+    assert not drops_out(standing(hardness[:4] - 9), standing(hardness[:4]), math.inf)
+    assert not drops_out(standing(hardness - 9), standing(hardness, passed=False), math.inf)
 
 
 def test_in_the_end_the_leader_gives_way_only_to_a_clear_lead():
     hardness, luck = normal(16, scale=10), np.tile([6, -6], 8)
     leader = standing(hardness)
-    assert standing(hardness + 1 + luck).drops_out(leader, 16)
-    assert not standing(hardness + 3 + luck).drops_out(leader, 16)
-    assert not standing(hardness + 0.1).drops_out(leader, 16)
-    assert not standing(hardness - 9).drops_out(standing(hardness, passed=False), 16)
+    assert drops_out(standing(hardness + 1 + luck), leader, 16)
+    assert not drops_out(standing(hardness + 3 + luck), leader, 16)
+    assert not drops_out(standing(hardness + 0.1), leader, 16)
+    assert not drops_out(standing(hardness - 9), standing(hardness, passed=False), 16)
 
 
 def searched(tmp_path, model, make, **spec):
@@ -51,20 +54,31 @@ def test_losers_are_dropped_and_the_winner_has_seen_every_choosing_sample(tmp_pa
     rows = re.findall(r'<td class="number">(\d+)\s+<td>(chosen|dropped)', (out / "report.html").read_text())
     assert [samples for samples, fate in rows if fate == "chosen"] == ["128"]
     assert min(int(samples) for samples, fate in rows if fate == "dropped") < 128
-    assert (job.steps.count("evaluate"), "sensitivity" in job.steps) == (2, False)
+    assert (job.steps.count("evaluate"), "sensitivity" in job.steps) == (1, False)
 
 
-def test_methods_that_share_a_session_score_as_they_do_alone(tmp_path):
-    model = parse_model("g (float[N,64] x) => (float[N,32] y) { y = MatMul(x, w) }", w=normal(64, 32))
-    data = write_shards(tmp_path / "data", lambda seed: {"x": normal(32, 64, seed=seed) ** 3}, 1)
-    job = InProcessJob(tmp_path, model=model, data=data, quality={"min_sqnr_db": 0})
-    job.run()
-    raced = dict(re.findall(r"^([\w:.]+): ([\d.]+) dB", "\n".join(job.log), re.MULTILINE))
-    assert len(raced) == 5
-    for method, db in raced.items():
-        alone = InProcessJob(tmp_path, model=model, data=data, method=method, quality={"min_sqnr_db": 0})
-        assert alone.finish()[0].quality.sqnr_db == pytest.approx(float(db), abs=0.15)
-    assert len(set(raced.values())) > 1
+def test_with_nothing_to_tune_the_best_range_method_wins(tmp_path):
+    model = parse_model("g (float[N,64,8] x) => (float[N,32,8] y) { y = MatMul(w, x) }", w=normal(32, 64))
+    data = write_shards(tmp_path / "data", lambda seed: {"x": normal(32, 64, 8, seed=seed) ** 3}, 1)
+    figures = {
+        method: run_job(tmp_path, model=model, data=data, method=method, quality={"min_sqnr_db": 0})[
+            0
+        ].quality.sqnr_db
+        for method in ("auto", *Thresholds.methods)
+    }
+    assert len(set(figures.values())) > 1
+    assert figures["auto"] == pytest.approx(max(figures.values()), abs=0.5)
+
+
+def test_exported_ranges_are_by_the_method_that_is_best_without_tuning(tmp_path, monkeypatch):
+    monkeypatch.setattr(Thresholds, "methods", ("percentile:90", "max"))
+    _, manifest, out = searched(
+        tmp_path, residual_model(), pictures, exports=["trt-cache"], quality={"min_sqnr_db": 0}
+    )
+    assert ("tuned" in manifest.quality.method, json.loads((out / "ranges.json").read_text())["method"]) == (
+        True,
+        "max",
+    )
 
 
 @pytest.mark.parametrize(("tuning_samples", "collections"), [(32, 1), (31, 2)])
@@ -88,11 +102,3 @@ def summing():
 
 def test_smoothing_puts_a_background_on_the_grid(tmp_path):
     assert searched(tmp_path, summing(), page)[1].quality.sqnr_db > 50
-
-
-def test_a_winner_that_fp16_spoils_loses_a_second_race(tmp_path, monkeypatch):
-    """Without smoothing, its corrected bias doubles the background's error."""
-    monkeypatch.setattr("calibrant_workers.search.tune.SMOOTHINGS", ("none",))
-    job, manifest, _ = searched(tmp_path, summing(), page)
-    assert "FP16 leaves the winner 37.2 dB: racing again, with FP16" in job.log
-    assert manifest.quality.sqnr_db == pytest.approx(40.6, abs=0.2)

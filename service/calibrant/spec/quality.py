@@ -90,4 +90,4 @@ class Quality(Options):
 
 class Search(Options):
     max_candidates: int = Field(32, ge=1, le=1000, description="The most whole-model candidates `auto` tries")
-    samples: int = Field(256, ge=1, le=10_000, description="Calibration samples that tune the layers")
+    samples: int | None = Field(None, ge=1, le=10_000, description="Calibration samples that tune the layers")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
@@ -97,12 +97,16 @@ class StoredBatches:
     def __iter__(self) -> Iterator[ReferenceBatch]:
         size, read = self.path.stat().st_size, np.lib.format.read_array
         with self.path.open("rb") as file:
-            while line := file.readline():
+            for _ in self.sizes:
+                line = file.readline()
                 self.progress(file.tell() / size)
                 samples, padding, names, present, *groups = json.loads(line)
                 inputs, outputs, parts = ({name: read(file) for name in group} for group in groups)
                 truths = {metric: [read(file) if each else None for each in own] for metric, own in present}
                 yield ReferenceBatch(inputs, samples, padding, outputs, parts, names, truths)
+
+    def first(self, samples: int) -> "StoredBatches":
+        return replace(self, sizes=self.sizes[: np.searchsorted(np.cumsum(self.sizes), samples) + 1])
 
     @property
     def chooses(self) -> list[bool]:

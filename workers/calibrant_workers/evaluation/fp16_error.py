@@ -5,8 +5,9 @@ halved, the worse half first, into groups that are harmless and single nodes tha
 """
 
 import heapq
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,26 +21,24 @@ from calibrant_workers.evaluation.noise import DB_LIMIT
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.evaluation.simulation import Simulation
 from calibrant_workers.evaluation.switches import FP16_SWITCHES, switchable_rounding
+from calibrant_workers.inference.session import batches_and_threads
 from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
 from calibrant_workers.quantization.rewriter import name_of
 from calibrant_workers.quantization.scheme import narrow_to_fp16
-
-SAMPLES = 16
-_RUINOUS_DB = 25.0  # A product stays FP32 only below this, since that is slow and sm75 may refuse it.
-_HARMLESS_DB = 45.0
-_MOST_ASKED_DB = 55.0  # Or a high gate would turn an FP16 model into an FP32 one.
-_MARGIN_DB = 10
-HARMLESS_LOSS_DB = 0.4  # What noise adds to another when it is weaker by that margin.
-_WORTH_DB = 3
-_MOST_HALVINGS = 128
+from calibrant_workers.quantization.thresholds import Thresholds
+from calibrant_workers.thread_pool import in_order
 
 Group = tuple[float, int, int]  # The dB with only these nodes in FP16, the first of them, and their end.
 
 
 def wanted_db(limits: Quality, quantized_db: float | None) -> float:
     """What FP16 alone should reach, beside the noise of quantization where that is known."""
-    harmless = _HARMLESS_DB if quantized_db is None else min(quantized_db + _MARGIN_DB, _MOST_ASKED_DB)
-    return max(harmless, min(_gate_db(limits) + _MARGIN_DB, _MOST_ASKED_DB))
+    harmless = (
+        Thresholds.fp16_harmless_db
+        if quantized_db is None
+        else min(quantized_db + Thresholds.fp16_margin_db, Thresholds.fp16_most_asked_db)
+    )
+    return max(harmless, min(_gate_db(limits) + Thresholds.fp16_margin_db, Thresholds.fp16_most_asked_db))
 
 
 @dataclass(frozen=True)
@@ -64,10 +63,15 @@ class Fp16Trial:
         def with_fp16(chosen: Collection[int], batches: list[ReferenceBatch] = self.batches) -> float:
             return self._measure(simulation, batches, {FP16_SWITCHES: np.isin(everything, list(chosen))})
 
-        worst_db, worst = min((with_fp16(everything, [batch]), n) for n, batch in enumerate(self.batches))
-        groups = _halve(
-            (worst_db, 0, len(nodes)), lambda some: with_fp16(some, [self.batches[worst]]), wanted
+        def on_one(number: int, chosen: Collection[int]) -> float:
+            return with_fp16(chosen, [self.batches[number]])
+
+        at_once = batches_and_threads(self.settings)[0]
+        by_batch = list(
+            in_order(lambda number: on_one(number, everything), range(len(self.batches)), at_once)
         )
+        worst = partial(on_one, by_batch.index(min(by_batch)))
+        groups = _halve((min(by_batch), 0, len(nodes)), lambda some: in_order(worst, some, at_once), wanted)
         alone = {index: db for db, start, stop in groups for index in range(start, stop)}  # The worst first.
         products = {index for index in alone if nodes[index].op_type in (*CONVOLUTIONS, *TENSOR_PRODUCTS)}
         ruinous = {
@@ -82,7 +86,7 @@ class Fp16Trial:
                 break
             trying = {index for _, start, stop in groups[: singles + more] for index in range(start, stop)}
             trying -= products - ruinous
-            if (db := with_fp16({*everything} - trying)) >= min(reached + _WORTH_DB, wanted):
+            if (db := with_fp16({*everything} - trying)) >= min(reached + Thresholds.fp16_chance_db, wanted):
                 kept, reached = trying, db
         reason = "in FP16 it leaves the output at {:.1f} dB, alone or with its neighbours"
         return {name_of(nodes[index]): reason.format(alone[index]) for index in sorted(kept)}
@@ -94,7 +98,10 @@ class Fp16Trial:
         jumps = any(
             each.entries_axis is not None or each.index_parts or "float" not in each.dtype for each in outputs
         )
-        return max(min(_gate_db(self.limits) + _WORTH_DB, _HARMLESS_DB), 0 if jumps else _RUINOUS_DB)
+        return max(
+            min(_gate_db(self.limits) + Thresholds.fp16_chance_db, Thresholds.fp16_harmless_db),
+            0 if jumps else Thresholds.fp16_ruinous_db,
+        )
 
     def _simulation(self, model: ir.Model) -> Simulation:
         return Simulation(model, self.settings, self.scratch)
@@ -109,18 +116,19 @@ class Fp16Trial:
         return DB_LIMIT if (db := comparison.sqnr_db) is None else db
 
 
-def _halve(whole: Group, measure: Callable[[range], float], wanted: float) -> list[Group]:
+def _halve(whole: Group, measure: Callable[[Sequence[range]], Iterable[float]], wanted: float) -> list[Group]:
     """Return groups that cover all nodes, the worst first."""
     singles, groups = [], [whole]
-    for _ in range(_MOST_HALVINGS):
+    for _ in range(Thresholds.most_halvings):
         if not groups or groups[0][0] >= wanted:
             break
         _, start, stop = group = heapq.heappop(groups)
         if stop - start <= 1:
             singles.append(group)
             continue
-        for half in (range(start, (start + stop) // 2), range((start + stop) // 2, stop)):
-            heapq.heappush(groups, (measure(half), half.start, half.stop))
+        halves = range(start, (start + stop) // 2), range((start + stop) // 2, stop)
+        for half, db in zip(halves, measure(halves), strict=True):
+            heapq.heappush(groups, (db, half.start, half.stop))
     return sorted([*singles, *groups])
 
 

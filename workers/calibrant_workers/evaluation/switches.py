@@ -1,20 +1,17 @@
 """Float graphs in which single nodes can be switched to 8 or 16 bits, so that one session measures many."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.evaluation.batches import Arrays
 from calibrant_workers.evaluation.rounding import rounded
 from calibrant_workers.quantization.fp16 import FLOAT, convertible
-from calibrant_workers.quantization.grids import storable
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.placement import Edge, skip_edges
 from calibrant_workers.quantization.product_factors import factor_products
-from calibrant_workers.quantization.qdq import activation_scales
 from calibrant_workers.quantization.rewriter import Rewriter, input_of, name_of, nodes_by_name
 from calibrant_workers.quantization.scheme import Quantizer
 
@@ -49,27 +46,6 @@ def switchable_graph(quantizer: Quantizer, layers: list[Layer]) -> tuple[ir.Mode
     quantizer.correct(model, layers)
     quantizer.quantize(model, replace(placement, layers=layers, edges=edges))
     return model, switches
-
-
-def switchable_scales(quantizer: Quantizer) -> tuple[ir.Model, Callable[[Mapping[str, float]], Arrays]]:
-    """Return the graph with its activations' scales as inputs, and what gives those inputs for any ranges."""
-    model, placement, grid = quantizer.graph(), quantizer.placement, quantizer.grid
-    nodes, scales = nodes_by_name(model), {}
-    for edge in placement.edges:
-        restoring = input_of(nodes[edge.node], edge.index).producer()
-        assert restoring is not None
-        scales[input_of(restoring, 1)] = edge.tensor
-    for scale in scales:
-        del model.graph.initializers[name_of(scale)]
-        scale.const_value = None
-        model.graph.inputs.append(scale)
-    described = {name_of(scale): (tensor, scale.dtype or FLOAT) for scale, tensor in scales.items()}
-
-    def feeds(ranges: Mapping[str, float]) -> Arrays:
-        wanted = activation_scales(placement, ranges, grid)
-        return {name: storable(np.asarray(wanted[each]), dtype) for name, (each, dtype) in described.items()}
-
-    return model, feeds
 
 
 def switchable_pairs(quantizer: Quantizer, groups: list[OptionalPairs]) -> tuple[ir.Model, list[str]]:

@@ -63,7 +63,7 @@ def save_result(task: Task, state: FlowState, bench: Bench, result: Result) -> S
     }
     smoothed = bench.notes.smoothed
     statistics = task.save(f"smoothed.{precision}.stats", dump_statistics(smoothed)) if smoothed else None
-    ranges = _ranges(task, state, bench, graph)
+    ranges = _ranges(task, state, bench, result)
     return Saved(
         graph=buildable(built, graph.model, verdict.quality).replace(forms=forms),
         models={}
@@ -76,11 +76,11 @@ def save_result(task: Task, state: FlowState, bench: Bench, result: Result) -> S
     )
 
 
-def _ranges(task: Task, state: FlowState, bench: Bench, graph: Graph) -> Ranges | None:
+def _ranges(task: Task, state: FlowState, bench: Bench, result: Result) -> Ranges | None:
     found = bench.calibration.statistics if bench.calibration else {}
     statistics = {name: found[name] for name in state.plan.observed if name in found}
-    if best := graph.candidate:
-        return describe_quantized(statistics, bench.notes.plain_method, best.recipe, best.quantizer)
+    if (best := result.graph.candidate) and result.plain_method:
+        return describe_quantized(statistics, result.plain_method, best.recipe, best.quantizer)
     method = "max" if task.spec.method == "auto" else task.spec.method
     return describe_statistics(statistics, method, "int8") if statistics else None  # As exports want them.
 

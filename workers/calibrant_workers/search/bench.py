@@ -71,7 +71,6 @@ class Notes:
 
     trials: list[Trial] = field(default_factory=list)
     recovery: list[Trial] = field(default_factory=list)  # After a missed gate.
-    plain_method: str = "max"  # The best for the model as it is, which ranges.json reports.
     tuning: StoredBatches | None = None
     unsmoothed: tuple[Path, ...] = ()  # Tuned weights, for a variant that gives up some smoothing.
     smoothed: Statistics = field(default_factory=dict)  # By each tensor's name before smoothing.
@@ -102,8 +101,9 @@ class Bench:
 
     @property
     def budget(self) -> int:
-        """How many more candidates may be tried."""
-        return self.spec.search.max_candidates - len(self.notes.trials)
+        """How many more candidates may be tried, beside the first ranges."""
+        searches = self.spec.method == "auto" and self.evaluation and self.imported_ranges is None
+        return self.spec.search.max_candidates - 1 - len(self.notes.trials) if searches else 0
 
     @property
     def has_chosen(self) -> bool:

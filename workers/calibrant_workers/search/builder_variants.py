@@ -20,6 +20,7 @@ from calibrant_workers.quantization.optional_pairs import OptionalPairs, around_
 from calibrant_workers.quantization.placement import matching
 from calibrant_workers.quantization.rewriter import name_of, nodes_by_name
 from calibrant_workers.quantization.scheme import Quantizer, Scheme
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step
 from calibrant_workers.search.final_graph import Graph, with_counts
 from calibrant_workers.search.measuring import measure
@@ -28,8 +29,6 @@ from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.search.tuned_file import load_tuned
 
 _USUAL_CAPABILITY = 86
-_UNSMOOTHING_DB = 1.0
-_MISJUDGED_DB = 3.0  # Under the standard graph's confidence interval. The pairs were chosen to cost far less.
 
 
 @dataclass(frozen=True)
@@ -151,9 +150,9 @@ class Adapter:
             groups += self._allowed(quantizer, around_convolutions(quantizer.model, quantizer.placement))
         pairs = affordable(self._bench, quantizer, groups, self._standard.noise)
         if changes.classic_convolutions and (regions := self._unfused(quantizer)):
-            yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, _UNSMOOTHING_DB
+            yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, Thresholds.unsmoothing_db
         if pairs:
-            yield quantizer, pairs, _MISJUDGED_DB + _chance_db(self._standard.verdict.quality)
+            yield quantizer, pairs, Thresholds.misjudged_db + _chance_db(self._standard.verdict.quality)
         has_factors = changes.classic_convolutions and not all(each.folds for each in quantizer.regions)
         if changes.scaled_after or has_factors or not is_alike:
             yield quantizer, [], math.inf
@@ -202,7 +201,7 @@ class Adapter:
         )
         assert calibration is not None
         statistics = {name: calibration.statistics[name] for name in names}
-        plain = Recipe.from_statistics("int8", notes.plain_method, statistics)
+        plain = Recipe.from_statistics("int8", self.recipe.method, statistics)
         unsmoothed = load_tuned(notes.unsmoothed, scheme.grid).layers
         readers = {layer.name for region in regions for layer in region.readers}
         return replace(

@@ -1,10 +1,8 @@
 """The graph that gets built: in FP16 around any Q/DQ, but for the nodes that FP16 would harm."""
 
-import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -23,12 +21,10 @@ from calibrant_workers.quantization.fp16 import is_fp16
 from calibrant_workers.quantization.given_pairs import narrow_around_pairs
 from calibrant_workers.quantization.placement import Placement
 from calibrant_workers.quantization.scheme import Quantizer, narrow_to_fp16
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step
 from calibrant_workers.search.measuring import ChoosingNoise, measure
-from calibrant_workers.search.race import race
-from calibrant_workers.search.recipe import Candidate, Recipe, Trial
-
-_CHANCE_DB = 3  # FP16 rounds every sample's noise anew, so less than this says nothing.
+from calibrant_workers.search.recipe import Candidate, Recipe
 
 
 @dataclass(frozen=True)
@@ -50,36 +46,15 @@ def to_fp16(bench: Bench, best: Candidate) -> Graph:
     if best.trial is None or (searched_db := best.trial.quality.sqnr_db) is None:
         return quantized_graph(bench, best, _with_fp16_unsafe(bench, quantizer.unshifted(), profile, None))
     graph = quantized_graph(bench, best, profile)
-    if graph.choosing_db < searched_db - _CHANCE_DB and (wide := quantizer.centred_convolutions):
+    if graph.choosing_db < searched_db - Thresholds.fp16_chance_db and (
+        wide := quantizer.centred_convolutions
+    ):
         other = quantized_graph(bench, best, profile.replace(wide_layers=wide))
-        graph = other if other.choosing_db > graph.choosing_db + _CHANCE_DB else graph
-    if graph.verdict.missed or graph.choosing_db < searched_db - fp16_error.HARMLESS_LOSS_DB:
+        graph = other if other.choosing_db > graph.choosing_db + Thresholds.fp16_chance_db else graph
+    if graph.verdict.missed or graph.choosing_db < searched_db - Thresholds.fp16_harmless_loss_db:
         profile = _with_fp16_unsafe(bench, quantizer.unshifted(), graph.profile, searched_db)
         graph = graph if profile == graph.profile else quantized_graph(bench, best, profile)
-    return (
-        _race_again(bench, graph, best.trial)
-        if graph.choosing_db < best.trial.least_db - _CHANCE_DB
-        else graph
-    )
-
-
-def _race_again(bench: Bench, graph: Graph, spoilt: Trial) -> Graph:
-    """Where one value fills a tensor, as a background does, FP16 can tip all of it into the next code."""
-    notes, db = bench.notes, graph.choosing_db
-    ahead = [each for each in notes.trials if each is not spoilt and (each.quality.sqnr_db or db) > db]
-    if not ahead:
-        return graph
-    bench.monitor.log(f"FP16 leaves the winner {db:.1f} dB: racing again, with FP16")
-    again = [*sorted(ahead, key=lambda each: each.rank, reverse=True), spoilt]
-    notes.trials = [each for each in notes.trials if each not in again]
-    best = race(bench, [each.recipe for each in again], None, math.inf, partial(_with_peaks, bench))
-    profile, searched_db = (
-        _with_peaks(bench, best.quantizer),
-        best.trial.quality.sqnr_db if best.trial else None,
-    )
-    return quantized_graph(
-        bench, best, _with_fp16_unsafe(bench, best.quantizer.unshifted(), profile, searched_db)
-    )
+    return graph
 
 
 @step("measure")
@@ -107,14 +82,21 @@ def with_counts(
 
 
 def without_new_qdq(bench: Bench, precision: Precision, stands_in_for: Graph | None = None) -> Graph:
-    """FP16 that only stands in for INT8 has just to beat it, which spares the search for unsafe nodes."""
+    """FP16 that only stands in for INT8 has just to beat it, which few samples show."""
     if precision != "fp16" or bench.has_own_qdq:
         return _unquantized(bench, precision, bench.profile)
-    if stands_in_for and (int8 := stands_in_for.verdict.quality).passed:
-        graph = _unquantized(bench, precision, bench.profile)
+    if stands_in_for and (int8 := stands_in_for.verdict.quality).passed and bench.evaluation:
+        names, unsafe = {node.name for node in bench.model.graph}, stands_in_for.profile.fp16_unsafe
+        profile = bench.profile.replace(fp16_unsafe={name: unsafe[name] for name in unsafe if name in names})
+        few = (
+            bench.evaluation
+            if bench.spec.quality.sets_limit
+            else bench.evaluation.first(Thresholds.reserve_samples)
+        )
+        graph = _unquantized(replace(bench, evaluation=few), precision, profile)
         if (
             not graph.verdict.missed
-            and (graph.verdict.quality.sqnr_db or 0) >= (int8.sqnr_db or 0) + _CHANCE_DB
+            and (graph.verdict.quality.sqnr_db or 0) >= (int8.sqnr_db or 0) + Thresholds.fp16_chance_db
         ):
             return graph
     return _unquantized(bench, precision, _with_fp16_unsafe(bench, bench.model, bench.profile, None))
@@ -156,7 +138,7 @@ def _with_fp16_unsafe(
 ) -> ActivationProfile:
     if bench.evaluation is None or is_fp16(model):
         return profile
-    batches = list(take(bench.samples.choosing(), fp16_error.SAMPLES, DEFAULT_BYTES))
+    batches = list(take(bench.samples.choosing(), Thresholds.fp16_samples, DEFAULT_BYTES))
     signature, limits = bench.metric_config.signature, bench.metric_config.limits
     trial = fp16_error.Fp16Trial(
         batches, signature, limits, bench.settings, bench.scratch, bench.monitor.progress

@@ -1,42 +1,32 @@
 """Which layers stay in FP16: the noisiest for their work, and after a missed gate as many as it takes."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench
 from calibrant_workers.search.final_graph import Graph, quantized_graph
 from calibrant_workers.search.race import evaluate
-from calibrant_workers.search.recipe import SAMPLE_MAX, Candidate, Recipe, Trial
+from calibrant_workers.search.recipe import Candidate, Recipe, Trial
 from calibrant_workers.search.sensitivity import rank_layers
 
-HARD_DB = 28  # Above it, little is left to gain for the time that ranking the layers takes.
-LEAST_SHARE = 0.9  # Of the multiply-adds, which stay in INT8.
-_LEAST_NOISE = 0.01  # A layer's share of the noise that is left. Less is not worth the conversions around it.
-_LEAST_EXCESS = 1.5  # That share, over its share of the multiply-adds.
-_LEAST_GAIN_DB = 1
-ENOUGH = 1e-4  # Of the signal's power: 40 dB.
-_RANKING_MULTIPLY_ADDS = 1e12
-_RANKING_SAMPLES = 2, 16
-_DOUBT = 3  # The factor by which a few samples may misjudge a layer's noise.
-_RECOVERY_SAMPLES = 128
-_LEAST_RECOVERY_SAMPLES = 16
 _TRIALS_A_ROUND = 3
-_NEAR_DB = 3
 
 
 def keep_noisy_layers_float(bench: Bench, best: Candidate) -> list[Recipe]:
     """The smoothed recipes race again, since the noise of those layers decided between them."""
     trial, notes = best.trial, bench.notes
-    if trial is None or best.recipe.precision != "int8" or trial.least_db >= HARD_DB:
+    if trial is None or best.recipe.precision != "int8" or not trial.is_noisy:
         return []
     if bench.spec.quality.sets_limit and not trial.passed:
         return []  # That is left to recovery, which ranks layers by what the limit rests on.
     quantizer = bench.quantizer(replace(best.recipe, pads=True))
     shares = _shares(bench, [layer.name for layer in quantizer.placement.layers])
-    room = sum(shares.values()) - max(LEAST_SHARE, bench.spec.quality.min_quantized_share)
+    room = sum(shares.values()) - max(
+        Thresholds.least_quantized_share, bench.spec.quality.min_quantized_share
+    )
     if min(shares.values(), default=1) <= room:
         samples = _ranking_samples(bench, len(shares))
         notes.sensitivity = rank_layers(bench, quantizer, samples, samples)
@@ -47,8 +37,11 @@ def keep_noisy_layers_float(bench: Bench, best: Candidate) -> list[Recipe]:
     kept, pads = noisiest(notes.sensitivity, shares, room), bool(quantizer.padded)
     if not (kept or pads):
         return []
-    others = [each.recipe for each in notes.trials if each.recipe.method == SAMPLE_MAX and each is not trial]
-    return [replace(each, float_layers=kept, pads=pads) for each in (best.recipe, *others)]
+    by_smoothing = {best.recipe.smoothing: best.recipe}
+    for each in notes.trials:
+        if each.recipe.smoothing:
+            by_smoothing.setdefault(each.recipe.smoothing, each.recipe)
+    return [replace(each, float_layers=kept, pads=pads) for each in by_smoothing.values()]
 
 
 def _shares(bench: Bench, layers: Collection[str]) -> dict[str, float]:
@@ -60,15 +53,17 @@ def _shares(bench: Bench, layers: Collection[str]) -> dict[str, float]:
 def _ranking_samples(bench: Bench, layers: int) -> int:
     """Each layer takes a run of the whole model."""
     work = layers * bench.profile.all_multiply_adds / sum(bench.samples.sizes)
-    return int(np.clip(_RANKING_MULTIPLY_ADDS / max(work, 1), *_RANKING_SAMPLES))
+    return int(np.clip(Thresholds.ranking_multiply_adds / max(work, 1), *Thresholds.ranking_samples))
 
 
 def in_doubt(sensitivity: Mapping[str, float], shares: Mapping[str, float], room: float) -> list[str]:
     """The layers that more samples may put on either side of the line, and those ahead of them."""
     powers = noise_powers(sensitivity)
-    least = sum(powers.values()) * _LEAST_NOISE / _DOUBT
+    least = sum(powers.values()) * Thresholds.least_noise_share / Thresholds.ranking_doubt
     names = [name for name in _best_first(powers, shares) if shares[name] <= room and powers[name] >= least]
-    return names[: np.searchsorted(np.cumsum([shares[name] for name in names]), _DOUBT * room)]
+    return names[
+        : np.searchsorted(np.cumsum([shares[name] for name in names]), Thresholds.ranking_doubt * room)
+    ]
 
 
 def noisiest(sensitivity: Mapping[str, float], shares: Mapping[str, float], room: float) -> dict[str, str]:
@@ -78,10 +73,14 @@ def noisiest(sensitivity: Mapping[str, float], shares: Mapping[str, float], room
     kept = {}
     for name in _best_first(powers, shares):
         power, share = powers[name], shares[name]
-        if share <= room and power >= left * max(_LEAST_NOISE, _LEAST_EXCESS * share) and left > ENOUGH:
+        if (
+            share <= room
+            and power >= left * max(Thresholds.least_noise_share, Thresholds.least_excess * share)
+            and left > Thresholds.enough_noise_power
+        ):
             room, left = room - share, left - power
             kept[name] = f"it adds {power / total:.1%} of the noise for {share:.1%} of the multiply-adds"
-    return kept if left <= total * 10 ** (-_LEAST_GAIN_DB / 10) else {}
+    return kept if left <= total * 10 ** (-Thresholds.least_gain_db / 10) else {}
 
 
 def noise_powers(sensitivity: Mapping[str, float]) -> dict[str, float]:
@@ -98,15 +97,19 @@ def recover(bench: Bench, graph: Graph) -> Graph:
     base, missed, log = graph.candidate.recipe, graph.verdict.missed, bench.monitor.log
     log(f"{'; '.join(graph.verdict.misses)}: looking for the layers to keep in FP16")
     bench = replace(bench, missed=list(dict.fromkeys(check.key for check in missed)))
-    least = _LEAST_RECOVERY_SAMPLES if all(check.is_sqnr for check in missed) else _RECOVERY_SAMPLES // 2
-    sensitivity = rank_layers(bench, graph.candidate.quantizer, _RECOVERY_SAMPLES, least)
+    least = (
+        Thresholds.recovery_samples[0]
+        if all(check.is_sqnr for check in missed)
+        else Thresholds.recovery_samples[1] // 2
+    )
+    sensitivity = rank_layers(bench, graph.candidate.quantizer, Thresholds.recovery_samples[1], least)
     ranked, tried = _may_stay_float(bench, sensitivity), dict[int, Trial]()
     while counts := next_counts(trusted(tried), len(ranked)):
         for count in counts:
             reason = "recovery: quantized alone, it leaves the output at {:.1f} dB"
             added = {name: reason.format(sensitivity[name]) for name in ranked[:count]}
             recipe = replace(base, float_layers={**base.float_layers, **added})
-            (tried[count],), _ = evaluate(bench, [recipe], math.inf, lambda _: graph.profile)
+            (tried[count],), _ = evaluate(bench, [recipe], profile=graph.profile)
     bench.notes.sensitivity, bench.notes.recovery = sensitivity, list(tried.values())
 
     def write(trial: Trial) -> Graph:
@@ -143,7 +146,7 @@ def trusted(trials: Mapping[int, Trial]) -> dict[int, bool]:
     found: dict[int, bool] = {}
     for count in sorted(trials, reverse=True):
         trial = trials[count]
-        is_clear = trial.passed and (trial.is_sure or trial.score_db >= best - _NEAR_DB)
+        is_clear = trial.passed and (trial.is_sure or trial.score_db >= best - Thresholds.recovery_near_db)
         found[count] = is_clear and (trial.is_sure or all(found.values()))
     return found
 

@@ -9,7 +9,7 @@ from calibrant_workers.search.builder_variants import Variant, builder_variants
 from calibrant_workers.search.final_graph import Graph, to_fp16
 from calibrant_workers.search.mixed_precision import keep_noisy_layers_float, recover
 from calibrant_workers.search.race import race
-from calibrant_workers.search.range_methods import first_ranges, recalibrate
+from calibrant_workers.search.range_methods import first_ranges, method_for_exports, other_ranges, recalibrate
 from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.search.refit import refit
 from calibrant_workers.search.tune import smooth_quant_and_gptq
@@ -17,6 +17,7 @@ from calibrant_workers.search.tune import smooth_quant_and_gptq
 # Each proposes recipes that may beat the best candidate so far, the likeliest first.
 STEPS: list[Callable[[Bench, Candidate], list[Recipe]]] = [
     smooth_quant_and_gptq,
+    other_ranges,
     recalibrate,
     keep_noisy_layers_float,
     refit,
@@ -27,14 +28,16 @@ STEPS: list[Callable[[Bench, Candidate], list[Recipe]]] = [
 class Result:
     graph: Graph
     variants: dict[str, Variant]  # By the name of the builder's variant.
+    plain_method: str | None = None  # For the ranges of the model as it is.
 
 
 def optimize(bench: Bench, precision: Precision) -> Result:
     best = first_ranges(bench, precision)
     for step in STEPS:
-        if best.trial and bench.budget > 0 and (recipes := step(bench, best)):
-            best = race(bench, recipes[: bench.budget], best)
+        if bench.budget and (recipes := step(bench, best)):
+            best = race(bench, best, recipes[: bench.budget])
     graph = to_fp16(bench, best)
     if graph.verdict.missed:
         graph = recover(bench, graph)
-    return Result(graph, {} if graph.verdict.missed else builder_variants(bench, graph))
+    variants = {} if graph.verdict.missed else builder_variants(bench, graph)
+    return Result(graph, variants, method_for_exports(bench, best))

@@ -12,13 +12,12 @@ from calibrant_workers.inference.device_arrays import array_library
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.scheme import Quantizer
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench
 from calibrant_workers.search.measuring import NoisePowers, noise_batches
 from calibrant_workers.thread_pool import side_by_side
 
-_BUDGET_DB = 0.7  # For all of them together.
 _WATCHED_SAMPLES = 128
-_SLACK = 1.5  # Since few samples may overrate a cost.
 
 
 def affordable(
@@ -52,14 +51,14 @@ def affordable(
             for batch, actual in simulation.run(samples[start:stop], positions):
                 bench.monitor.progress(0.5)
                 noise.add(batch, actual)
-            yield np.divide(noise.powers, standard[stop - 1]) / (10 ** (_BUDGET_DB / 10) - 1)
+            yield np.divide(noise.powers, standard[stop - 1]) / (10 ** (Thresholds.optional_qdq_db / 10) - 1)
 
     few = next((n for n in range(-(-len(samples) // 4), len(samples)) if standard[n - 1]), len(samples))
     if all(each.max(initial=0) <= 1 for each in costs_so_far(range(len(usable)), few, len(samples))):
         return usable
     costs = np.array([next(costs_so_far([number], few)) for number in range(len(usable))])
     cheapest = np.argsort(costs.max(1, initial=0), kind="stable").tolist()
-    spent, allowed = costs[cheapest].cumsum(0).max(1, initial=0), _SLACK
+    spent, allowed = costs[cheapest].cumsum(0).max(1, initial=0), Thresholds.optional_qdq_slack
     while count := np.count_nonzero(spent < allowed):
         if (together := next(costs_so_far(cheapest[:count], len(samples))).max(initial=0)) <= 1:
             break

@@ -5,35 +5,52 @@ from dataclasses import replace
 from calibrant.hardware.targets import Precision
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.plugins import runnable_part
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step
-from calibrant_workers.search.race import race
+from calibrant_workers.search.race import evaluate
 from calibrant_workers.search.recipe import Candidate, Recipe
+from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.stats.methods import derive_amax
 from calibrant_workers.thread_pool import side_by_side
 
-# Likeliest first, since a small budget takes only the first few.
-METHODS = ("mse", "max", "percentile:99.999", "percentile:99.99", "entropy")
-SMOOTHED_METHODS = ("max", "percentile:99.999", "mse")
-_ENOUGH_SHARE = 1 / 8
-_METHOD_SAMPLES = 8  # Tuning replaces most of their ranges, so a near thing is not worth settling.
-
 
 def first_ranges(bench: Bench, precision: Precision) -> Candidate:
-    """The best range method. With no search, the one that the job names."""
-    statistics, method = bench.calibration.statistics if bench.calibration else {}, bench.spec.method
     if bench.imported_ranges is not None:
         recipe = Recipe(precision, "imported", bench.imported_ranges)
-        best = Candidate(recipe, bench.quantizer(recipe))
-    elif method == "auto" and bench.evaluation:
-        # Tuning gains more than any method, so most of a small budget is kept for it.
-        methods = METHODS[: max(bench.budget // 3, 1)]
-        recipes = side_by_side(lambda each: Recipe.from_statistics(precision, each, statistics), methods)
-        best = race(bench, recipes, patience=_METHOD_SAMPLES)
     else:
-        recipe = Recipe.from_statistics(precision, METHODS[0] if method == "auto" else method, statistics)
-        best = Candidate(recipe, bench.quantizer(recipe))
-    bench.notes.plain_method = best.recipe.method
-    return best
+        method = Thresholds.methods[0] if bench.spec.method == "auto" else bench.spec.method
+        recipe = Recipe.from_statistics(precision, method, _statistics(bench))
+    return Candidate(recipe, bench.quantizer(recipe))
+
+
+def other_ranges(bench: Bench, best: Candidate) -> list[Recipe]:
+    """For the tensors that are not smoothed, where there was nothing to tune or it has not been enough."""
+    if best.trial is None:
+        return _plain_recipes(bench, best.recipe.precision, Thresholds.methods)
+    if best.trial.passed and not best.trial.is_noisy:
+        return []
+    untuned, *others = _plain_recipes(
+        bench, best.recipe.precision, Thresholds.methods[: Thresholds.methods_after_tuning]
+    )
+    smoothed = {name: best.recipe.ranges[name] for name in best.recipe.smoothed}
+    tuned = [replace(best.recipe, method=each.method, ranges={**each.ranges, **smoothed}) for each in others]
+    return [*(each for each in tuned if each.ranges != best.recipe.ranges), untuned]
+
+
+def method_for_exports(bench: Bench, best: Candidate) -> str:
+    """Other tools apply exported ranges with no tuning, and there another method may be better."""
+    if not (bench.spec.exports_ranges and best.recipe.tuned):
+        return best.recipe.method
+    trials, _ = evaluate(bench, _plain_recipes(bench, best.recipe.precision, Thresholds.methods))
+    return [each for each in trials if not each.dropped][-1].recipe.method
+
+
+def _statistics(bench: Bench) -> Statistics:
+    return bench.calibration.statistics if bench.calibration else {}
+
+
+def _plain_recipes(bench: Bench, precision: Precision, methods: tuple[str, ...]) -> list[Recipe]:
+    return side_by_side(lambda each: Recipe.from_statistics(precision, each, _statistics(bench)), methods)
 
 
 def recalibrate(bench: Bench, best: Candidate) -> list[Recipe]:
@@ -41,7 +58,7 @@ def recalibrate(bench: Bench, best: Candidate) -> list[Recipe]:
     recipe, quantizer, notes = best.recipe, best.quantizer, bench.notes
     if not (recipe.smoothing and bench.calibration and notes.tuning):
         return []
-    is_enough = sum(notes.tuning.sizes) >= _ENOUGH_SHARE * bench.calibration.samples
+    is_enough = sum(notes.tuning.sizes) >= Thresholds.enough_tuned_share * bench.calibration.samples
     if is_enough and any(trial.passed for trial in notes.trials if not trial.dropped):
         return []
     # Another range would move a shifted tensor's zero off the grid.
@@ -50,10 +67,10 @@ def recalibrate(bench: Bench, best: Candidate) -> list[Recipe]:
         return []
     _collect_smoothed(bench, best, names)
     recipes = []
-    for method in SMOOTHED_METHODS:
+    for method in Thresholds.smoothed_methods:
         ranges = {name: derive_amax(each, method, recipe.precision) for name, each in notes.smoothed.items()}
         usable = {name: amax for name, amax in ranges.items() if amax}
-        recipes.append(replace(recipe, method=method, ranges={**recipe.ranges, **usable}))
+        recipes.append(replace(recipe, smoothed_method=method, ranges={**recipe.ranges, **usable}))
     return recipes
 
 

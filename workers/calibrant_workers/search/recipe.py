@@ -1,26 +1,24 @@
 """One way to quantize a model, and how it did."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import QualityReport
 from calibrant_workers.quantization.grids import GRIDS
 from calibrant_workers.quantization.scheme import Quantizer, Scheme
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.tuned_file import load_tuned
 from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.stats.methods import derive_amax
-
-SAMPLE_MAX = "sample max"  # The method of a smoothed recipe's ranges.
 
 
 @dataclass(frozen=True)
 class Recipe:
     precision: Precision
-    method: str
+    method: str  # Of the ranges of tensors that are not smoothed.
     ranges: Mapping[str, float]  # After smoothing, by the tensor's name before it.
     float_tensors: Mapping[str, str] = field(default_factory=dict)  # The reason, by name.
     float_layers: Mapping[str, str] = field(default_factory=dict)
@@ -28,6 +26,8 @@ class Recipe:
     refitted: tuple[str, ...] = ()  # Layers whose weights make up for the noise before them.
     pads: bool = False  # Shifts before padding too.
     smoothing: str | None = None  # How the strengths were chosen.
+    smoothed: tuple[str, ...] = ()  # The tensors.
+    smoothed_method: str = "sample max"  # Of their ranges. That is the greatest on the tuning samples.
     strengths: Mapping[str, float] = field(default_factory=dict)  # By region.
     layer_db: Mapping[str, float] = field(default_factory=dict)  # Estimated, at each layer's own output.
 
@@ -50,7 +50,7 @@ class Recipe:
     def label(self) -> str:
         parts = [self.method]
         if self.smoothing:
-            parts.append(f"smoothing {self.smoothing}")
+            parts.append(f"smoothing {self.smoothing} with {self.smoothed_method}")
         if self.tuned:
             parts.append("tuned weights and biases")
         if self.pads:
@@ -60,16 +60,18 @@ class Recipe:
                 parts.append(f"{count} layer{'s' * (count > 1)} {how}")
         return ", ".join(parts)
 
-    def differs_in_scales(self, other: Self) -> bool:
-        """And in nothing else. A tuned recipe's biases follow its scales."""
-        is_alike = replace(self, method=other.method, ranges=other.ranges) == other
-        return is_alike and not self.tuned and self.ranges.keys() == other.ranges.keys()
-
     def scheme(self, keep_float: Sequence[str]) -> Scheme:
         grid = GRIDS[self.precision]
         tuned = load_tuned(self.tuned, grid)
         floats = self.float_tensors, self.float_layers
         return Scheme(grid, self.ranges, keep_float, *floats, tuned.rescalings, tuned.layers, self.pads)
+
+
+class Standing(NamedTuple):
+    """Of a recipe, after some of the samples."""
+
+    rank: tuple[bool, float, float]
+    sqnr_db: tuple[float, ...]  # Of each sample so far, if the outputs have a row for each.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,7 @@ class Trial:
     is_sure: bool  # No limit lies within its figure's confidence interval.
     margin_db: float  # Of the output that is nearest to its limit.
     closeness: float | None  # To the float model, in what the task's limits rest on, in dB.
+    standings: Sequence[Standing] = ()  # After each round of its race.
     dropped: bool = False  # It was stopped early, and its figures are of the samples until then.
 
     @property
@@ -89,11 +92,10 @@ class Trial:
         return self.margin_db if self.closeness is None else self.closeness
 
     @property
-    def least_db(self) -> float:
-        """The low end of its confidence interval, since a few hard samples may hold most of the error."""
-        if interval := self.quality.intervals.get("sqnr_db"):
-            return interval[0]
-        return math.inf if self.quality.sqnr_db is None else self.quality.sqnr_db
+    def is_noisy(self) -> bool:
+        """By the low end of its confidence interval, since a few hard samples may hold most of the error."""
+        db, interval = self.quality.sqnr_db, self.quality.intervals.get("sqnr_db")
+        return db is not None and (interval[0] if interval else db) < Thresholds.noisy_db
 
     @property
     def rank(self) -> tuple[bool, float, float]:
@@ -106,4 +108,4 @@ class Candidate:
 
     recipe: Recipe
     quantizer: Quantizer
-    trial: Trial | None = None  # None where there is no search.
+    trial: Trial | None = None  # None until a race has been run.

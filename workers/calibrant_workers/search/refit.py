@@ -12,14 +12,12 @@ from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import input_rows
 from calibrant_workers.quantization.rewriter import Array, name_of, nodes_by_name
 from calibrant_workers.quantization.scheme import Quantizer, TunedLayer
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step
-from calibrant_workers.search.mixed_precision import ENOUGH, noise_powers
+from calibrant_workers.search.mixed_precision import noise_powers
 from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.search.tuned_file import Tuned, save_tuned
 from calibrant_workers.wording import listing
-
-_NOISIEST = 0.15  # Of the noise. Where it is spread more evenly, refitting gains nothing.
-_FOLLOWERS = 2
 
 
 def refit(bench: Bench, best: Candidate) -> list[Recipe]:
@@ -39,8 +37,8 @@ def after_the_noisiest(layers: Sequence[str], sensitivity: Mapping[str, float]) 
     """Of these layers in their order, each that makes much of their noise, and the next few."""
     ranked = noise_powers(sensitivity)
     powers = np.array([ranked.get(name, 0.0) for name in layers])
-    is_noisy = powers > _NOISIEST * max(powers.sum(), ENOUGH)
-    return [name for n, name in enumerate(layers) if is_noisy[max(n - _FOLLOWERS, 0) : n + 1].any()]
+    is_noisy = powers > Thresholds.noisiest_share * max(powers.sum(), Thresholds.enough_noise_power)
+    return [name for n, name in enumerate(layers) if is_noisy[max(n - Thresholds.followers, 0) : n + 1].any()]
 
 
 @step("refit")

@@ -30,17 +30,17 @@ from calibrant_workers.quantization.fp16 import is_fp16
 from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.rewriter import nodes_by_name
 from calibrant_workers.quantization.scheme import Quantizer, TunedLayer
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.resources import thread_count
-from calibrant_workers.search.bench import Bench, step
-from calibrant_workers.search.recipe import SAMPLE_MAX, Candidate, Recipe
+from calibrant_workers.search.bench import Bench, CalibrationSet, step
+from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.search.tuned_file import Tuned, save_tuned
 from calibrant_workers.wording import listing
 
 UNSMOOTHED, PER_LAYER = "none", "per layer"
-SMOOTHINGS = (PER_LAYER, "0.8", UNSMOOTHED, "0.6")  # Likeliest first. A number is every layer's strength.
 _GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}  # Each group runs the model again, up to its layers.
-_ROWS = 12_288  # For each layer, over all samples.
 _STORED_ROWS = 256
+_SMALL_BYTES = 16 * MIB
 
 
 @dataclass
@@ -61,15 +61,12 @@ def smooth_quant_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
     groups = _groups(find_units(quantizer.model, quantizer.placement), _GROUP_BYTES[device])
     if not groups or bench.calibration is None:
         return []
-    draw, path = bench.calibration.draw, bench.scratch / "tuning.batches"
-    count = fitting(draw(1), bench.spec.search.samples, DEFAULT_BYTES)
-    sizes = write_batches(path, take(draw(count), count, 2 * DEFAULT_BYTES))
-    bench.notes.tuning = samples = StoredBatches(path, sizes, bench.monitor.progress)
+    bench.notes.tuning = samples = _draw(bench, bench.calibration)
     if device == "cuda" and (obstacle := cupy_obstacle()):
         bench.monitor.log(f"tuning on the CPU, since {obstacle}")
     # FP8 is as precise for a quiet channel as for a loud one, so it has no use for smoothing.
-    names = SMOOTHINGS[: bench.budget] if quantizer.grid is INT8 else [UNSMOOTHED]
-    tunings = {name: Tuning() for name in names}
+    names = Thresholds.smoothings[: bench.budget] if quantizer.grid is INT8 else [UNSMOOTHED]
+    tunings = {name: Tuning() for name in (*names, UNSMOOTHED)}
     for number, units in enumerate(groups):
         with array_library(bench.settings) as xp:
             too_large = _tune(bench, quantizer, units, samples, tunings, xp)
@@ -83,12 +80,28 @@ def smooth_quant_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
             tuning.files.append(bench.scratch / f"tuned {name} {number}.safetensors")
             save_tuned(tuning.pending, tuning.files[-1])
             tuning.pending = Tuned()
-    bench.notes.unsmoothed = tuple(tunings.get(UNSMOOTHED, Tuning()).files)
+    bench.notes.unsmoothed = tuple(tunings[UNSMOOTHED].files)
     recipes: list[Recipe] = []
-    for name, tuning in tunings.items():
-        if all(each.strengths != tuning.strengths for each in recipes):
-            recipes.append(_recipe(best.recipe, name, tuning))
+    for name in names:
+        if all(each.strengths != tunings[name].strengths for each in recipes):
+            recipes.append(_recipe(best.recipe, name, tunings[name]))
     return recipes
+
+
+def _draw(bench: Bench, calibration: CalibrationSet) -> StoredBatches:
+    """A large sample, such as a picture, gives each layer many rows, so fewer of those will do."""
+    first, path = next(calibration.draw(1)), bench.scratch / "tuning.batches"
+    share = math.ceil(calibration.samples * Thresholds.enough_tuned_share)
+    enough = max(
+        fitting(iter([first]), Thresholds.tuning_samples[1], _SMALL_BYTES),
+        Thresholds.tuning_samples[0],
+        share,
+    )
+    count = fitting(
+        iter([first]), bench.spec.search.samples or min(enough, Thresholds.tuning_samples[1]), DEFAULT_BYTES
+    )
+    sizes = write_batches(path, take(calibration.draw(count), count, 2 * DEFAULT_BYTES))
+    return StoredBatches(path, sizes, bench.monitor.progress)
 
 
 def _groups(units: list[Unit], group_bytes: int) -> list[list[Unit]]:
@@ -96,7 +109,7 @@ def _groups(units: list[Unit], group_bytes: int) -> list[list[Unit]]:
     groups: list[list[Unit]] = []
     room = 0
     for unit in units:
-        codes = len(SMOOTHINGS) * sum(layer.size for layer in unit.layers)
+        codes = (len(Thresholds.smoothings) + 1) * sum(layer.size for layer in unit.layers)
         needed = max(sum(map(covariance_bytes, unit.distinct_readers)), codes)
         if needed > room or not groups:
             groups.append([])
@@ -116,7 +129,7 @@ def _tune(
 ) -> list[Unit]:
     """Return the units for which the memory did not suffice."""
     nodes, shrink_only = nodes_by_name(quantizer.model), is_fp16(quantizer.model)
-    rows_a_batch = -(-_ROWS // len(samples.sizes))
+    rows_a_batch = -(-Thresholds.tuning_rows // len(samples.sizes))
     watched: dict[int, WatchedUnit] = {}
     left = dict(enumerate(units))
 
@@ -158,7 +171,11 @@ def tune_unit(unit: Unit, tuner: Tuner, tunings: dict[str, Tuning], grid: Grid) 
     """Add the unit's part to each tuning."""
     rows = {layer.input: on_host(tuner.rows[layer.input][:_STORED_ROWS]) for layer in unit.layers}
     by_choice: dict[Choice | None, dict[str, TunedLayer]] = {}
+    # Where smoothing adds a node, a builder's variant may want to do without it.
+    may_go_unsmoothed = grid is not INT8 or bool(unit.region and not unit.region.folds)
     for name, tuning in tunings.items():
+        if name == UNSMOOTHED and not may_go_unsmoothed:
+            continue
         choice = None if name == UNSMOOTHED else tuner.choose(None if name == PER_LAYER else float(name))
         rescaling, ranges = tuner.fit(choice)
         if choice and unit.region:
@@ -181,5 +198,6 @@ def _recipe(plain: Recipe, name: str, tuning: Tuning) -> Recipe:
     recipe = replace(plain, tuned=tuple(tuning.files), layer_db=layer_db)
     if not tuning.strengths:
         return recipe
-    ranges = {**plain.ranges, **{tensor: amax for tensor, amax in sorted(tuning.ranges.items()) if amax > 0}}
-    return replace(recipe, method=SAMPLE_MAX, ranges=ranges, smoothing=name, strengths=tuning.strengths)
+    ranges = {tensor: amax for tensor, amax in sorted(tuning.ranges.items()) if amax > 0}
+    recipe = replace(recipe, smoothing=name, smoothed=tuple(ranges), strengths=tuning.strengths)
+    return replace(recipe, ranges={**plain.ranges, **ranges})

@@ -6,8 +6,7 @@ from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, per_column
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.rounding import QuantizedWeight
-
-_STANDARD_ERRORS = 3  # A mean error within these is the sample's, and correcting it would only add a bias.
+from calibrant_workers.quantization.thresholds import Thresholds
 
 
 def rounded_mean(layer: Layer, mean: Array, errors: Array) -> Array:
@@ -16,7 +15,7 @@ def rounded_mean(layer: Layer, mean: Array, errors: Array) -> Array:
     Clipping is left aside: it hits rare values, and making up for it would shift the rest.
     """
     drift = errors.mean(0)
-    is_real = np.square(drift) * len(errors) > _STANDARD_ERRORS**2 * errors.var(0)
+    is_real = np.square(drift) * len(errors) > Thresholds.bias_standard_errors**2 * errors.var(0)
     return np.asarray(mean - per_column(layer, drift * is_real))
 
 

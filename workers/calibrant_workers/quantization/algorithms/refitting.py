@@ -13,11 +13,10 @@ from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, from_matrix
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.rounding import weight_scales
+from calibrant_workers.quantization.thresholds import Thresholds
 
 _MOST_ROWS, _MOST_VALUES = 12_288, 2**25
 _LEAST_ROWS_AN_INPUT = 2
-_RIDGES = (0.01, 0.3, 10, 300)  # In squared steps of the input's grid.
-_LEAST_GAIN_DB = 0.2
 
 
 def wanted_rows(layer: Layer) -> int:
@@ -50,8 +49,8 @@ def _best_change(codes: Array, lost: Array, is_free: Array) -> Array | None:
     codes, lost = (each - each[:, :cut].mean(1, keepdims=True) for each in (codes, lost))
     seen = codes[:, :cut].swapaxes(1, 2) / np.float32(cut)
     covariance, shared = seen @ codes[:, :cut], seen @ lost[:, :cut]
-    best, least = None, np.square(lost[:, cut:]).sum() * 10 ** (-_LEAST_GAIN_DB / 10)
-    for ridge in _RIDGES:
+    best, least = None, np.square(lost[:, cut:]).sum() * 10 ** (-Thresholds.least_refit_gain_db / 10)
+    for ridge in Thresholds.ridges:
         change = np.linalg.solve(covariance + ridge * np.eye(codes.shape[2]), shared).astype(np.float32)
         change *= is_free.swapaxes(1, 2)
         if (noise := np.square(lost[:, cut:] - codes[:, cut:] @ change).sum()) < least:

@@ -21,16 +21,8 @@ from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, from_matrix, is_one_matrix, per_column
 from calibrant_workers.quantization.placement import Placement
 from calibrant_workers.quantization.rewriter import Array, nodes_by_name
+from calibrant_workers.quantization.thresholds import Thresholds
 
-STRENGTHS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
-# What a change must save of the region's noise: little if it is free, more if it adds a node.
-_WORTH_FOLDING_DB = 0.2
-_WORTH_A_NODE_DB = 1.0
-_WORTH_A_PAIR_DB = 5.0
-# Above half strength, channels are fitted ever closer to the extremes seen, and new data clips more often.
-_CLIPPING_RISK_DB = 3.0
-# Only a channel's extreme is kept, but its neighbours in a picture or a text overshoot with it.
-_OVERSHOOTS_TOGETHER, _OVERSHOOTS_AFTER_RELU = 4, 1
 # So many random mixtures of a product's outputs have nearly the noise power of them all.
 _MIXTURES = 128
 _BACKGROUND_ROWS = 256
@@ -191,11 +183,13 @@ class Tuner:
         if region is None or not self._fitted:
             return {}
         unchanged, costs = self._noise_db(self._least), {}
-        for strength, centred in product(STRENGTHS, (False, True) if self._unit.can_centre else (False,)):
-            cost = self._noise_db((strength, centred)) + _CLIPPING_RISK_DB * max(strength - 0.5, 0)
-            cost += _WORTH_FOLDING_DB if region.folds else _WORTH_A_NODE_DB
-            cost += (_WORTH_A_NODE_DB if region.folds else _WORTH_FOLDING_DB) * centred
-            cost += _WORTH_A_PAIR_DB * region.parts_a_pair
+        for strength, centred in product(
+            Thresholds.strengths, (False, True) if self._unit.can_centre else (False,)
+        ):
+            cost = self._noise_db((strength, centred)) + Thresholds.clipping_risk_db * max(strength - 0.5, 0)
+            cost += Thresholds.worth_folding_db if region.folds else Thresholds.worth_a_node_db
+            cost += (Thresholds.worth_a_node_db if region.folds else Thresholds.worth_folding_db) * centred
+            cost += Thresholds.worth_a_pair_db * region.parts_a_pair
             if cost < unchanged:
                 costs[strength, centred] = cost
         return costs
@@ -278,7 +272,7 @@ class Tuner:
         always were.
         """
         clipped = {name: np.zeros(seen.halves.shape[2]) for name, seen in self._channels.items()}
-        together = _OVERSHOOTS_AFTER_RELU if self._unit.convolves_a_relu else _OVERSHOOTS_TOGETHER
+        together = Thresholds.overshoots_together[self._unit.convolves_a_relu]
         for half in (0, 1) if all(all(seen.positions) for seen in self._channels.values()) else ():
             rescaling = self._rescaling(choice, half)
             for name, seen in self._channels.items():
