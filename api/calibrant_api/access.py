@@ -19,9 +19,6 @@ from calibrant_api.service import Served
 from calibrant_api.threads import on_store
 from calibrant_api.tokens import ANYONE, Caller
 
-PASS_COOKIE = "calibrant_downloads"
-ANY_DOWNLOAD = "download"
-
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
@@ -50,12 +47,8 @@ async def _promoter(caller: Reader, name: str) -> None:
 
 async def _downloader(request: Request, service: Served, bearer: Bearer, id: str, path: str) -> Caller:
     """A link or a frame cannot send a header."""
-    passes = [
-        (request.query_params.get("pass", ""), artifact_key(id, path)),
-        (request.cookies.get(PASS_COOKIE, ""), ANY_DOWNLOAD),
-    ]
-    callers = (service.tokens.caller_with_pass(*each) for each in ([] if bearer else passes))
-    return next(filter(None, callers), None) or await _reader(service, bearer)
+    given = "" if bearer else request.query_params.get("pass", "")
+    return service.tokens.caller_with_pass(given, artifact_key(id, path)) or await _reader(service, bearer)
 
 
 Downloader = Annotated[Caller, Depends(_downloader)]

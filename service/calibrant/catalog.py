@@ -8,7 +8,7 @@ from calibrant.errors import CalibrantError
 from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Precision, Runtime, version_numbers
 from calibrant.manifest import ManifestFile, QualityReport
-from calibrant.record import Record
+from calibrant.record import Open, Record
 
 INDEX_FORMAT = 1
 _MOST_LISTED = 20
@@ -21,8 +21,8 @@ class PublishedEngine(ManifestFile):
     created_at: str
     target: str
     gpu: str
-    precision: Precision
-    runtime: Runtime
+    precision: Open[Precision]
+    runtime: Open[Runtime]
     runtime_version: str | None = None
     os: str | None = None
     architecture: str | None = None

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from calibrant.hardware.targets import Precision, Runtime
-from calibrant.record import Problem, Record
+from calibrant.record import Open, Problem, Record
 
 MANIFEST_FORMAT = 1
 
@@ -36,7 +36,7 @@ class MetricResult(Record):
     output: str
     value: float
     float_value: float
-    against: Literal["labels", "float"]
+    against: Open[Literal["labels", "float"]]
     interval: Interval | None = None
     drop_interval: Interval | None = None  # Of `float_value` less `value`.
     unlabelled: int = 0  # Samples that do not count, since they have no label.
@@ -47,12 +47,12 @@ class Tolerance(Record):
 
     type: str  # A task metric's, or `accuracy` or `agreement`.
     output: str
-    against: Literal["labels", "float"]
+    against: Open[Literal["labels", "float"]]
     max_drop: float
 
 
 class AppliedLimits(Record):
-    source: Literal["default", "given"]
+    source: Open[Literal["default", "given"]]
     min_sqnr_db: float
     drops: list[Tolerance] = []  # The default ones.
     others: dict[str, Any] = {}  # The given ones, as in the spec.
@@ -61,7 +61,7 @@ class AppliedLimits(Record):
 class QualityReport(Record):
     """A graph that gets built, against the float model. The top-level figures are the worst output's."""
 
-    precision: Precision
+    precision: Open[Precision]
     measured: bool
     reason: str | None = None
     passed: bool | None = None
@@ -91,10 +91,10 @@ class QualityReport(Record):
 class Engine(Record):
     target: str
     gpu: str
-    state: Literal["succeeded", "failed"]
+    state: Open[Literal["succeeded", "failed"]]
     path: str | None = None
-    precision: Precision
-    runtime: Runtime
+    precision: Open[Precision]
+    runtime: Open[Runtime]
     runtime_version: str | None = None
     os: str | None = None
     executed: bool = False
@@ -107,7 +107,7 @@ class BaselineFigure(Record):
 
     type: str  # A task metric's, or `accuracy` or `agreement`.
     output: str
-    against: Literal["labels", "float", "baseline"]
+    against: Open[Literal["labels", "float", "baseline"]]
     graph: str
     value: float
     baseline_graph: str
@@ -131,14 +131,14 @@ class Manifest(Record):
     format: int = MANIFEST_FORMAT
     job: str
     name: str
-    state: Literal["succeeded", "partial", "failed"]
+    state: Open[Literal["succeeded", "partial", "failed"]]
     created_at: str
     submitted_by: str | None = None
     error: Problem | None = None
     files: list[ManifestFile]
     engines: list[Engine]
     quality: QualityReport
-    quality_by_precision: dict[Precision, QualityReport] = {}
+    quality_by_precision: dict[Open[Precision], QualityReport] = {}
     baseline: BaselineReport | None = None
     warnings: list[Problem]
     provenance: dict[str, Any]

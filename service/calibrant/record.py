@@ -1,10 +1,21 @@
 """Base classes for what users write and what Calibrant stores."""
 
-from typing import Annotated, Any, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationInfo, WrapValidator
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+FROM_SERVER = "from a server"  # As the context of validation.
+
+Known = TypeVar("Known")
+
+
+def _keep_unknown(value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+    return value if info.context == FROM_SERVER and isinstance(value, str) else validate(value)
+
+
+Open = Annotated[Known, WrapValidator(_keep_unknown)]  # Words to which a later server may add.
 
 
 class Record(BaseModel):

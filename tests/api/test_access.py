@@ -1,13 +1,12 @@
 import logging
 import re
-import time
 
 import pytest
 
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.system.settings import Settings
 from calibrant_api.server import bind
-from tests.support.api import SPEC, problem, publish
+from tests.support.api import SPEC, problem
 
 OPEN = {"/healthz", "/readyz", "/metrics"}
 
@@ -25,7 +24,6 @@ def test_every_route_needs_its_scope(guarded, caplog):
     caplog.set_level(logging.DEBUG, "calibrant_api")
     paths = guarded.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path]]
-    routes.remove(("delete", "/v1/session"))
     assert len(routes) > 12
     for method, template in routes:
         path = re.sub(r"{\w+}", "x", template) + "?token=writer"
@@ -33,33 +31,16 @@ def test_every_route_needs_its_scope(guarded, caplog):
             response = guarded.http.request(method, path, headers=headers, content=b"{")
             assert problem(response) == (401, "unauthorized"), path
             assert response.headers["www-authenticate"] == "Bearer"
-        writes = method != "get" and template != "/v1/session"
+        writes = method != "get"
         assert (guarded.http.request(method, path, headers=bearer("reader")).status_code == 403) == writes
         if writes and "/models/" in path:
             assert problem(guarded.http.request(method, path, headers=bearer("own"))) == (403, "forbidden")
-        guarded.http.cookies.clear()
     for token in ("writer", "spare", "own"):
         assert guarded.http.post("/v1/jobs", json=SPEC, headers=bearer(token)).status_code == 202
     assert {guarded.http.get(path).status_code for path in OPEN} == {200}
     logged = [vars(record) for record in caplog.records if record.name.startswith("calibrant")]
     assert logged
     assert "writer" not in str(logged)
-
-
-def test_the_cookie_is_good_only_for_downloads_and_only_for_a_while(guarded, monkeypatch):
-    file = f"/v1/jobs/{publish(guarded.store).job}/artifacts/ranges.json"
-    assert guarded.http.get(file).status_code == 401
-    cookie = guarded.http.post("/v1/session", headers=bearer("writer")).headers["set-cookie"]
-    assert "writer" not in cookie
-    assert {"HttpOnly", "SameSite=strict"} <= set(cookie.split("; "))
-    assert guarded.http.get(file).status_code == 200
-    assert guarded.http.get("/v1/jobs").status_code == 401
-    assert guarded.http.post("/v1/jobs", json=SPEC).status_code == 401
-    prolonged = cookie.split(";")[0].replace("=", "=1")
-    assert guarded.http.get(file, headers={"Cookie": prolonged}).status_code == 401
-    tomorrow = time.time() + 86_400
-    monkeypatch.setattr(time, "time", lambda: tomorrow)
-    assert guarded.http.get(file, headers={"Cookie": cookie.split(";")[0]}).status_code == 401
 
 
 def test_without_tokens_only_this_machine_is_served(api):

@@ -92,13 +92,11 @@ def test_a_tokens_own_job_is_answered_as_it_is_for_any_token(team_api, ask):
         assert problem(early) == (422, "invalid_source")
 
 
-def test_the_cookie_and_links_keep_the_boundary(team_api, ask):
+def test_links_keep_the_boundary(team_api, ask):
     own, other = (version(team_api.store, name=name) for name in ("search-en", "ads"))
     link = ask("search", "GET", f"/v1/jobs/{own}/links/ranges.json").json()["url"]
     assert team_api.http.get(f"/{link.replace(own, other)}").status_code == 401
-    ask("search", "POST", "/v1/session")
-    found = [team_api.http.get(f"/v1/jobs/{job}/artifacts/ranges.json").status_code for job in (own, other)]
-    assert found == [200, 403]
+    assert team_api.http.get(f"/{link}").status_code == 200
 
 
 def test_workers_show_only_the_tokens_own_jobs(team_api, ask):

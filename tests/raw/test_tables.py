@@ -4,8 +4,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from calibrant_workers.raw.tables import Columns, read_rows
 from calibrant_workers.shards.errors import DamageError, MisfitError
+from calibrant_workers.shards.tables import Columns, read_rows
 
 ROWS = [('a "fine", café film', "1"), ("dull; long", "0")]
 

@@ -15,7 +15,7 @@ import pytest
 from calibrant.client import Client
 from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.jobs.leases import Leases, new_ticket
-from calibrant.jobs.steps import CONTROL_QUEUE, Ending, Outcome, Step, in_every_format
+from calibrant.jobs.steps import CONTROL_QUEUE, Ending, Outcome, Step
 from calibrant.manifest import Engine, Manifest, ManifestFile, QualityReport
 from calibrant.spec.job_ids import new_job_id
 from calibrant.store.index import add_entry
@@ -96,7 +96,7 @@ class Api(ExitStack):
         return response.json()["id"]
 
     def claim(self):
-        return wait_for(lambda: self.leases.claim("test", in_every_format([CONTROL_QUEUE]), new_ticket()))
+        return wait_for(lambda: self.leases.claim("test", [CONTROL_QUEUE], new_ticket()))
 
     def finish(self, lease=None, **fields):
         """Publish the next job, once there is one, and end it."""

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from calibrant.jobs.leases import Leases, new_ticket
 from calibrant.jobs.records import Worker
-from calibrant.jobs.steps import Ending, Outcome, Step, in_every_format
+from calibrant.jobs.steps import Ending, Outcome, Step
 from calibrant.spec import JobSpec
 
 QUEUES = ["control", "calibrate"]
@@ -29,7 +29,7 @@ class Desk(Leases):
         return self.ledger.submit(job_spec(**fields))[0].id
 
     def take(self, queues=QUEUES):
-        return self.claim("w", in_every_format(queues), new_ticket())
+        return self.claim("w", queues, new_ticket())
 
     def take_and_vanish(self):
         """Claim a task with a lease that has run out at once."""

@@ -7,14 +7,14 @@ import pytest
 
 from tests.support.fleet import ROOT, Fleet
 
-RELEASED = "db8f7b6"
+RELEASED = "8b04bac"
 
 
 @pytest.fixture
 def fleet(tmp_path, redis_url):
-    """Processes get the stages under the name that the first release gave it. No reconciler runs."""
+    """It has the real stages. No reconciler runs."""
     with Fleet(tmp_path, redis_url, threads=1) as started:
-        started.settings = started.settings.replace(stage_package="calibrant_workers.stages")
+        started.settings = started.settings.replace(stage_package="calibrant_workers.pipeline.stages")
         yield started
 
 

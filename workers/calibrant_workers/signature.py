@@ -1,13 +1,11 @@
 """A model's inputs and outputs, and the shapes seen in data."""
 
-import operator
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
 from calibrant.errors import CalibrantError
 from calibrant.record import Record
@@ -30,7 +28,7 @@ class TensorSpec(Record):
     shape: list[int | str | None] | None  # A name or None marks a dynamic axis; None alone, an unknown rank.
     is_shape: bool = False  # Its values decide shapes, so spans and profiles hold values instead of sizes.
     mixes_rows: bool = False  # The model computes across its first axis, as over time or a picture's height.
-    tokens: Tokens | None = Field(None, exclude_if=operator.not_)  # For an input that indexes such a table.
+    tokens: Tokens | None = None  # For an input that indexes such a table.
 
     @property
     def is_dynamic(self) -> bool:
@@ -89,9 +87,7 @@ class ShapeSpan(Record):
 
     min: list[int]
     max: list[int]
-    opt: list[int] | None = Field(
-        None, exclude_if=operator.not_
-    )  # The data's greatest, if `max` is beyond it.
+    opt: list[int] | None = None  # The data's greatest, if `max` is beyond it.
 
 
 def join_spans(spans: Iterable[dict[str, ShapeSpan]]) -> dict[str, ShapeSpan]:

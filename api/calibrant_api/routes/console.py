@@ -2,21 +2,20 @@
 
 from importlib import resources
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from calibrant import __version__
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Runtime
 from calibrant.record import Record
 from calibrant.spec.data import AUDIO_SUFFIXES, SHARD_SUFFIXES, TEXT_SUFFIXES
-from calibrant_api.access import ANY_DOWNLOAD, PASS_COOKIE, Reader
+from calibrant_api.access import Reader
 from calibrant_api.service import Served
 from calibrant_api.threads import on_machine
 from calibrant_api.token_file import Scope
 
 router = APIRouter(tags=["console"])
 
-_COOKIE_SECONDS = 12 * 3600
 # A download goes through a sandboxed frame, and may be redirected to the store, wherever that is.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -70,23 +69,3 @@ async def get_session(service: Served, caller: Reader) -> Session:
         raw_suffixes=sorted(TEXT_SUFFIXES | AUDIO_SUFFIXES | {".parquet"}),
         version=__version__,
     )
-
-
-@router.post("/v1/session")
-async def sign_in(request: Request, response: Response, service: Served, caller: Reader) -> Session:
-    """The same, and set a cookie that is good for downloading artifacts and nothing else."""
-    if service.tokens.required:
-        response.set_cookie(
-            PASS_COOKIE,
-            caller.issue_pass(_COOKIE_SECONDS, ANY_DOWNLOAD),
-            max_age=_COOKIE_SECONDS,
-            httponly=True,
-            samesite="strict",
-            secure="https" in (request.url.scheme, request.headers.get("x-forwarded-proto")),
-        )
-    return await get_session(service, caller)
-
-
-@router.delete("/v1/session", status_code=204)
-async def sign_out(response: Response) -> None:
-    response.delete_cookie(PASS_COOKIE, httponly=True, samesite="strict")

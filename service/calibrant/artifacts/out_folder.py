@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.manifest import MANIFEST_FORMAT, Manifest, ManifestFile
+from calibrant.record import FROM_SERVER
 from calibrant.system.paths import stays_inside
 
 MANIFEST_NAME = "manifest.json"
@@ -25,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 def parse_manifest(content: bytes) -> Manifest:
     try:
-        manifest = Manifest.model_validate_json(content)
+        manifest = Manifest.model_validate_json(content, context=FROM_SERVER)
     except ValidationError:
         raise CalibrantError(
             "unreadable_manifest", "the job's manifest is damaged, or needs a newer release of Calibrant"

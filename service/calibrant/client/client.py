@@ -189,7 +189,7 @@ class Client:
             params=query | {"architecture": architecture, "precision": precision},
             headers={"Accept": "application/json"},
         )
-        if engine.alias != alias or job not in (None, engine.job):  # The first release ignores both.
+        if engine.alias != alias or job not in (None, engine.job):  # A server may ignore both.
             raise ApiError(
                 "unexpected_answer",
                 f"{self._transport.url} cannot choose by alias or job; upgrade the server",

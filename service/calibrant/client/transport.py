@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from calibrant import __version__
 from calibrant.client.deadline import Deadline
 from calibrant.errors import CalibrantError, SpecError
+from calibrant.record import FROM_SERVER
 from calibrant.spec.parsing import check_structure
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -81,7 +82,7 @@ class Transport:
     def call(self, method: str, path: str, kind: type[Body], **options: Any) -> Body:
         response = self.send(method, path, **options)
         try:
-            return kind.model_validate_json(response.content)
+            return kind.model_validate_json(response.content, context=FROM_SERVER)
         except ValidationError:
             raise ApiError(
                 "unexpected_answer", f"{self.url} does not answer as a Calibrant server; check CALIBRANT_URL"

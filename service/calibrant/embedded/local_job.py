@@ -158,7 +158,7 @@ def _join_fleet(settings: Settings, store: Store) -> None:
     from calibrant.jobs.fleet_store import declare_store
 
     with closing(Database(settings)) as database:
-        declare_store(database, store, settings)
+        declare_store(database, store, settings, may_upgrade=False)  # That would stop the fleet's workers.
 
 
 def _quietly(call: Callable[..., object], *arguments: object) -> None:

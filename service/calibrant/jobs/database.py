@@ -12,7 +12,7 @@ from redis.retry import Retry
 
 from calibrant.errors import TransientError
 from calibrant.jobs.connection import TIMEOUT_SECONDS, connection_class
-from calibrant.jobs.steps import Step, in_format
+from calibrant.jobs.steps import Step
 from calibrant.system.settings import Settings
 
 _LIBRARIES = ("common", "tasks")
@@ -32,7 +32,7 @@ def encode_step(step: Step) -> dict[str, Any]:
     """Lua rounds numbers and confuses [] with {}, so the step itself travels as text."""
     return {
         "stage": step.stage,
-        "queue": in_format(step.queue, step.format),
+        "queue": step.queue,
         "label": step.label or step.stage,
         "weight": step.weight,
         "optional": step.optional,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from calibrant.jobs.database import Database, encode_step
+from calibrant.jobs.fleet_store import fleet_identity
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import (
     CONTROL_QUEUE,
@@ -20,15 +21,13 @@ from calibrant.jobs.steps import (
     Outcome,
     Step,
     StepResult,
-    in_every_format,
-    in_format,
 )
 from calibrant.record import Problem
 from calibrant.system.settings import Settings
 
 
 class OtherStoreError(Exception):
-    """The worker's store is not the fleet's."""
+    """The worker's store or task format is not the fleet's."""
 
 
 class News(NamedTuple):
@@ -69,13 +68,15 @@ class Leases:
     def claim(
         self, worker: str, queues: Sequence[str], ticket: str, store: str | None = None
     ) -> Lease | None:
-        """Lease the next task of the first of `queues` that has one. Their names include the format.
-
-        `store` is the identity of the worker's.
-        """
+        """Lease the next task of the first of `queues` that has one. `store` is an identity."""
         seconds = self._settings.lease_seconds
         reply = self._database.run(
-            "claim", worker=worker, queues=queues, ticket=ticket, store=store, lease_seconds=seconds
+            "claim",
+            worker=worker,
+            queues=queues,
+            ticket=ticket,
+            store=store and fleet_identity(store),
+            lease_seconds=seconds,
         )
         if isinstance(reply, str):
             raise OtherStoreError
@@ -145,12 +146,12 @@ class Leases:
         return self._fenced("hand_back", lease)
 
     def start_again(self, lease: Lease, loss: Problem | None = None) -> bool:
-        """Begin the whole job anew, among the workers of this format, perhaps after a loss of its files."""
-        cause = loss.message if loss else "an earlier release began this job"
+        """Begin the whole job anew, perhaps after a loss of its files."""
+        cause = loss.message if loss else "another release began this job"
         return self._fenced(
             "start_again",
             lease,
-            step=encode_step(FIRST_STEP.replace(format=TASK_FORMAT)),
+            step=encode_step(FIRST_STEP),
             code="started_again",
             message=f"{cause}, so it starts again",
             problem=loss and loss.model_dump(),
@@ -166,12 +167,8 @@ class Leases:
             message="the store has this job's manifest already, so Redis has lost some writes",
         )
 
-    def pass_on(self, lease: Lease) -> bool:
-        """Leave the task to the workers of a later format."""
-        return self._fenced("pass_on", lease, queue=in_format(lease.step.queue, TASK_FORMAT + 1))
-
     def _announce(self, worker: Worker, **arguments: Any) -> News:
-        arguments |= {"worker": worker.id, "queues": in_every_format(worker.queues), "device": worker.device}
+        arguments |= {"worker": worker.id, "queues": worker.queues, "device": worker.device}
         return News(*self._database.run("announce", **arguments))
 
     def _fenced(self, script: str, lease: Lease, **arguments: Any) -> bool:

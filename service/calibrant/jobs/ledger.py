@@ -22,7 +22,7 @@ from calibrant.jobs.records import (
     Submission,
     Worker,
 )
-from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, first_step, without_format
+from calibrant.jobs.steps import CALIBRATE_QUEUE, CONTROL_QUEUE, FIRST_STEP
 from calibrant.jobs.stored import group_tallies, is_readable, parse_job
 from calibrant.sources.boundary import Boundary
 from calibrant.spec import JobSpec
@@ -84,7 +84,6 @@ class Ledger:
         verdict, job_id = self.database.run(
             "submit",
             job=job_id or new_job_id(),
-            # Only what was set, which a worker of an earlier release can read unless it uses a new field.
             spec=spec.model_dump_json(exclude_unset=True),
             fields=list(chain.from_iterable(fields.items())),
             indexes=_indexes(spec.name, spec.labels),
@@ -96,7 +95,7 @@ class Ledger:
             has_boundary=boundary is not None,
             deadline_seconds=min(spec.deadline_seconds, _TEN_YEARS),
             max_active=self.settings.max_queued_jobs,
-            step=encode_step(first_step(spec, has_boundary=boundary is not None)),
+            step=encode_step(FIRST_STEP),
         )
         if verdict == "conflict":
             # Tokens of one name may be for different models.
@@ -224,10 +223,8 @@ class Ledger:
         return [Worker.model_validate_json(record) for record in records if record]
 
     def queues(self) -> list[Queue]:
-        rows = dict.fromkeys((CONTROL_QUEUE, CALIBRATE_QUEUE), (0, 0, 0))
-        for name, tasks, running, workers in sorted(self.database.run("queues")):
-            so_far = rows.get(queue := without_format(name), (0, 0, 0))
-            rows[queue] = (so_far[0] + tasks, so_far[1] + running, max(so_far[2], workers))
+        rows = {CONTROL_QUEUE: [0, 0, 0], CALIBRATE_QUEUE: [0, 0, 0]}
+        rows |= {name: counts for name, *counts in sorted(self.database.run("queues"))}
         return [
             Queue(name=name, queued=tasks - running, running=running, workers=workers)
             for name, (tasks, running, workers) in rows.items()

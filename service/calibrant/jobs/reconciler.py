@@ -75,7 +75,7 @@ class Reconciler:
                 busy, failing = False, True
 
     def _declare(self) -> None:
-        declare_store(self._ledger.database, self._store, self._settings)
+        declare_store(self._ledger.database, self._store, self._settings, may_upgrade=not self._only_job)
 
     def _reconcile(self) -> None:
         # After an outage every lease looks expired, so let the workers renew theirs first.

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from calibrant.record import Problem, Record
+from calibrant.record import Open, Problem, Record
 from calibrant.releases import Promotion
 from calibrant.sources.boundary import Boundary
 
@@ -17,7 +17,7 @@ class StageProgress(Record):
     """All of a job's tasks of one stage so far. The total grows when a stage comes round again."""
 
     stage: str
-    state: Literal["queued", "running", "done", "failed", "cancelled"]
+    state: Open[Literal["queued", "running", "done", "failed", "cancelled"]]
     done: float  # In the stage's own units, such as shards, with the running tasks' fractions.
     total: int
     failed: int = 0
@@ -33,7 +33,7 @@ class Wait(Record):
 
 
 class Delivery(Record):
-    state: Literal["pending", "delivered", "failed"]
+    state: Open[Literal["pending", "delivered", "failed"]]
     attempts: int = 0
     error: str | None = None
 
@@ -42,7 +42,7 @@ class Job(Record):
     format: int = JOB_FORMAT
     id: str
     name: str | None = None
-    state: JobState
+    state: Open[JobState]
     labels: dict[str, str] = {}
     submitted_by: str | None = None
     spec: dict[str, Any] | None = None  # Left out of lists, since it can name thousands of shards.
@@ -65,7 +65,7 @@ class Job(Record):
 
     @property
     def ended(self) -> bool:
-        return self.state in FINAL_STATES
+        return self.finished_at is not None
 
 
 class Submission(Record):
@@ -88,9 +88,9 @@ class Event(Record):
 
     id: int  # Counts up from 1 within a job.
     time: datetime
-    kind: Literal["state", "stage", "log", "retry", "waiting", "error"]
+    kind: Open[Literal["state", "stage", "log", "retry", "waiting", "error"]]
     message: str
-    state: JobState | None = None
+    state: Open[JobState] | None = None
     stage: str | None = None
     task: str | None = None
     code: str | None = None
@@ -105,7 +105,7 @@ class Worker(Record):
     host: str
     pid: int
     version: str
-    task_format: int = 1  # The latest that it knows.
+    task_format: int = 1
     queues: list[str]
     device: str = "cpu"  # What it calibrates on.
     details: dict[str, Any] = {}  # Its GPU and TensorRT versions.

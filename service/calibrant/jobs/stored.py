@@ -7,7 +7,7 @@ from typing import Any
 
 from calibrant.errors import CalibrantError
 from calibrant.jobs.records import JOB_FORMAT, Job
-from calibrant.jobs.steps import Activity, without_format
+from calibrant.jobs.steps import Activity
 from calibrant.spec.defaults import with_defaults
 
 Tallies = dict[str, dict[str, str]]
@@ -40,7 +40,7 @@ def parse_job(job_id: str, stored: dict[str, Any], served_queues: Container[str]
             "stage": fields.get("stage"),
             "progress": [row for stage in stages for row in _with_steps(stage, tallies, fields)],
             "waiting_for": [
-                _wait(queue, tallies["needs"][queue], int(tasks), served_queues)
+                {"queue": queue, "needs": tallies["needs"][queue], "tasks": int(tasks)}
                 for queue, tasks in sorted(tallies["ready"].items())
                 if int(tasks) and queue not in served_queues and "only_queues" not in fields
             ],
@@ -59,12 +59,6 @@ def group_tallies(fields: dict[str, str]) -> Tallies:
         measure, _, subject = field.partition(" ")
         tallies[measure][subject] = value
     return tallies
-
-
-def _wait(queue: str, needs: str, tasks: int, served_queues: Container[str]) -> dict[str, Any]:
-    if without_format(queue) in served_queues:
-        needs += ", of a newer release than the live ones"
-    return {"queue": without_format(queue), "needs": needs, "tasks": tasks}
 
 
 def _with_steps(stage: str, tallies: Tallies, fields: dict[str, str]) -> list[dict[str, Any]]:

@@ -16,7 +16,6 @@ from calibrant.hardware.targets import (
     is_weakly_typed,
 )
 from calibrant.record import Options
-from calibrant.spec.auto import as_asked
 
 TacticSource = Literal["cublas", "cublas_lt", "cudnn", "edge_mask_convolutions", "jit_convolutions"]
 
@@ -52,9 +51,7 @@ class Target(Options):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        if isinstance(value, str | int | float):
-            return {"gpu": value}
-        return as_asked(value) if isinstance(value, dict) else value
+        return {"gpu": value} if isinstance(value, str | int | float) else value
 
     @field_validator("gpu")
     @classmethod

@@ -28,11 +28,6 @@ def _as_config(value: Any) -> Any:
     return {"config": value} if isinstance(value, str | os.PathLike) else value
 
 
-def _added(default: Any, description: str, **limits: Any) -> Any:
-    """Left out of a returned spec unless it is set, since the first release refuses what it does not know."""
-    return Field(default, exclude_if=lambda value: value == default, description=description, **limits)
-
-
 def _lower(value: Any) -> Any:
     return value.lower().replace("gray", "grey") if isinstance(value, str) else value
 
@@ -47,25 +42,33 @@ Layout = Annotated[Literal["nchw", "nhwc"], BeforeValidator(_lower)]
 class Preprocess(Options):
     """How raw data becomes inputs. A picture is fitted to a size, then (pixel * scale - mean) / std."""
 
-    config: Source | None = _added(
-        None, "A Hugging Face preprocessor_config.json, for what is not given here"
+    config: Source | None = Field(
+        None, description="A Hugging Face preprocessor_config.json, for what is not given here"
     )
-    tokenizer: Source | None = _added(None, "A Hugging Face tokenizer.json, for text")
-    column: Annotated[list[Text], AsList] = _added([], "A table's column, or two for pairs", max_length=2)
-    sample_rate: int | None = _added(None, "What clips are resampled to", ge=1000, le=384_000)
-    normalize: bool | Literal["before_padding"] = _added(
-        False, "Give each clip a mean of 0 and a deviation of 1"
+    tokenizer: Source | None = Field(None, description="A Hugging Face tokenizer.json, for text")
+    column: Annotated[list[Text], AsList] = Field(
+        [], description="A table's column, or two for pairs", max_length=2
     )
-    max_length: int | None = _added(None, "In tokens, or in a clip's samples", ge=1, le=1 << 24)
-    padding: Literal["max_length", "longest"] = _added("max_length", "What shorter ones are padded to")
-    first_position: int | None = _added(None, "Of a text's first token; by default the model's", ge=0, le=64)
+    sample_rate: int | None = Field(None, description="What clips are resampled to", ge=1000, le=384_000)
+    normalize: bool | Literal["before_padding"] = Field(
+        False, description="Give each clip a mean of 0 and a deviation of 1"
+    )
+    max_length: int | None = Field(None, description="In tokens, or in a clip's samples", ge=1, le=1 << 24)
+    padding: Literal["max_length", "longest"] = Field(
+        "max_length", description="What shorter ones are padded to"
+    )
+    first_position: int | None = Field(
+        None, description="Of a text's first token; by default the model's", ge=0, le=64
+    )
     size: Sides = Field(None, description="Height and width; by default the model's own")
     resize: Literal["stretch", "crop", "letterbox", "keep"] = "stretch"
     shorter_side: Side | None = Field(None, description="With `crop` or `keep`: what that side is resized to")
-    longer_side: Side | None = _added(None, "With `keep`: the most that this side becomes")
-    stretch_to: Sides = _added(None, "With `crop`: the height and width to cut from")
-    multiple_of: Side = _added(1, "With `keep`: what each side is rounded to a multiple of")
-    rounding: Literal["nearest", "down"] = _added("nearest", "Of a crop's margins, and to `multiple_of`")
+    longer_side: Side | None = Field(None, description="With `keep`: the most that this side becomes")
+    stretch_to: Sides = Field(None, description="With `crop`: the height and width to cut from")
+    multiple_of: Side = Field(1, description="With `keep`: what each side is rounded to a multiple of")
+    rounding: Literal["nearest", "down"] = Field(
+        "nearest", description="Of a crop's margins, and to `multiple_of`"
+    )
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     fill: Level = Field(114, description="The grey level of a letterbox's bars")
     background: Level = Field(255, description="The grey level behind transparent pixels")
@@ -149,12 +152,6 @@ class DataOptions(Options):
 
     def reading_with(self, preprocess: Preprocess | None) -> Self:
         return self.model_copy(update={"preprocess": preprocess or self.preprocess})
-
-    @property
-    def has_raw_options(self) -> bool:
-        """Whether it has any of those that the first release lacks."""
-        written = self.preprocess.model_dump() if self.preprocess else ()
-        return self.label_key == FOLDER_LABELS or any(Preprocess.model_fields[n].exclude_if for n in written)
 
     @property
     def raw_suffixes(self) -> frozenset[str]:

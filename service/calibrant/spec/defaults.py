@@ -5,7 +5,6 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from calibrant.spec.auto import as_returned
 from calibrant.spec.job import JobSpec
 from calibrant.spec.parsing import models_in
 
@@ -18,11 +17,10 @@ def with_defaults(stored: Any, annotation: Any = JobSpec) -> Any:
         return [with_defaults(item, get_args(annotation)[0]) for item in stored]
     if get_origin(annotation) is dict:
         return {name: with_defaults(item, model) for name, item in stored.items()}
-    stored = as_returned(stored)
     return stored | {
         name: with_defaults(stored[name], field.annotation)
         if name in stored
         else to_jsonable_python(field.default)
         for name, field in model.model_fields.items()
-        if name in stored or not (field.is_required() or field.exclude_if)
+        if name in stored or not field.is_required()
     }

@@ -1,6 +1,5 @@
 """The fields of a job."""
 
-import operator
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,6 @@ from pydantic import AfterValidator, Field, model_validator
 
 from calibrant.hardware.targets import Precision, Runtime, WantedPrecision, candidates
 from calibrant.spec import uris
-from calibrant.spec.auto import as_asked
 from calibrant.spec.build import BuilderOptions, Target, check_targets
 from calibrant.spec.data import DataOptions
 from calibrant.spec.fields import AnyCase, AsList, AsText, AsWords, Source, Text
@@ -59,7 +57,7 @@ class JobSpec(DataOptions):
     eval_data: Shards = []
     calib: Source | None = Field(None, description="A TensorRT calibration cache to take the scales from")
     class_names: Annotated[list[Text], Field(max_length=limits.MAX_CLASSES)] | Source | None = Field(
-        None, exclude_if=operator.not_, description="For labels that are words: a list, or a file of them"
+        None, description="For labels that are words: a list, or a file of them"
     )
     precision: Annotated[WantedPrecision, AnyCase] | None = Field(
         None, description="By default INT8 where that is worth having, and otherwise FP16"
@@ -77,19 +75,15 @@ class JobSpec(DataOptions):
     labels: dict[LabelKey, LabelValue] = Field({}, max_length=limits.MAX_LABELS)
     webhook: Annotated[str, Field(max_length=2048), AfterValidator(_check_webhook)] | None = None
     deadline_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
-    baseline: Alias | None = Field(
-        None, exclude_if=operator.not_, description="An alias whose job this one has to be as good as"
-    )
-    promote: Alias | None = Field(
-        None, exclude_if=operator.not_, description="An alias to move to this job if it succeeds"
-    )
+    baseline: Alias | None = Field(None, description="An alias whose job this one has to be as good as")
+    promote: Alias | None = Field(None, description="An alias to move to this job if it succeeds")
 
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {k: v for k, v in as_asked(fields).items() if v is not None or k not in cls.model_fields}
+        return {k: v for k, v in fields.items() if v is not None or k not in cls.model_fields}
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -1,7 +1,6 @@
 """Task metrics: the figures by which people decide a release."""
 
 import difflib
-import operator
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
@@ -71,15 +70,9 @@ class Metric(Options):
     scores: Text | None = None
     classes: Text | None = None
     count: Text | None = None
-    class_count: int | None = Field(
-        None, ge=1, exclude_if=operator.not_, description="Of YOLO's rows after the box, the class scores"
-    )
-    background: Literal["first", "last", "none"] | None = Field(
-        None, exclude_if=operator.not_, description="SSD's class for no object"
-    )
-    box_units: Literal["pixels", "unit"] | None = Field(
-        None, exclude_if=operator.not_, description="`unit` runs from 0 to 1"
-    )
+    class_count: int | None = Field(None, ge=1, description="Of YOLO's rows after the box, the class scores")
+    background: Literal["first", "last", "none"] | None = Field(None, description="SSD's class for no object")
+    box_units: Literal["pixels", "unit"] | None = Field(None, description="`unit` runs from 0 to 1")
     min_score: float = Field(0.25, ge=0, le=1, description="Of the float detections that stand for labels")
     nms_iou: float = Field(0.7, gt=0, le=1)
     categories: Literal["by_id", "in_order"] | None = Field(None, description="How classes map to COCO's")

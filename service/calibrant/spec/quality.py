@@ -1,6 +1,5 @@
 """How ranges are chosen, and how good the result has to be."""
 
-import operator
 import re
 from typing import Annotated
 
@@ -11,6 +10,14 @@ from calibrant.spec.fields import AsList, Percent
 from calibrant.spec.metrics import Metric
 
 _DEFAULT_SQNR_DB = 10
+_ALWAYS_WRITTEN = {
+    "min_sqnr_db",
+    "min_agreement",
+    "min_accuracy",
+    "outputs",
+    "min_quantized_share",
+    "samples",
+}
 _MAX_METRICS = 16
 
 
@@ -46,22 +53,14 @@ class Quality(Options):
         0.5, ge=0, le=1, description="Of multiply-adds, when layers stay in FP16"
     )
     samples: int | None = Field(None, ge=1, le=100_000, description="To evaluate; by default 512 or 128 MiB")
-    # Never written while empty, since the first release refuses a field that it does not know.
-    metrics: Annotated[list[Metric], AsList] = Field([], max_length=_MAX_METRICS, exclude_if=operator.not_)
-    min_speedup: float | None = Field(
-        None, gt=0, le=100, exclude_if=operator.not_, description="Of each quantized engine, over FP16"
-    )
-    max_baseline_drop: Percent | None = Field(
-        None, exclude_if=lambda value: value is None, description="The most points under the baseline's"
-    )
+    metrics: Annotated[list[Metric], AsList] = Field([], max_length=_MAX_METRICS)
+    min_speedup: float | None = Field(None, gt=0, le=100, description="Of each quantized engine, over FP16")
+    max_baseline_drop: Percent | None = Field(None, description="The most points under the baseline's")
 
     @property
     def sets_sqnr(self) -> bool:
         """A spec that is written out whole, as a job's record has it, only repeats the default."""
-        is_whole = all(
-            name in self.model_fields_set or field.exclude_if
-            for name, field in type(self).model_fields.items()
-        )
+        is_whole = self.model_fields_set >= _ALWAYS_WRITTEN
         return self.min_sqnr_db != _DEFAULT_SQNR_DB or (
             "min_sqnr_db" in self.model_fields_set and not is_whole
         )

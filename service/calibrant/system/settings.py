@@ -13,7 +13,6 @@ from calibrant.hardware.targets import Runtime
 from calibrant.system.paths import is_unicode
 
 _PREFIX = "CALIBRANT_"
-_STAGES = "calibrant_workers.pipeline.stages"
 MIB, GIB = 2**20, 2**30
 
 
@@ -35,10 +34,6 @@ def _folder(path: Path) -> Path:
     if not is_unicode(str(path)):
         raise ValueError("the folder's path is not UTF-8; choose another")
     return path
-
-
-def _stage_package(name: str) -> str:
-    return _STAGES if name == "calibrant_workers.stages" else name  # Its name in the first release.
 
 
 # Lists are written with commas, or as JSON.
@@ -97,7 +92,7 @@ class Settings(BaseSettings):
     scratch: Folder | None = None  # Working files and the model cache; `home`/scratch if unset.
     cache_size: ByteSize = ByteSize(10 * GIB)
     child_memory_limit: ByteSize | None = None
-    stage_package: Annotated[str, AfterValidator(_stage_package)] = _STAGES
+    stage_package: str = "calibrant_workers.pipeline.stages"
 
     # Faults
     lease_seconds: float = Field(15, gt=0)

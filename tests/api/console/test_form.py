@@ -41,7 +41,7 @@ def test_a_job_is_edited_and_submitted_again_with_its_uploads(page, api):
 
     before, after = (api.ledger.get(job).spec for job in (first, second))
     assert [name for name in before if before[name] != after[name]] == ["data"]
-    assert (after["auto_precision"], after["labels"], len(after["model_files"])) == (True, {"run": "007"}, 1)
+    assert (after["precision"], after["labels"], len(after["model_files"])) == ("auto", {"run": "007"}, 1)
     assert shard_names(api, second) == ["data/1.npz"]
 
 

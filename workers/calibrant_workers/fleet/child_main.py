@@ -11,9 +11,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from calibrant.errors import SpecError, printable
+from calibrant.errors import printable
 from calibrant.jobs.records import Submission
 from calibrant.jobs.steps import Activity
 from calibrant.spec import JobSpec
@@ -84,10 +82,6 @@ class RequestHandler:
     def _run(self, assignment: Assignment) -> Report:
         self._submission = submission = assignment.submission or self._submission
         assert submission is not None
-        try:
-            spec = _parse_spec(submission.spec)
-        except (ValidationError, SpecError):  # The server that took it knows more than this worker.
-            return Report(fault="too_old")
         scratch = Path(assignment.scratch)
         scratch.mkdir(parents=True, exist_ok=True)
         task = Task(
@@ -95,7 +89,7 @@ class RequestHandler:
             id=assignment.task,
             attempt=assignment.attempt,
             ticket=assignment.ticket,
-            spec=spec,
+            spec=_parse_spec(submission.spec),
             settings=self._settings,
             store=self._store,
             scratch=scratch,

@@ -6,8 +6,8 @@ from calibrant.jobs.records import Submission
 from calibrant.jobs.steps import Activity, Cause, Handover, Outcome, Step, StepResult
 from calibrant.record import Problem
 
-# Besides the causes that are retried: the job's own fault, working files that are gone, and a spec too new.
-Fault = Literal[Cause, "job", "lost_files", "too_old"]
+# Besides the causes that are retried: the job's own fault, and working files that are gone.
+Fault = Literal[Cause, "job", "lost_files"]
 
 
 class Assignment(Handover):

@@ -14,7 +14,7 @@ from calibrant.jobs.database import LedgerUnavailableError
 from calibrant.jobs.fleet_store import FleetStore, fleet_store
 from calibrant.jobs.leases import Lease, Leases, OtherStoreError, new_ticket
 from calibrant.jobs.ledger import Ledger
-from calibrant.jobs.steps import CONTROL_QUEUE, in_every_format, in_format, without_format
+from calibrant.jobs.steps import CONTROL_QUEUE
 from calibrant.record import Problem
 from calibrant.system.settings import MIB
 from calibrant_workers.fleet.child import POLL_SECONDS, Child
@@ -47,7 +47,7 @@ class Runner:
         self._health = presence.health
         self._scratch = folder / "attempt"
         self._stopping = stopping
-        self._queues = in_every_format(presence.worker.queues)
+        self._queues = list(presence.worker.queues)
         self._checkup = Checkup(scratch=str(self._scratch))
         self._own_store = ""
         self._fleet_store: FleetStore | None = None
@@ -95,7 +95,7 @@ class Runner:
 
     def _claim(self) -> Lease | None:
         # Control tasks are short and unblock others, so they go first. Otherwise the queues take turns.
-        queues = sorted(self._queues, key=lambda queue: without_format(queue) != CONTROL_QUEUE)
+        queues = sorted(self._queues, key=lambda queue: queue != CONTROL_QUEUE)
         claim = partial(self._leases.claim, self._presence.worker.id, queues, new_ticket(), self._own_store)
         try:
             lease = self._persist(claim, None)
@@ -103,8 +103,7 @@ class Runner:
             self._health.doubt()
             return None
         if lease:
-            served = in_format(lease.step.queue, lease.step.format)
-            self._queues.sort(key=lambda queue: queue == served)
+            self._queues.sort(key=lambda queue: queue == lease.step.queue)
         return lease
 
     def _start_again(self, lease: Lease) -> None:
@@ -152,8 +151,6 @@ class Runner:
         if report and report.outcome:
             self._health.succeeded(lease.step.stage)
             event, record = "task_succeeded", partial(self._leases.finish, lease, report.outcome)
-        elif report and report.fault == "too_old":
-            event, record = "task_passed_on", partial(self._leases.pass_on, lease)
         elif report and report.problem:
             context |= {
                 "code": report.problem.code,
@@ -169,7 +166,7 @@ class Runner:
         """Return what to tell the ledger. No failure is held against a job before a checkup has passed."""
         leases, stage = self._leases, lease.step.stage
         self._checkup = self._checkup.replace(stage=stage, code=None if fault == "job" else problem.code)
-        if (finding := self.examine(lease)) is None or fault == "too_old":
+        if (finding := self.examine(lease)) is None:
             return None
         if not self._health.is_fit:
             self._presence.show(lease)

@@ -12,7 +12,6 @@ from celery.worker.control import control_command, ok
 
 from calibrant.jobs.dispatch import WAKE_TASK, broker_queue, create_celery
 from calibrant.jobs.records import Worker
-from calibrant.jobs.steps import in_every_format
 from calibrant.system.settings import Settings
 from calibrant_workers.fleet.child import POLL_SECONDS
 
@@ -64,7 +63,7 @@ class TaskQueue:
                 # A thread of its own holds the token, so that a busy worker still answers pings.
                 controller = app.WorkController(
                     hostname=f"calibrant@{worker.id}",
-                    queues=[broker_queue(name) for name in in_every_format(worker.queues)],
+                    queues=[broker_queue(name) for name in worker.queues],
                     pool_cls="threads",
                     concurrency=1,
                     without_mingle=True,

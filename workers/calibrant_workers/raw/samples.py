@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from calibrant.spec.data import DataOptions, Preprocess
 from calibrant_workers.raw.packing import Sample
-from calibrant_workers.raw.tables import Columns, Row, read_rows
 from calibrant_workers.shards.errors import DamageError, MisfitError
+from calibrant_workers.shards.tables import Columns, Row, read_rows
 from calibrant_workers.signature import TensorSpec
 
 MAX_SAMPLES = 200_000

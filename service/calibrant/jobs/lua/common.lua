@@ -22,11 +22,6 @@ local function live_workers(queue)
   return redis.call('ZCOUNT', key('servers', queue), now, '+inf')
 end
 
--- A task's queue is "<name>@<format>", or the name alone for format 1.
-local function without_format(queue)
-  return queue:match('^[^@]*')
-end
-
 local function is_active(state)
   return state == 'queued' or state == 'running'
 end

@@ -7,7 +7,7 @@ end
 
 local function overdue(task)
   local message = 'the deadline passed during ' .. task.label
-  if task.state == 'ready' then message = 'the deadline passed while waiting for ' .. wanted_worker(task) end
+  if task.state == 'ready' then message = 'the deadline passed while waiting for ' .. task.needs end
   if task.last_error then message = message .. ', after this: ' .. task.last_error end
   return {code = 'deadline_exceeded', message = message}
 end
@@ -32,6 +32,26 @@ local function expire_job(job)
   for _, task in ipairs(tasks) do fail_task(task, overdue(task)) end
 end
 
+-- Task format 2 had queues of its own, named "<queue>@2".
+local function migrate(old)
+  local queue = old:match('^[^@]*')
+  for _, name in ipairs(redis.call('ZRANGE', key('queue', queue), 0, -1)) do
+    local task = read_task(name)
+    if not task then
+      redis.call('ZREM', key('queue', queue), name)
+    elseif task.queue == old then
+      task.queue = queue
+      redis.call('HSET', key('task', name), 'queue', queue)
+      redis.call('HSET', key('progress', task.job), 'needs ' .. queue, task.needs)
+      redis.call('HDEL', key('progress', task.job), 'ready ' .. old)
+      if task.state == 'ready' then make_ready(task) end
+      if task.state == 'running' then redis.call('HINCRBY', key('running'), queue, 1) end
+    end
+  end
+  redis.call('DEL', key('ready', old), key('servers', old))
+  redis.call('HDEL', key('running'), old)
+end
+
 local lost = {}
 if args.expire_leases then
   for _, name in due('leases') do
@@ -49,12 +69,7 @@ for _, name in due('delayed') do
 end
 for _, job in due('deadlines') do expire_job(job) end
 for _, queue in ipairs(redis.call('SMEMBERS', key('queues'))) do
-  -- A server of format 1 that ends a later format's task leaves its name here, where it would count as work.
-  local oldest = redis.call('ZRANGE', key('queue', queue), 0, 0)[1]
-  while oldest and redis.call('EXISTS', key('task', oldest)) == 0 do
-    redis.call('ZREM', key('queue', queue), oldest)
-    oldest = redis.call('ZRANGE', key('queue', queue), 0, 0)[1]
-  end
+  if queue:find('@') then migrate(queue) end
   if redis.call('EXISTS', key('queue', queue)) == 0 and live_workers(queue) == 0 then
     redis.call('SREM', key('queues'), queue)
     redis.call('DEL', key('tokens', queue), key('servers', queue))

@@ -12,11 +12,6 @@ local function held_task()
   if task and task.state == 'running' and task.ticket == args.ticket then return task end
 end
 
-local function wanted_worker(task)
-  local too_old = live_workers(task.queue) == 0 and live_workers(without_format(task.queue)) > 0
-  return task.needs .. (too_old and ', of a newer release than the live ones' or '')
-end
-
 local function make_ready(task)
   redis.call('HSET', key('task', task.name), 'state', 'ready')
   redis.call('ZADD', key('ready', task.queue), task.turn, task.name)
@@ -39,7 +34,7 @@ local function remove_task(task)
     tally(task.job, 'ready', task.queue, -1)
   end
   redis.call('ZREM', key('delayed'), task.name)
-  redis.call('ZREM', key('queue', without_format(task.queue)), task.name)
+  redis.call('ZREM', key('queue', task.queue), task.name)
   redis.call('SREM', key('tasks', task.job), task.name)
   redis.call('DEL', key('task', task.name))
 end
@@ -89,8 +84,8 @@ local function add_task(job, step, position)
   end
   redis.call('HSET', key('task', task.name), unpack(fields))
   redis.call('SADD', key('tasks', job), task.name)
-  redis.call('SADD', key('queues'), task.queue, without_format(task.queue))
-  redis.call('ZADD', key('queue', without_format(task.queue)), now, task.name)
+  redis.call('SADD', key('queues'), task.queue)
+  redis.call('ZADD', key('queue', task.queue), now, task.name)
   redis.call('HSETNX', key('progress', job), 'order ' .. task.stage, number)
   redis.call('HSET', key('progress', job), 'needs ' .. task.queue, task.needs)
   tally(job, 'total', task.stage, task.weight)
@@ -110,14 +105,14 @@ local function start_steps(job, steps, parallel)
   local only = redis.call('HGET', key('job', job), 'only_queues')
   only = only and cjson.decode(only)
   for _, task in ipairs(tasks) do
-    if only and not only[without_format(task.queue)] then
+    if only and not only[task.queue] then
       if read_task(task.name) then
         fail_task(task, {code = 'no_worker', message = 'no worker here can do this; it needs ' .. task.needs})
       end
     elseif not only and not told[task.queue] then
       told[task.queue] = true
       if live_workers(task.queue) == 0 then
-        emit(job, {kind = 'waiting', stage = task.stage, message = 'waiting for ' .. wanted_worker(task)})
+        emit(job, {kind = 'waiting', stage = task.stage, message = 'waiting for ' .. task.needs})
       end
     end
   end

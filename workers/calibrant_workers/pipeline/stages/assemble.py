@@ -10,7 +10,6 @@ from calibrant.hardware.targets import Precision
 from calibrant.jobs.steps import Ending
 from calibrant.manifest import Manifest, ManifestFile
 from calibrant.record import Problem, StoredFile
-from calibrant.spec.auto import as_returned
 from calibrant_workers.pipeline.earlier_job import described_forms
 from calibrant_workers.pipeline.exporting import write_exports
 from calibrant_workers.pipeline.samples import limits_of
@@ -93,7 +92,7 @@ def _provenance(task: Task, state: FlowState, search_record: SearchRecord) -> di
         "calibrant": calibrant.__version__,
         "onnx": importlib.metadata.version("onnx"),
         # A webhook's address often holds a secret.
-        "spec": as_returned(task.spec.model_dump(mode="json", exclude={"webhook"}, exclude_defaults=True)),
+        "spec": task.spec.model_dump(mode="json", exclude={"webhook"}, exclude_defaults=True),
         **state.plan.model_dump(include={"inputs", "outputs", "profiles"}),
         "spans": {name: span.model_dump() for name, span in state.spans.items()},
         "fp32_products": {precision: graph.fp32_products for precision, graph in state.graphs.items()},
