@@ -76,19 +76,9 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["--json"]:
         arguments = [*arguments[1:], "--json"]
     command = arguments[0] if arguments else ""
-    if command in ("-h", "--help", "help"):
-        print(_overview())
-        return 0
-    if command == "--version":
-        print(f"calibrant {__version__}")
-        return 0
-    if not command:
-        say(_overview())
-        return WRONG_USAGE
-    if command not in COMMANDS:
-        raise SpecError(
-            "invalid_arguments", f'unknown command "{command}"{_suggest(command, list(COMMANDS))}'
-        )
+    if command in ("", "help"):
+        _parser(command).print_help(sys.stdout if command else sys.stderr)
+        return 0 if command else WRONG_USAGE
     try:
         args = parse_arguments(command, arguments[1:])
         return int(_module(command).run(args))
@@ -100,31 +90,38 @@ def _module(command: str) -> ModuleType:
     return importlib.import_module(f"calibrant.cli.{command}")
 
 
+def _parser(command: str) -> argparse.ArgumentParser:
+    about = "Checked, reduced-precision TensorRT engines from an ONNX model and sample data."
+    parser = _Parser(prog="calibrant", description=about, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"calibrant {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        own = commands.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
+        if name == command:
+            _module(command).configure(own)
+            own.add_argument("--json", action="store_true", help="print the result as JSON")
+            own.set_defaults(known_flags=list(own._option_string_actions))
+    return parser
+
+
 def parse_arguments(command: str, arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog=f"calibrant {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
-    _module(command).configure(parser)
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    args, unknown = parser.parse_known_args(arguments)
+    if command not in (*COMMANDS, "-h", "--help", "--version"):
+        raise SpecError(
+            "invalid_arguments", f'unknown command "{command}"{_suggest(command, list(COMMANDS))}'
+        )
+    args, unknown = _parser(command).parse_known_args([command, *arguments])
     if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
-        known = list(parser._option_string_actions)
-        raise SpecError("invalid_arguments", f"unknown option {flag}{_suggest(flag, known)}")
+        raise SpecError("invalid_arguments", f"unknown option {flag}{_suggest(flag, args.known_flags)}")
     if unknown:
-        parser.error(f'unexpected argument "{unknown[0]}"')
+        raise SpecError(
+            "invalid_arguments", f'unexpected argument "{unknown[0]}"; see `calibrant {command} --help`'
+        )
     return args
 
 
 def _suggest(word: str, choices: list[str]) -> str:
     close = difflib.get_close_matches(word, choices, n=1)
     return f"; did you mean {close[0]}?" if close else "; see --help"
-
-
-def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    return (
-        "usage: calibrant COMMAND [options]\n\n"
-        "Checked, reduced-precision TensorRT engines from an ONNX model and sample data.\n\n"
-        f"commands:\n{commands}\n\n`calibrant COMMAND --help` describes one."
-    )
 
 
 def _report(error: CalibrantError, as_json: bool) -> int:

@@ -1,12 +1,10 @@
 """Where a webhook may go, and what it says. It is signed as Standard Webhooks specifies."""
 
-import base64
 import binascii
-import hmac
 import json
 import re
 import time
-from contextlib import suppress
+from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 from calibrant.errors import SpecError
@@ -60,13 +58,11 @@ def signed_request(job: Job, secret: str) -> tuple[bytes, dict[str, str]]:
 
 
 def sign(secret: str, message_id: str, timestamp: str, body: bytes) -> str:
-    signed = f"{message_id}.{timestamp}.".encode() + body
-    return "v1," + base64.b64encode(hmac.digest(_key(secret), signed, "sha256")).decode()
-
-
-def _key(secret: str) -> bytes:
     """The standard's secrets are `whsec_` and a key in base64. Any other text is the key itself."""
-    if standard := re.fullmatch(r"whsec_([A-Za-z0-9+/]+)=*\s*", secret):
-        with suppress(binascii.Error):
-            return base64.b64decode(f"{standard[1]}==")
-    return secret.encode()
+    from standardwebhooks import Webhook
+
+    try:
+        signer = Webhook(secret if re.fullmatch(r"whsec_[A-Za-z0-9+/]+=*\s*", secret) else secret.encode())
+    except binascii.Error:
+        signer = Webhook(secret.encode())
+    return signer.sign(message_id, datetime.fromtimestamp(int(timestamp), UTC), body)

@@ -13,6 +13,7 @@ import yaml
 
 from calibrant.errors import SpecError
 from calibrant.spec.parsing import check_structure, too_deep
+from calibrant.system.text import decode
 
 _TAG = "tag:yaml.org,2002:"
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
@@ -20,7 +21,7 @@ _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
 def read_document(content: bytes) -> Any:
     """Read YAML or JSON in any Unicode encoding."""
-    text = content.decode(json.detect_encoding(content), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
+    text = decode(content, errors="replace")
     try:
         document = read_json(text)
     except json.JSONDecodeError as fault:

@@ -1,6 +1,5 @@
 """TensorRT's calibration cache: a header, then `name: hex` lines holding the float32 bits of amax / 127."""
 
-import json
 import math
 import re
 import struct
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import version_numbers
+from calibrant.system.text import decode
 
 _HEADER = re.compile(r"(TRT-\d+-)?\w*Calibration\d?|TRT-\d+-\w+", re.IGNORECASE)
 _BITS = re.compile(r"(?:0x)?([0-9a-f]{1,8})", re.IGNORECASE)
@@ -48,7 +48,7 @@ def read_cache(content: bytes, name: str) -> dict[str, float]:
 
 def _decode(content: bytes, name: str) -> str:
     try:
-        return content.decode(json.detect_encoding(content)).rstrip("\0\x1a")  # PowerShell writes UTF-16.
+        return decode(content)
     except UnicodeDecodeError as error:
         raise _invalid(
             name, f"byte {error.start} is not UTF-8 text; is it a timing cache or an engine?"

@@ -7,6 +7,7 @@ from tokenizers import Padding, Tokenizer, Truncation
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.data import Preprocess
+from calibrant.system.text import decode
 from calibrant_workers.graph.text_inputs import ROBERTA_PAD, USUAL_LENGTH, role_of
 from calibrant_workers.raw.lengths import fixed_length
 from calibrant_workers.shards.column import Array
@@ -22,7 +23,7 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>")
 class TextEncoder:
     def __init__(self, content: bytes, name: str, inputs: list[TensorSpec], steps: Preprocess) -> None:
         try:
-            tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
+            tokenizer = Tokenizer.from_str(decode(content))
             self._tokenizer = tokenizer.compile()
         except Exception as error:  # Its errors share no base class.
             cause = f"{name} is not a Hugging Face tokenizer.json ({str(error)[:200]})"

@@ -13,11 +13,12 @@ from statistics import mode
 from typing import Any
 
 from calibrant.spec.data import LABEL_NAMES
+from calibrant.system.text import decode
 from calibrant_workers.shards.errors import DamageError, MisfitError, parsing
 from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
 from calibrant_workers.wording import listing
 
-_DELIMITERS = "\t,;|"
+DELIMITERS = "\t,;|"
 _NO_DELIMITER = "\uffff"  # Unicode keeps it out of texts.
 _TITLE_ROWS = 20
 _JUDGED_ROWS = 200
@@ -77,7 +78,7 @@ def read_rows(path: Path, name: str, columns: Columns) -> Iterator[Row]:
 
 def _text(content: bytes) -> str:
     try:
-        return content.decode(json.detect_encoding(content)).rstrip("\x1a\0")
+        return decode(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise MisfitError(f"line {line} is not UTF-8; save the file as UTF-8") from None
@@ -116,22 +117,22 @@ def _json_lines(text: str, columns: Columns) -> Iterator[Row]:
 def _separated(text: str, columns: Columns, usual: str) -> Iterator[Row]:
     delimiter = (_by_widths if columns.are_numbered else _by_header)(text, columns, usual)
     if (delimiter or usual) != "\t":
-        return _table(_records(text, delimiter, csv.QUOTE_MINIMAL), columns)
+        return _table(records(text, delimiter), columns)
     # Spreadsheets quote cells, and GLUE's files have quotation marks that are only text.
     try:
-        records = _records(text, delimiter, csv.QUOTE_MINIMAL)
+        found = records(text, delimiter)
     except MisfitError:
-        records = []
-    if not records or any("\t" in cell for _, cells in records for cell in cells):
-        records = _records(text, delimiter, csv.QUOTE_NONE)
+        found = []
+    if not found or any("\t" in cell for _, cells in found for cell in cells):
+        found = records(text, delimiter, csv.QUOTE_NONE)
     elif not delimiter:
-        _refuse_joined_lines(records, text)
-    return _table(records, columns)
+        _refuse_joined_lines(found, text)
+    return _table(found, columns)
 
 
 def _by_header(text: str, columns: Columns, usual: str) -> str | None:
     """The delimiter that shows the columns, since spreadsheets take theirs from the locale. None for one."""
-    rows = {each: _first_rows(text, each) for each in usual + _DELIMITERS}
+    rows = {each: _first_rows(text, each) for each in usual + DELIMITERS}
     widths = {each: len(next(filter(columns.places, own), ())) for each, own in rows.items()}
     if not any(widths.values()):  # Then it only serves to name the columns that there are.
         widths = {each: min(map(len, own), default=0) for each, own in rows.items()}
@@ -142,7 +143,7 @@ def _by_header(text: str, columns: Columns, usual: str) -> str | None:
 def _by_widths(text: str, columns: Columns, usual: str) -> str | None:
     """With no header, the delimiter is the one that parts nearly all rows alike. None for one column."""
     needed = max(int(each) for each in (*columns.named, columns.label or "") if each.isdecimal())
-    rows = {each: _first_rows(text, each, _JUDGED_ROWS) for each in _DELIMITERS}
+    rows = {each: _first_rows(text, each, _JUDGED_ROWS) for each in DELIMITERS}
     parting = [each for each, own in rows.items() if own and _usual_width(own) > 1]
     even = [each for each in parting if _is_even(rows[each])]
     if "\t" in even or (usual == "\t" and "\t" in parting):
@@ -183,43 +184,43 @@ def _parts_only_numbers(cells: list[str]) -> bool:
     return all(left[-1:].isdigit() and right[:1].isdigit() for left, right in pairwise(cells))
 
 
-def _refuse_joined_lines(records: Records, text: str) -> None:
+def _refuse_joined_lines(found: Records, text: str) -> None:
     """Excel ends a row with CR LF, and a line inside a cell with LF. Nothing else tells the two apart."""
     ending = "\r" if "\r" in text else "\n"
-    if line := next((line for line, cells in records if ending in cells[0]), None):
+    if line := next((line for line, cells in found if ending in cells[0]), None):
         raise MisfitError(
             f"line {line} opens a quotation mark that a later line closes, so it is ambiguous whether they "
             "are one text; save such texts as .csv, or one text a line as .txt with no header"
         )
 
 
-def _records(text: str, delimiter: str | None, quoting: Any) -> Records:
+def records(text: str, delimiter: str | None, quoting: Any = csv.QUOTE_MINIMAL) -> Records:
     """Those that are not blank, each with its first line's number."""
     stream = io.StringIO(text, newline="")
     reader = csv.reader(
         stream, delimiter=delimiter or _NO_DELIMITER, quoting=quoting, skipinitialspace=True, strict=True
     )
-    records, line = [], 1
+    found, line = [], 1
     try:
         for cells in reader:
-            records += [(line, cells)] * any(map(str.strip, cells))
+            found += [(line, cells)] * any(map(str.strip, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise MisfitError(f"line {line} cannot be read ({error}); check its quotation marks") from None
-    return records
+    return found
 
 
-def _table(records: Records, columns: Columns) -> Iterator[Row]:
-    if not records:
+def _table(found: Records, columns: Columns) -> Iterator[Row]:
+    if not found:
         return
     if columns.are_numbered:
-        width = _usual_width([cells for _, cells in records])
+        width = _usual_width([cells for _, cells in found])
         start, header = 0, [str(number) for number in range(1, width + 1)]
     else:
-        titles = next((n for n, (_, each) in enumerate(records[:_TITLE_ROWS]) if columns.places(each)), 0)
-        start, header = titles + 1, records[titles][1]
+        titles = next((n for n, (_, each) in enumerate(found[:_TITLE_ROWS]) if columns.places(each)), 0)
+        start, header = titles + 1, found[titles][1]
     places = columns.require(header)
-    for line, cells in records[start:]:
+    for line, cells in found[start:]:
         if any(map(str.strip, cells[len(header) :])):
             yield Row(f"line {line}", fault=f"it has {len(cells)} cells for {len(header)} columns")
         elif cells != header or columns.are_numbered:  # Files that were joined repeat their header.
@@ -237,12 +238,12 @@ def _parquet(path: Path, columns: Columns) -> Iterator[Row]:
             for group in range(file.num_row_groups):
                 check_size("a row group", file.metadata.row_group(group).total_byte_size, MAX_HELD_BYTES)
             names = list(dict.fromkeys(header[each] for each in (*wanted, label) if each is not None))
-            records = (
+            found = (
                 each
                 for batch in file.iter_batches(_PARQUET_ROWS, columns=names)
                 for each in batch.to_pylist()
             )
-            for number, record in enumerate(records, 1):
+            for number, record in enumerate(found, 1):
                 yield _row(f"row {number}", [record.get(name) for name in header], (wanted, label))
     except pyarrow.ArrowException as error:
         raise DamageError(str(error)) from error

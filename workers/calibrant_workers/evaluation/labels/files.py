@@ -1,6 +1,5 @@
 """What all label files share: reading their text, and finding a sample in them by its name."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -8,6 +7,7 @@ from typing import Generic, TypeVar
 
 from calibrant.errors import CalibrantError
 from calibrant.sources.reader import SourceFile, Sources
+from calibrant.system.text import decode
 from calibrant_workers.evaluation.metrics.base import LabelError
 
 MAX_LABEL_BYTES = 256 << 20
@@ -30,10 +30,10 @@ def read_bytes(sources: Sources, file: SourceFile, scratch: Path) -> bytes:
 def as_text(content: bytes, file: SourceFile) -> str:
     """With \\n for every kind of line end."""
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = decode(content)
     except UnicodeDecodeError:
         raise unreadable(file, "it is not Unicode text; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class ByName(Generic[Entry]):

@@ -1,7 +1,5 @@
 """Transcripts or class numbers in one file: after each sample's name, or in the order of the samples."""
 
-import csv
-import io
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +11,9 @@ from calibrant_workers.evaluation.labels.files import ByName, as_text, unreadabl
 from calibrant_workers.evaluation.metrics.base import LabelError
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Origin
-from calibrant_workers.shards.errors import DamageError
+from calibrant_workers.shards.errors import DamageError, MisfitError
 from calibrant_workers.shards.formats import npy
+from calibrant_workers.shards.tables import DELIMITERS, records
 
 
 class NamedList:
@@ -48,24 +47,28 @@ def read_list(
             raise unreadable(file, str(error)) from None
     text = as_text(content, file)
     lines = text.rstrip("\n").split("\n")
-    is_table = file.name.lower().endswith(".csv")
-    for delimiter in ",;\t|" if is_table else "":
-        try:
-            table = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter) if len(row) > 1]
-        except csv.Error as error:
-            raise unreadable(file, str(error)) from None
-        if example in ByName(((row[0], row) for row in table), file.name):
-            return _two_columns(table, file)
-    if is_table:
-        raise unreadable(
-            file, f'it needs two columns: a file\'s name, such as "{example or "0001.png"}", and its label'
-        )
+    if file.name.lower().endswith(".csv"):
+        return _two_columns(_table_with(example, text, file), file)
     if "\t" in re.sub(r"(?m)^\t+|\t+$", "", text):
         return _two_columns([[*line.lstrip().split("\t"), ""] for line in lines if line.strip()], file)
     pairs = [[*re.split(r"\s*[,;|]\s*|\s+", line.lstrip(), maxsplit=1), ""] for line in lines if line.strip()]
     named = ByName(((pair[0], pair[1]) for pair in pairs), file.name)
     has_names = example in named and any(pair[1] for pair in pairs)
     return NamedList(named) if has_names else OrderedList(lines, starts)
+
+
+def _table_with(example: str, text: str, file: SourceFile) -> list[list[str]]:
+    """By the delimiter that shows that name in the first column."""
+    fault = f'it needs two columns: a file\'s name, such as "{example or "0001.png"}", and its label'
+    for delimiter in DELIMITERS:
+        try:
+            table = [cells for _, cells in records(text, delimiter) if cells[1:]]
+        except MisfitError as error:
+            fault = str(error) if delimiter in text else fault
+        else:
+            if example in ByName(((row[0], row) for row in table), file.name):
+                return table
+    raise unreadable(file, fault)
 
 
 def _two_columns(table: list[list[str]], file: SourceFile) -> NamedList:
