@@ -40,7 +40,6 @@ WITHOUT = {
     "gptq": patch.object(gptq, "_factor", side_effect=np.linalg.LinAlgError),
     "bias-correction": patch.object(scheme, "rounded_mean", lambda layer, mean, errors: mean),
     "clipping-estimate": patch.object(Thresholds, "overshoots_together", (0, 0)),
-    "input-peaks": patch.object(tuning.Unit, "weighs_weights", True),
 }
 
 
@@ -103,8 +102,7 @@ def parts(workload, root, names):
     score, plain = scorer(bench, workload), first_ranges(bench, "int8")
 
     def tuned():
-        with patch.object(Thresholds, "smoothings", Thresholds.smoothings[:1]):
-            return score(bench.quantizer(smooth_quant_and_gptq(bench, plain)[0]))
+        return score(bench.quantizer(smooth_quant_and_gptq(bench, plain)[0]))
 
     row = [f"{(whole := tuned()):.1f}"]
     for name in names:

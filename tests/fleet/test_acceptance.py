@@ -71,3 +71,32 @@ def test_workers_killed_mid_shard_and_mid_build_change_no_range(fleet, tmp_path)
     for key in records:  # Or the undisturbed job would reuse what the disturbed one collected.
         fleet.store.delete(key)
     assert ranges(disturbed) == ranges(built) == ranges(fleet.run(spec).id)
+
+
+@pytest.mark.timeout(400)
+def test_a_search_shows_its_steps_and_survives_a_kill_with_the_same_graphs(fleet, tmp_path):
+    spec = fleet.upload_conv_job(tmp_path, method="auto")
+    fleet.start_workers(2)
+
+    def held_in_evaluation():
+        gate = Gate(tmp_path)
+        job = fleet.submit(spec.model_copy(update={"labels": gate.labels("evaluate")}))
+        child, worker = gate.arrival()
+        wait_for(lambda: steps(job).get("evaluate") == "running")
+        assert steps(job)["tune"] == "done"
+        return job, gate, child, worker
+
+    def steps(job):
+        return {row.stage: row.state for row in fleet.ledger.get(job).progress}
+
+    job, gate, _, worker = held_in_evaluation()
+    os.kill(worker, signal.SIGKILL)
+    gate.open()
+    assert (fleet.wait(job).state, fleet.retries(job)) == ("succeeded", ["worker_lost"])
+    assert set(steps(job).values()) == {"done"}
+    assert fleet.read(job, "model.int8-fp16.onnx") == fleet.read(fleet.run(spec).id, "model.int8-fp16.onnx")
+
+    job, _, child, _ = held_in_evaluation()
+    fleet.ledger.cancel(job)
+    wait_for(lambda: not is_running(child))
+    assert steps(job)["evaluate"] == "cancelled"

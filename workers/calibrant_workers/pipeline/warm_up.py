@@ -27,7 +27,7 @@ def _tune_made_up_layers() -> None:
     from calibrant_workers.quantization.algorithms.watching import WatchedUnit
     from calibrant_workers.quantization.grids import INT8
     from calibrant_workers.quantization.layers import find_layer
-    from calibrant_workers.search.tune import PER_LAYER, Tuning, tune_unit
+    from calibrant_workers.search.tune import Tuning, tune_unit
 
     random = np.random.default_rng(0)
     for op, shape, weight, attributes in (
@@ -45,4 +45,4 @@ def _tune_made_up_layers() -> None:
             for _ in range(2):
                 watched.add({"x": cupy.asarray(random.standard_normal(shape, np.float32))})
             if tuner := watched.tuner(shrink_only=False):
-                tune_unit(unit, tuner, {PER_LAYER: Tuning()}, INT8)
+                tune_unit(unit, tuner, Tuning(), INT8)

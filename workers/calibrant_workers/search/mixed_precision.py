@@ -16,7 +16,7 @@ _TRIALS_A_ROUND = 3
 
 
 def keep_noisy_layers_float(bench: Bench, best: Candidate) -> list[Recipe]:
-    """The smoothed recipes race again, since the noise of those layers decided between them."""
+    """A noisy model also gets shifts before padding, which cost classic TensorRT a graph of its own."""
     trial, notes = best.trial, bench.notes
     if trial is None or best.recipe.precision != "int8" or not trial.is_noisy:
         return []
@@ -35,13 +35,7 @@ def keep_noisy_layers_float(bench: Bench, best: Candidate) -> list[Recipe]:
         if doubtful and (more := _ranking_samples(bench, len(doubtful))) >= 2 * samples:
             notes.sensitivity = rank_layers(bench, quantizer, more, more, doubtful)
     kept, pads = noisiest(notes.sensitivity, shares, room), bool(quantizer.padded)
-    if not (kept or pads):
-        return []
-    by_smoothing = {best.recipe.smoothing: best.recipe}
-    for each in notes.trials:
-        if each.recipe.smoothing:
-            by_smoothing.setdefault(each.recipe.smoothing, each.recipe)
-    return [replace(each, float_layers=kept, pads=pads) for each in by_smoothing.values()]
+    return [replace(best.recipe, float_layers=kept, pads=pads)] if kept or pads else []
 
 
 def _shares(bench: Bench, layers: Collection[str]) -> dict[str, float]:

@@ -24,10 +24,10 @@ def first_ranges(bench: Bench, precision: Precision) -> Candidate:
 
 
 def other_ranges(bench: Bench, best: Candidate) -> list[Recipe]:
-    """For the tensors that are not smoothed, where there was nothing to tune or it has not been enough."""
+    """For the tensors that are not smoothed, where there was nothing to tune or the gate is missed."""
     if best.trial is None:
         return _plain_recipes(bench, best.recipe.precision, Thresholds.methods)
-    if best.trial.passed and not best.trial.is_noisy:
+    if best.trial.passed:
         return []
     untuned, *others = _plain_recipes(
         bench, best.recipe.precision, Thresholds.methods[: Thresholds.methods_after_tuning]
@@ -56,7 +56,7 @@ def _plain_recipes(bench: Bench, precision: Precision, methods: tuple[str, ...])
 def recalibrate(bench: Bench, best: Candidate) -> list[Recipe]:
     """The smoothed ranges so far rest on the tuning samples alone, which may be too small a part of all."""
     recipe, quantizer, notes = best.recipe, best.quantizer, bench.notes
-    if not (recipe.smoothing and bench.calibration and notes.tuning):
+    if not (recipe.smoothed and bench.calibration and notes.tuning):
         return []
     is_enough = sum(notes.tuning.sizes) >= Thresholds.enough_tuned_share * bench.calibration.samples
     if is_enough and any(trial.passed for trial in notes.trials if not trial.dropped):

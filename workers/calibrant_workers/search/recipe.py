@@ -25,7 +25,6 @@ class Recipe:
     tuned: tuple[Path, ...] = ()  # On disk, since the weights of all recipes would fill the memory.
     refitted: tuple[str, ...] = ()  # Layers whose weights make up for the noise before them.
     pads: bool = False  # Shifts before padding too.
-    smoothing: str | None = None  # How the strengths were chosen.
     smoothed: tuple[str, ...] = ()  # The tensors.
     smoothed_method: str = "sample max"  # Of their ranges. That is the greatest on the tuning samples.
     strengths: Mapping[str, float] = field(default_factory=dict)  # By region.
@@ -49,8 +48,8 @@ class Recipe:
     @property
     def label(self) -> str:
         parts = [self.method]
-        if self.smoothing:
-            parts.append(f"smoothing {self.smoothing} with {self.smoothed_method}")
+        if self.smoothed:
+            parts.append(f"smoothing with {self.smoothed_method}")
         if self.tuned:
             parts.append("tuned weights and biases")
         if self.pads:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from calibrant_workers.quantization.algorithms.observations import finite_rows
@@ -44,8 +45,10 @@ def after_the_noisiest(layers: Sequence[str], sensitivity: Mapping[str, float]) 
 @step("refit")
 def _refitted(bench: Bench, quantizer: Quantizer, layers: list[Layer]) -> dict[str, TunedLayer]:
     refitted = {}
-    for layer in layers:
-        exact, fed = _inputs(bench, quantizer, layer)
+    for layer, wanted in zip(layers, _inputs(bench, quantizer.model, layers), strict=True):
+        (given,) = _inputs(bench, quantizer.graph(), [layer])
+        # Where the data decides the number of positions, as after a threshold, the two may not line up.
+        exact, fed = finite_rows(np.stack([wanted, given if given.shape == wanted.shape else wanted]))
         weight = layer.weight(nodes_by_name(quantizer.model)[layer.name])
         with threadpool_limits(1):  # The number of BLAS threads would show in the last bits.
             codes = refit_weight(layer, weight, exact, fed, quantizer.scales[layer.input])
@@ -57,15 +60,14 @@ def _refitted(bench: Bench, quantizer: Quantizer, layers: list[Layer]) -> dict[s
     return refitted
 
 
-def _inputs(bench: Bench, quantizer: Quantizer, layer: Layer) -> Array:
-    """The vectors at the same positions in the float model and in the quantized one."""
-    samples = bench.notes.tuning
+def _inputs(bench: Bench, model: ir.Model, layers: list[Layer]) -> list[Array]:
+    """Each layer's vectors, from the same positions in any model."""
+    samples, nodes = bench.notes.tuning, nodes_by_name(model)
     assert samples is not None
-    most, found = -(-wanted_rows(layer) // len(samples.sizes)), []
-    for model in (quantizer.model, quantizer.graph()):
-        node, rng = nodes_by_name(model)[layer.name], np.random.default_rng(0)
-        name = name_of(node.inputs[layer.input_index])
-        batches = bench.activations(model, [name], samples)
-        found.append(np.concatenate([input_rows(layer, node, each[name], most, rng) for each in batches], 1))
-    # Where the data decides the number of positions, as after a threshold, the two may not line up.
-    return finite_rows(np.stack(found if found[0].shape == found[1].shape else found[:1] * 2))
+    names = [name_of(nodes[layer.name].inputs[layer.input_index]) for layer in layers]
+    draws = [(np.random.default_rng(0), list[Array]()) for _ in layers]
+    for seen in bench.activations(model, sorted({*names}), samples):
+        for layer, name, (rng, rows) in zip(layers, names, draws, strict=True):
+            most = -(-wanted_rows(layer) // len(samples.sizes))
+            rows.append(input_rows(layer, nodes[layer.name], seen[name], most, rng))
+    return [np.concatenate(draws.pop(0)[1], 1) for _ in layers]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -24,7 +23,8 @@ from calibrant_workers.evaluation.batches import (
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import array_library, cupy_obstacle
 from calibrant_workers.quantization.algorithms.observations import covariance_bytes
-from calibrant_workers.quantization.algorithms.tuning import Choice, Tuner, Unit, find_units
+from calibrant_workers.quantization.algorithms.smoothing import Rescaling
+from calibrant_workers.quantization.algorithms.tuning import Tuner, Unit, find_units
 from calibrant_workers.quantization.algorithms.watching import WatchedUnit
 from calibrant_workers.quantization.fp16 import is_fp16
 from calibrant_workers.quantization.grids import INT8, Grid
@@ -37,7 +37,6 @@ from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.search.tuned_file import Tuned, save_tuned
 from calibrant_workers.wording import listing
 
-UNSMOOTHED, PER_LAYER = "none", "per layer"
 _GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}  # Each group runs the model again, up to its layers.
 _STORED_ROWS = 256
 _SMALL_BYTES = 16 * MIB
@@ -45,10 +44,10 @@ _SMALL_BYTES = 16 * MIB
 
 @dataclass
 class Tuning:
-    """What one way of smoothing gives."""
+    """What a group of layers gives."""
 
-    pending: Tuned = field(default_factory=Tuned)  # Of the present group of layers.
-    files: list[Path] = field(default_factory=list)  # Of the earlier ones.
+    smoothed: Tuned = field(default_factory=Tuned)
+    unsmoothed: Tuned = field(default_factory=Tuned)  # For a builder that does without smoothing's own nodes.
     ranges: dict[str, float] = field(default_factory=dict)  # Of the smoothed tensors, on the tuning samples.
     strengths: dict[str, float] = field(default_factory=dict)
     layer_db: dict[str, float] = field(default_factory=dict)
@@ -56,36 +55,37 @@ class Tuning:
 
 @step("tune")
 def smooth_quant_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
-    """One recipe for each way of smoothing that comes out differently."""
-    quantizer, device = best.quantizer, choose_device(bench.settings)
+    quantizer, device, recipe = best.quantizer, choose_device(bench.settings), best.recipe
     groups = _groups(find_units(quantizer.model, quantizer.placement), _GROUP_BYTES[device])
     if not groups or bench.calibration is None:
         return []
     bench.notes.tuning = samples = _draw(bench, bench.calibration)
     if device == "cuda" and (obstacle := cupy_obstacle()):
         bench.monitor.log(f"tuning on the CPU, since {obstacle}")
-    # FP8 is as precise for a quiet channel as for a loud one, so it has no use for smoothing.
-    names = Thresholds.smoothings[: bench.budget] if quantizer.grid is INT8 else [UNSMOOTHED]
-    tunings = {name: Tuning() for name in (*names, UNSMOOTHED)}
+    unsmoothed = []
     for number, units in enumerate(groups):
+        tuning = Tuning()
         with array_library(bench.settings) as xp:
-            too_large = _tune(bench, quantizer, units, samples, tunings, xp)
+            too_large = _tune(bench, quantizer, units, samples, tuning, xp)
         if too_large and xp is not np:
             layers = [layer.name for unit in too_large for layer in unit.layers]
             bench.monitor.log(f"too large for the GPU, and tuned on the CPU: {listing(layers)}")
-            too_large = _tune(bench, quantizer, too_large, samples, tunings, np)
+            too_large = _tune(bench, quantizer, too_large, samples, tuning, np)
         if too_large:
             raise MemoryError
-        for name, tuning in tunings.items():
-            tuning.files.append(bench.scratch / f"tuned {name} {number}.safetensors")
-            save_tuned(tuning.pending, tuning.files[-1])
-            tuning.pending = Tuned()
-    bench.notes.unsmoothed = tuple(tunings[UNSMOOTHED].files)
-    recipes: list[Recipe] = []
-    for name in names:
-        if all(each.strengths != tunings[name].strengths for each in recipes):
-            recipes.append(_recipe(best.recipe, name, tunings[name]))
-    return recipes
+        save_tuned(tuning.smoothed, path := bench.scratch / f"tuned-{number}.safetensors")
+        recipe = replace(
+            recipe,
+            tuned=(*recipe.tuned, path),
+            ranges={**recipe.ranges, **tuning.ranges},
+            smoothed=(*recipe.smoothed, *sorted(tuning.ranges)),
+            strengths={**recipe.strengths, **tuning.strengths},
+            layer_db={**recipe.layer_db, **tuning.layer_db},
+        )
+        unsmoothed.append(bench.scratch / f"unsmoothed-{number}.safetensors")
+        save_tuned(tuning.unsmoothed, unsmoothed[-1])
+    bench.notes.unsmoothed = tuple(unsmoothed)
+    return [recipe]
 
 
 def _draw(bench: Bench, calibration: CalibrationSet) -> StoredBatches:
@@ -109,7 +109,7 @@ def _groups(units: list[Unit], group_bytes: int) -> list[list[Unit]]:
     groups: list[list[Unit]] = []
     room = 0
     for unit in units:
-        codes = (len(Thresholds.smoothings) + 1) * sum(layer.size for layer in unit.layers)
+        codes = 2 * sum(layer.size for layer in unit.layers)
         needed = max(sum(map(covariance_bytes, unit.distinct_readers)), codes)
         if needed > room or not groups:
             groups.append([])
@@ -124,7 +124,7 @@ def _tune(
     quantizer: Quantizer,
     units: list[Unit],
     samples: StoredBatches,
-    tunings: dict[str, Tuning],
+    tuning: Tuning,
     xp: ModuleType,
 ) -> list[Unit]:
     """Return the units for which the memory did not suffice."""
@@ -141,7 +141,7 @@ def _tune(
 
     def finish(number: int) -> None:
         if tuner := watched.pop(number).tuner(shrink_only):
-            tune_unit(units[number], tuner, tunings, quantizer.grid)
+            tune_unit(units[number], tuner, tuning, quantizer.grid)
         del left[number]
         bench.monitor.progress(0.9)
 
@@ -167,37 +167,25 @@ def _tune(
     return list(left.values())
 
 
-def tune_unit(unit: Unit, tuner: Tuner, tunings: dict[str, Tuning], grid: Grid) -> None:
-    """Add the unit's part to each tuning."""
-    rows = {layer.input: on_host(tuner.rows[layer.input][:_STORED_ROWS]) for layer in unit.layers}
-    by_choice: dict[Choice | None, dict[str, TunedLayer]] = {}
-    # Where smoothing adds a node, a builder's variant may want to do without it.
-    may_go_unsmoothed = grid is not INT8 or bool(unit.region and not unit.region.folds)
-    for name, tuning in tunings.items():
-        if name == UNSMOOTHED and not may_go_unsmoothed:
-            continue
-        choice = None if name == UNSMOOTHED else tuner.choose(None if name == PER_LAYER else float(name))
-        rescaling, ranges = tuner.fit(choice)
-        if choice and unit.region:
-            tuning.pending.rescalings[unit.region.name] = rescaling
-            tuning.strengths[unit.region.name] = choice[0]
-            tuning.ranges.update(ranges)
-        if choice not in by_choice:
-            weights = tuner.weights(rescaling, grid)
-            seen = {tensor: rescaling.of(tensor)(each) for tensor, each in rows.items()}
-            by_choice[choice] = {
-                layer.name: TunedLayer(*weights[layer.name], seen[layer.input]) for layer in unit.layers
-            }
-        tuning.pending.layers.update(by_choice[choice])
-        if grid is INT8:
-            tuning.layer_db.update({n: db for n, db in tuner.layer_db(choice).items() if math.isfinite(db)})
+def tune_unit(unit: Unit, tuner: Tuner, tuning: Tuning, grid: Grid) -> None:
+    """Add the unit's part."""
 
+    def layers_after(rescaling: Rescaling) -> dict[str, TunedLayer]:
+        weights = tuner.weights(rescaling, grid)
+        rows = {layer.input: on_host(tuner.rows[layer.input][:_STORED_ROWS]) for layer in unit.layers}
+        seen = {tensor: rescaling.of(tensor)(each) for tensor, each in rows.items()}
+        return {layer.name: TunedLayer(*weights[layer.name], seen[layer.input]) for layer in unit.layers}
 
-def _recipe(plain: Recipe, name: str, tuning: Tuning) -> Recipe:
-    layer_db = {layer: round(db, 1) for layer, db in tuning.layer_db.items()}
-    recipe = replace(plain, tuned=tuple(tuning.files), layer_db=layer_db)
-    if not tuning.strengths:
-        return recipe
-    ranges = {tensor: amax for tensor, amax in sorted(tuning.ranges.items()) if amax > 0}
-    recipe = replace(recipe, smoothing=name, smoothed=tuple(ranges), strengths=tuning.strengths)
-    return replace(recipe, ranges={**plain.ranges, **ranges})
+    # FP8 is as precise for a quiet channel as for a loud one, so it has no use for smoothing.
+    choice = tuner.choose() if grid is INT8 else None
+    rescaling, ranges = tuner.fit(choice)
+    tuning.smoothed.layers.update(layers_after(rescaling))
+    if grid is INT8:
+        tuning.layer_db.update(
+            {n: round(db, 1) for n, db in tuner.layer_db(choice).items() if math.isfinite(db)}
+        )
+    if choice and (region := unit.region):
+        tuning.smoothed.rescalings[region.name], tuning.strengths[region.name] = rescaling, choice[0]
+        tuning.ranges.update({tensor: amax for tensor, amax in ranges.items() if amax > 0})
+        if not region.folds:
+            tuning.unsmoothed.layers.update(layers_after(tuner.fit(None)[0]))

@@ -50,16 +50,9 @@ class Unit:
 
     @property
     def convolves_a_relu(self) -> bool:
-        """Held-out pictures show such a unit best smoothed by its inputs' peaks alone, and seldom clipped."""
+        """Held-out pictures show such a unit to be seldom clipped."""
         is_rectified = bool(self.region and (self.region.shiftable or self.region.paddable))
         return is_rectified and all(layer.op == "Conv" for layer in self.layers)
-
-    @property
-    def weighs_weights(self) -> bool:
-        """Whether smoothing heeds their peaks. Depthwise ones have a scale for each input channel anyway."""
-        return not (
-            self.convolves_a_relu or all(layer.groups == layer.input_channels for layer in self.layers)
-        )
 
     @property
     def can_centre(self) -> bool:
@@ -161,14 +154,9 @@ class Tuner:
             for layer in unit.layers
         ]
 
-    def choose(self, wanted: float | None) -> Choice | None:
-        """None if smoothing is not worth it.
-
-        That is the `wanted` strength unless it does harm here, and otherwise the one that adds least noise.
-        """
-        costs = self._costs
-        if wanted is not None:
-            costs = {choice: cost for choice, cost in costs.items() if choice[0] == wanted} or costs
+    def choose(self) -> Choice | None:
+        """The one that adds least noise. None if smoothing is not worth it."""
+        costs = self._costs()
         return min(costs, key=costs.__getitem__, default=self._least)
 
     @property
@@ -176,7 +164,6 @@ class Tuner:
         """A shift costs nothing, and goes with every choice."""
         return (0, False) if self._unit.region and self._unit.region.shiftable else None
 
-    @cached_property
     def _costs(self) -> dict[Choice, float]:
         """The noise in dB, with what a change must earn, of each choice that beats the least."""
         region = self._unit.region
@@ -221,7 +208,7 @@ class Tuner:
             return unscaled
         reach = _relative([np.abs(unscaled(each)).max(0) for each in extremes])
         divisors = reach**strength
-        if self._unit.weighs_weights:
+        if self._fitted:
             divisors /= _relative([fitted.loudest for fitted in self._fitted]) ** (1 - strength)
         divisors /= divisors.min() if self._shrink_only else np.exp(np.log(divisors).mean())
         return Rescaling(divisors.astype(np.float32), unscaled.centres)
