@@ -165,7 +165,7 @@ def test_the_reference_pages_leave_nothing_out(api):
     flags = [flag for flag in re.findall(r"--[\w-]+", parser.format_usage()) if flag.islower()]
     paths = api.http.get("/openapi.json").json()["paths"]
     routes = [f"{method.upper()} {path}" for path in paths for method in paths[path]]
-    for page, names in {"job-spec.md": fields, "cli.md": [*COMMANDS, *flags], "api.md": routes}.items():
+    for page, names in {"job-spec.md": [*fields, *COMMANDS, *flags], "api.md": routes}.items():
         assert [name for name in names if not re.search(f"`{re.escape(name)}[` ]", PAGES[page])] == []
 
 

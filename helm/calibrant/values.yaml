@@ -19,7 +19,7 @@ auth:
   submitTokens: []
   readTokens: []
   webhookSecret: ""
-  # Named tokens, which alone can promote. Each is {name, token, scopes, names}, as in docs/releases.md.
+  # Named tokens, which alone can promote. Each is {name, token, scopes, names}, as in docs/api.md.
   tokens: []
   existingTokensSecret: ""  # In their place, a Secret with that file under the key `tokens.yaml`.
 

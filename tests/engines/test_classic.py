@@ -198,8 +198,8 @@ def test_the_manuals_example_loads_an_engine(tmp_path, monkeypatch, worker, vers
     _, out = run_job(tmp_path, model=parse_model(graph), targets=["t4"], **options)
     (out / "engines/sm75/model.plan").rename(tmp_path / "sst2.plan")
 
-    page = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text()
-    example = page.partition("## Load")[2].partition("```python")[2].partition("```")[0]
+    page = (Path(__file__).parents[2] / "docs" / "releases.md").read_text()
+    example = page.partition("## Load an engine")[2].partition("```python")[2].partition("```")[0]
     monkeypatch.setitem(sys.modules, "pycuda.autoprimaryctx", SimpleNamespace())
     monkeypatch.chdir(tmp_path)
     exec(example, variables := {})

@@ -1,4 +1,4 @@
-"""What docs/storage.md says of regions, checksums and the least policy."""
+"""What docs/operating.md says of checksums and the least policy, and links for other regions."""
 
 import re
 from types import SimpleNamespace
@@ -15,7 +15,7 @@ from tests.support.models import conv_model, write_conv_shards
 from tests.support.relay import Relay
 from tests.support.servers import MinioServer
 
-MANUAL = (ROOT / "docs/storage.md").read_text()
+MANUAL = (ROOT / "docs/operating.md").read_text()
 
 
 def test_a_link_works_for_a_bucket_outside_the_default_region(tmp_path, monkeypatch):

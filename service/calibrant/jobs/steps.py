@@ -16,7 +16,7 @@ CALIBRATE_QUEUE = "calibrate"
 # Raise it with any release that changes what stages hand each other, or what a spec may hold.
 TASK_FORMAT = 3
 
-# Why an attempt failed, where the job is not plainly to blame. docs/faults.md has each one's limits.
+# Why an attempt failed, where the job is not plainly to blame. docs/operating.md has their limits.
 Cause = Literal["bug", "crash", "environment", "interruption", "outage"]
 
 
