@@ -26,7 +26,6 @@ from calibrant.manifest import Manifest
 from calibrant.system.settings import Settings
 
 PEERS = ("NNCF", "Model Optimizer", "ONNX Runtime")
-QUICK = ["--max-candidates", "2", "--set", "search.samples=64", "--set", "quality.samples=32"]
 FLOAT16 = onnx.TensorProto.FLOAT16
 PEER_SCRIPT = Path(__file__).with_name("accuracy_peers.py")
 
@@ -116,7 +115,6 @@ def commands(workload, scratch, args, options):
     ours = calibrant_command(workload, scratch / "out")
     built = scratch / "out" / "model.int8-fp16.onnx"
     yield "Calibrant", ours + options, built, {}
-    yield "Calibrant, quick", ours + QUICK, built, {}
     if args.against:
         source = subprocess.run(["git", "archive", args.against], capture_output=True, check=True).stdout
         subprocess.run(["tar", "-xC", scratch], input=source, check=True)

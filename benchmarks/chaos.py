@@ -152,7 +152,8 @@ def main():
         threading.Thread(target=receiver.serve_forever, daemon=True).start()
         data, hook = store_shards(fleet, SHARDS, SAMPLES), f"http://127.0.0.1:{receiver.server_port}/"
         specs = [
-            fresh_job(fleet, data, n, targets=["t4"] * (n % 10 == 0), webhook=hook) for n in range(args.jobs)
+            fresh_job(fleet, data, n, method="auto", targets=["t4"] * (n % 10 == 0), webhook=hook)
+            for n in range(args.jobs)
         ]
 
         proxy = cleanup.enter_context(FaultyProxy(fleet.minio.port))

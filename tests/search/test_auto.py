@@ -50,16 +50,15 @@ def test_auto_beats_a_named_method_on_data_that_neither_saw(tmp_path, name):
     assert (named.quality.method, named.quality.samples) == ("mse", 64)
     assert not any(entry["smoothing"] for entry in read_ranges(plain).values())
     assert any(entry["smoothing"] and entry["smoothing"]["folded"] for entry in read_ranges(tuned).values())
-    # Half of the samples choose, if there is more than one candidate, and the others give the figure.
-    quality, samples = searched.quality, {"residual": 32, "attention": 64}[name]
-    assert (quality.samples, quality.held_out, quality.chosen_on_same_samples) == (samples, True, False)
+    quality = searched.quality  # With one candidate, the samples had nothing to choose.
+    assert (quality.samples, quality.held_out, quality.chosen_on_same_samples) == (64, True, False)
 
 
-def test_too_few_samples_to_keep_apart_are_owned_up_to(tmp_path):
-    quality = run_job(tmp_path, model=residual_model(), data=write_shards(tmp_path / "calib", pictures, 2))[
-        0
-    ].quality
-    assert (quality.samples, quality.held_out, quality.chosen_on_same_samples) == (32, False, True)
+@pytest.mark.parametrize(("shards", "expected"), [(1, (32, True)), (4, (64, False))])
+def test_samples_that_chose_give_no_figure_or_that_is_owned_up_to(tmp_path, shards, expected):
+    data = write_shards(tmp_path / "calib", vectors, shards)
+    quality = run_job(tmp_path, model=fragile_model(), data=data, quality={"min_sqnr_db": 25})[0].quality
+    assert (quality.samples, quality.chosen_on_same_samples) == expected
 
 
 def test_the_result_depends_neither_on_the_order_of_shards_nor_on_a_bad_sample(tmp_path):

@@ -49,8 +49,12 @@ def searched(tmp_path, model, make, **spec):
     return job, *job.finish()
 
 
+def untunable():
+    return parse_model("g (float[N,64,8] x) => (float[N,32,8] y) { y = MatMul(w, x) }", w=normal(32, 64))
+
+
 def test_losers_are_dropped_and_the_winner_has_seen_every_choosing_sample(tmp_path):
-    job, _, out = searched(tmp_path, residual_model(), pictures)
+    job, _, out = searched(tmp_path, untunable(), lambda seed: {"x": normal(16, 64, 8, seed=seed) ** 3})
     rows = re.findall(r'<td class="number">(\d+)\s+<td>(chosen|dropped)', (out / "report.html").read_text())
     assert [samples for samples, fate in rows if fate == "chosen"] == ["128"]
     assert min(int(samples) for samples, fate in rows if fate == "dropped") < 128
@@ -58,7 +62,7 @@ def test_losers_are_dropped_and_the_winner_has_seen_every_choosing_sample(tmp_pa
 
 
 def test_with_nothing_to_tune_the_best_range_method_wins(tmp_path):
-    model = parse_model("g (float[N,64,8] x) => (float[N,32,8] y) { y = MatMul(w, x) }", w=normal(32, 64))
+    model = untunable()
     data = write_shards(tmp_path / "data", lambda seed: {"x": normal(32, 64, 8, seed=seed) ** 3}, 1)
     figures = {
         method: run_job(tmp_path, model=model, data=data, method=method, quality={"min_sqnr_db": 0})[

@@ -25,7 +25,7 @@ def test_a_half_done_job_finishes_and_workers_of_another_format_take_no_work(fle
         fleet.start_workers(1, "--queues", "control", environment=released)
         job = http.post("/v1/jobs", json=body).json()["id"]
         wait_for(lambda: fleet.ledger.get(job).stage == "collect")
-    fleet.start_workers()
+    fleet.start_workers(1, "--queues", "calibrate")
     wait_for(lambda: problems(fleet) == {2: None, 3: "wrong_task_format"})
     with pytest.raises(
         SpecError, match="task format"
@@ -33,8 +33,9 @@ def test_a_half_done_job_finishes_and_workers_of_another_format_take_no_work(fle
         declare_store(fleet.ledger.database, fleet.store, fleet.settings, may_upgrade=False)
 
     fleet.reconcile()
-    assert (fleet.wait(job).state, fleet.retries(job)) == ("succeeded", ["started_again"])
     wait_for(lambda: problems(fleet) == {2: "wrong_store", 3: None})
+    fleet.start_workers(1, "--queues", "control")
+    assert (fleet.wait(job).state, fleet.retries(job)) == ("succeeded", ["started_again"])
     assert {(queue.queued, queue.running) for queue in fleet.ledger.queues()} == {(0, 0)}
 
 

@@ -33,8 +33,9 @@ local function expire_job(job)
 end
 
 -- Task format 2 had queues of its own, named "<queue>@2".
-local function migrate(old)
-  local queue = old:match('^[^@]*')
+local function migrate(queue)
+  local old = queue .. '@2'
+  if redis.call('EXISTS', key('ready', old)) + redis.call('HEXISTS', key('running'), old) == 0 then return end
   for _, name in ipairs(redis.call('ZRANGE', key('queue', queue), 0, -1)) do
     local task = read_task(name)
     if not task then
@@ -48,7 +49,7 @@ local function migrate(old)
       if task.state == 'running' then redis.call('HINCRBY', key('running'), queue, 1) end
     end
   end
-  redis.call('DEL', key('ready', old), key('servers', old))
+  redis.call('DEL', key('ready', old))
   redis.call('HDEL', key('running'), old)
 end
 
@@ -69,7 +70,7 @@ for _, name in due('delayed') do
 end
 for _, job in due('deadlines') do expire_job(job) end
 for _, queue in ipairs(redis.call('SMEMBERS', key('queues'))) do
-  if queue:find('@') then migrate(queue) end
+  migrate(queue)
   if redis.call('EXISTS', key('queue', queue)) == 0 and live_workers(queue) == 0 then
     redis.call('SREM', key('queues'), queue)
     redis.call('DEL', key('tokens', queue), key('servers', queue))
