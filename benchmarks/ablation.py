@@ -40,6 +40,7 @@ WITHOUT = {
     "gptq": patch.object(gptq, "_factor", side_effect=np.linalg.LinAlgError),
     "bias-correction": patch.object(scheme, "rounded_mean", lambda layer, mean, errors: mean),
     "clipping-estimate": patch.object(Thresholds, "overshoots_together", (0, 0)),
+    "input-peaks": patch.object(tuning.Unit, "weighs_weights", True),
 }
 
 

@@ -9,7 +9,13 @@ from calibrant_workers.search.builder_variants import Variant, builder_variants
 from calibrant_workers.search.final_graph import Graph, to_fp16
 from calibrant_workers.search.mixed_precision import keep_noisy_layers_float, recover
 from calibrant_workers.search.race import race
-from calibrant_workers.search.range_methods import first_ranges, method_for_exports, other_ranges, recalibrate
+from calibrant_workers.search.range_methods import (
+    first_ranges,
+    method_for_exports,
+    other_ranges,
+    range_methods,
+    recalibrate,
+)
 from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.search.refit import refit
 from calibrant_workers.search.tune import smooth_quant_and_gptq
@@ -17,10 +23,12 @@ from calibrant_workers.search.tune import smooth_quant_and_gptq
 # Each proposes recipes that may beat the best candidate so far, the likeliest first.
 STEPS: list[Callable[[Bench, Candidate], list[Recipe]]] = [
     smooth_quant_and_gptq,
-    other_ranges,
-    recalibrate,
+    range_methods,
     keep_noisy_layers_float,
     refit,
+    # Only now, since a few noisy layers would have decided between ranges by chance.
+    recalibrate,
+    other_ranges,
 ]
 
 

@@ -23,11 +23,14 @@ def first_ranges(bench: Bench, precision: Precision) -> Candidate:
     return Candidate(recipe, bench.quantizer(recipe))
 
 
+def range_methods(bench: Bench, best: Candidate) -> list[Recipe]:
+    """Where there was nothing to tune."""
+    return [] if best.trial else _plain_recipes(bench, best.recipe.precision, Thresholds.methods)
+
+
 def other_ranges(bench: Bench, best: Candidate) -> list[Recipe]:
-    """For the tensors that are not smoothed, where there was nothing to tune or the gate is missed."""
-    if best.trial is None:
-        return _plain_recipes(bench, best.recipe.precision, Thresholds.methods)
-    if best.trial.passed:
+    """For the tensors that are not smoothed, if the gate is still missed."""
+    if not best.recipe.tuned or best.trial is None or best.trial.passed:
         return []
     untuned, *others = _plain_recipes(
         bench, best.recipe.precision, Thresholds.methods[: Thresholds.methods_after_tuning]

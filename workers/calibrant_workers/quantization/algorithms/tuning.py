@@ -50,9 +50,16 @@ class Unit:
 
     @property
     def convolves_a_relu(self) -> bool:
-        """Held-out pictures show such a unit to be seldom clipped."""
+        """Held-out pictures show such a unit best smoothed by its inputs' peaks alone, and seldom clipped."""
         is_rectified = bool(self.region and (self.region.shiftable or self.region.paddable))
         return is_rectified and all(layer.op == "Conv" for layer in self.layers)
+
+    @property
+    def weighs_weights(self) -> bool:
+        """Whether smoothing heeds their peaks. Depthwise ones have a scale for each input channel anyway."""
+        return not (
+            self.convolves_a_relu or all(layer.groups == layer.input_channels for layer in self.layers)
+        )
 
     @property
     def can_centre(self) -> bool:
@@ -208,7 +215,7 @@ class Tuner:
             return unscaled
         reach = _relative([np.abs(unscaled(each)).max(0) for each in extremes])
         divisors = reach**strength
-        if self._fitted:
+        if self._unit.weighs_weights:
             divisors /= _relative([fitted.loudest for fitted in self._fitted]) ** (1 - strength)
         divisors /= divisors.min() if self._shrink_only else np.exp(np.log(divisors).mean())
         return Rescaling(divisors.astype(np.float32), unscaled.centres)
