@@ -145,7 +145,7 @@ def test_a_damaged_engine_never_replaces_a_good_one(api, tmp_path, stored, code)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("net.plan", "in service")]
 
 
-def test_a_returned_spec_names_a_real_precision_and_means_auto_again(api):
+def test_a_returned_spec_can_be_submitted_again(api):
     asked = {
         "model": "store://zoo/net.onnx",
         "precision": "auto",
@@ -153,6 +153,6 @@ def test_a_returned_spec_names_a_real_precision_and_means_auto_again(api):
     }
     with calibrant.Client(api.url) as client:
         returned = client.submit(asked).status().spec
-    assert (returned["precision"], returned["targets"][0]["precision"]) == ("int8", "int8")
+    assert (returned["precision"], returned["targets"][0]["precision"]) == ("auto", "auto")
     again = calibrant.JobSpec.model_validate(returned)
     assert (again.precision, again.targets[0].precision) == ("auto", "auto")

@@ -267,9 +267,8 @@ def test_timings_are_shared_by_gpu_and_version_and_never_trusted_blindly(tmp_pat
     def timings_given(version="10.4", name="Tesla T4", attempt=1):
         trt = worker(version, name)
         job = InProcessJob(tmp_path, model=conv_model(), precision="fp16", runtime="tensorrt", targets=["t4"])
-        while not (outcome := job.run_step(job.step)).parallel:
-            job.step = outcome.then
-        job.attempt = attempt
+        job.run(until="gate")
+        outcome, job.attempt = job.run_step(job.step, job.results), attempt
         result = job.run_step(outcome.parallel[0]).value
         assert result["engine"]["state"] == "succeeded"
         return trt.builds[-1].timings_given, "timing_cache_refused" in [w["code"] for w in result["warnings"]]

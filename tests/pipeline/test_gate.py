@@ -8,6 +8,7 @@ import pytest
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.quality import Quality
+from calibrant_workers.search import optimize
 from tests.support.messages import lacks
 from tests.support.models import normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import InProcessJob, calibrate, refusal, run_job, write_shards
@@ -244,7 +245,8 @@ def test_samples_are_drawn_from_all_of_the_evaluation_data(tmp_path, shards):
 
 
 @pytest.mark.parametrize(("shards", "samples"), [(1, 65), (4, 130)])
-def test_uneven_batches_leave_enough_samples_for_the_figures(tmp_path, shards, samples):
+def test_uneven_batches_leave_enough_samples_for_the_figures(tmp_path, monkeypatch, shards, samples):
+    monkeypatch.setattr(optimize, "STEPS", [optimize.range_methods])  # So that the samples have a choice.
     data = [{"x": normal(65, 32, seed=seed)} for seed in range(shards)]
     quality = calibrate(tmp_path, linear(), *data, method="auto")[0].quality
     assert (quality.samples, quality.chosen_on_same_samples) == (samples, shards == 1)

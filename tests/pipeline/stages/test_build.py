@@ -84,8 +84,8 @@ def test_nothing_is_built_below_the_gate(tmp_path, calibrated):
 def test_a_build_with_no_worker_says_what_it_needs_and_fails_alone(tmp_path):
     targets = ["v100", {"gpu": "t4", "version": "11.4"}, {"gpu": "t4", "runtime": "tensorrt-rtx"}]
     job = InProcessJob(tmp_path, model=conv_model(), precision="fp16", runtime="tensorrt", targets=targets)
-    while (outcome := job.run_step(job.step)).then.stage != "assemble":
-        job.step = outcome.then
+    job.run(until="gate")
+    outcome = job.run_step(job.step, job.results)
     wanted = {
         "build.tensorrt.sm70": ("sm70", "v100", "classic", "10.4"),
         "build.tensorrt.sm75.11.4": ("sm75", "t4", "classic", "11.4"),

@@ -57,7 +57,10 @@ def test_shards_of_different_lengths_count_every_value_once(tmp_path, device):
     data = write_shards(tmp_path / "data", *({"x": normal(2, length, 16)} for length in (3, 7, 20)))
     collected = collect(tmp_path, device, model=model, data=data)
     assert collected.statistics["y"].count == 2 * 30 * 16
-    assert collected.calibration.spans["x"].model_dump() == {"min": [1, 3, 16], "max": [2, 20, 16]}
+    assert collected.calibration.spans["x"].model_dump(exclude_none=True) == {
+        "min": [1, 3, 16],
+        "max": [2, 20, 16],
+    }
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -33,6 +33,7 @@ def ready_to_publish(tmp_path, store):
             cache=FileCache(tmp_path / "cache"),
             progress=lambda share: None,
             log=print,
+            on_step=print,
         )
         return task, gather.publication(task, {f"part-{n}.txt": task.save(str(n), content) for n in (0, 1)})
 

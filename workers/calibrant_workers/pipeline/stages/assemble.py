@@ -94,7 +94,7 @@ def _provenance(task: Task, state: FlowState, search_record: SearchRecord) -> di
         # A webhook's address often holds a secret.
         "spec": task.spec.model_dump(mode="json", exclude={"webhook"}, exclude_defaults=True),
         **state.plan.model_dump(include={"inputs", "outputs", "profiles"}),
-        "spans": {name: span.model_dump() for name, span in state.spans.items()},
+        "spans": {name: span.model_dump(exclude_none=True) for name, span in state.spans.items()},
         "fp32_products": {precision: graph.fp32_products for precision, graph in state.graphs.items()},
         "seconds": state.seconds,
     }
