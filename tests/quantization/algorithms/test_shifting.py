@@ -5,10 +5,9 @@ import pytest
 from calibrant_workers.quantization.algorithms.regions import find_regions
 from calibrant_workers.quantization.algorithms.shifting import fit_bias_to_fp16
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling, smooth
-from calibrant_workers.quantization.grids import INT8
+from calibrant_workers.quantization.grids import INT8, round_to_nearest
 from calibrant_workers.quantization.placement import place
 from calibrant_workers.quantization.rewriter import nodes_by_name
-from calibrant_workers.quantization.rounding import round_to_nearest
 from tests.support.models import normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import read_ranges, run_job
 from tests.support.quantizing import Inspected, normalized, pictures, write_shards

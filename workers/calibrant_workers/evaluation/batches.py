@@ -64,9 +64,8 @@ def take(batches: Iterable[ReferenceBatch], samples: int, size: int | None) -> I
             return
 
 
-def fitting(batches: Iterator[ReferenceBatch], samples: int, size: int) -> int:
+def fitting(first: ReferenceBatch, samples: int, size: int) -> int:
     """How many samples like the first to draw, so that the draw is not cut short by its size."""
-    first = next(batches)
     return min(samples, -(-size * first.rows // max(first.size, 1)))
 
 

@@ -26,8 +26,8 @@ from calibrant_workers.pipeline.task import Task
 from calibrant_workers.pipeline.timing_caches import cache_key, load_timings, save_timings
 from calibrant_workers.quantization.activation_profile import ActivationProfile
 from calibrant_workers.quantization.baseline import to_baseline
-from calibrant_workers.quantization.forms import form_for, without_attention
 from calibrant_workers.quantization.sparsity import has_sparse_weights
+from calibrant_workers.quantization.variants import variant_for, without_attention
 from calibrant_workers.resources import thread_count
 
 Result = TypeVar("Result")
@@ -64,8 +64,8 @@ class Site:
         if precision == "fp16":
             return self.baseline
         request, standard = self.request, self.state.graphs[precision]
-        form = form_for(request.runtime, request.capability, request.version, precision).name
-        for graph in filter(None, map(standard.forms.get, (form, without_attention(form)))):
+        name = variant_for(request.runtime, request.capability, request.version, precision).name
+        for graph in filter(None, map(standard.forms.get, (name, without_attention(name)))):
             contender = Contender(self, self.task.fetch_model(graph.model), graph)
             if not (fault := contender.fault):
                 return contender
@@ -170,7 +170,7 @@ class Contender:
 
     @property
     def fault(self) -> str | None:
-        """What keeps a builder's own form from being used."""
+        """What keeps a builder's own variant from being used."""
         assert self.graph is not None
         try:
             accounts = [self.logged, self.kernels]

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL, Grid, storable
+from calibrant_workers.quantization.grids import (
+    FP16_MAX,
+    FP16_SMALLEST_NORMAL,
+    Grid,
+    QuantizedWeight,
+    storable,
+)
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.placement import Placement
 from calibrant_workers.quantization.rewriter import (
@@ -18,7 +24,6 @@ from calibrant_workers.quantization.rewriter import (
     is_constant,
     name_of,
 )
-from calibrant_workers.quantization.rounding import QuantizedWeight
 
 
 def activation_scales(placement: Placement, ranges: Mapping[str, float], grid: Grid) -> dict[str, float]:

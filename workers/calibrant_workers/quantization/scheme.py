@@ -23,14 +23,13 @@ from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_sm
 from calibrant_workers.quantization.bias import add_bias, bias_of
 from calibrant_workers.quantization.fp16 import convert_to_fp16, is_fp16
 from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes, is_outside_fp16
-from calibrant_workers.quantization.grids import FP8, Grid
+from calibrant_workers.quantization.grids import FP8, Grid, QuantizedWeight, round_layers, weight_scales
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.product_factors import factor_products
 from calibrant_workers.quantization.qdq import activation_scales, insert_qdq
 from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, nodes_by_name, peak
-from calibrant_workers.quantization.rounding import QuantizedWeight, round_layers, weight_scales
 from calibrant_workers.thread_pool import side_by_side
 
 _LARGE_BIAS = "its input is centred, and the bias that makes up for that needs more digits than FP16 has"

@@ -87,15 +87,10 @@ class Bench:
     monitor: Monitor
     calibration: CalibrationSet | None = None
     evaluation: StoredBatches | None = None  # With the float model's outputs.
-    profile: ActivationProfile = field(
-        default_factory=ActivationProfile
-    )  # Of the float model on those samples.
+    profile: ActivationProfile = field(default_factory=ActivationProfile)  # Of the float model on them.
     imported_ranges: Mapping[str, float] | None = None
     has_own_qdq: bool = False
-    growth: tuple[float, float] = (
-        1,
-        1,
-    )  # How much shorter and longer than the data's an engine's inputs get.
+    growth: tuple[float, float] = 1, 1  # How much shorter and longer than the data's an engine's inputs get.
     missed: Sequence[str] = ()  # The keys of the figures that recovery works toward.
     notes: Notes = field(default_factory=Notes)
 

@@ -13,7 +13,6 @@ from calibrant.spec.engines import request_engines
 from calibrant_workers.quantization.algorithms.regions import Region
 from calibrant_workers.quantization.attention import Attention
 from calibrant_workers.quantization.attention_blocks import find_blocks
-from calibrant_workers.quantization.forms import Form, form_for, without_attention
 from calibrant_workers.quantization.fp32_nodes import is_outside_fp16
 from calibrant_workers.quantization.lone_factors import offset_lone_factors
 from calibrant_workers.quantization.optional_pairs import OptionalPairs, around_convolutions, follows
@@ -21,6 +20,7 @@ from calibrant_workers.quantization.placement import matching
 from calibrant_workers.quantization.rewriter import name_of, nodes_by_name
 from calibrant_workers.quantization.scheme import Quantizer, Scheme
 from calibrant_workers.quantization.thresholds import Thresholds
+from calibrant_workers.quantization.variants import Variant, variant_for, without_attention
 from calibrant_workers.search.bench import Bench, step
 from calibrant_workers.search.final_graph import Graph, with_counts
 from calibrant_workers.search.measuring import measure
@@ -33,7 +33,7 @@ _USUAL_CAPABILITY = 86
 
 @dataclass(frozen=True)
 class Changes:
-    """What a form changes in this model. Forms that change the same share a graph."""
+    """What a variant changes in this model. Variants that change the same share a graph."""
 
     float_layers: tuple[tuple[str, str], ...]
     scaled_after: tuple[str, ...]
@@ -42,8 +42,8 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Variant:
-    name: str  # Of the first form that it serves.
+class VariantGraph:
+    name: str  # Of the first variant that it serves.
     model: ir.Model
     quality: QualityReport
     attention: int  # Its quantized attention blocks.
@@ -51,25 +51,25 @@ class Variant:
 
 
 @step("adapt")
-def builder_variants(bench: Bench, standard: Graph) -> dict[str, Variant]:
-    adapter, written, forms = Adapter(bench, standard), dict[Changes, Variant | None](), {}
-    for form in _forms(bench, adapter.recipe):
-        changes = adapter.changes(form)
+def builder_variants(bench: Bench, standard: Graph) -> dict[str, VariantGraph]:
+    adapter, written, variants = Adapter(bench, standard), dict[Changes, VariantGraph | None](), {}
+    for variant in _wanted(bench, adapter.recipe):
+        changes = adapter.changes(variant)
         for name, each in (
-            (form.name, changes),
-            (without_attention(form.name), replace(changes, attention=None)),
+            (variant.name, changes),
+            (without_attention(variant.name), replace(changes, attention=None)),
         ):
             if each not in written:
                 written[each] = adapter.write(name, each)
             if graph := written[each]:
-                forms[name] = graph
+                variants[name] = graph
             if not (graph and graph.attention):
                 break
-    return forms
+    return variants
 
 
-def _forms(bench: Bench, recipe: Recipe) -> list[Form]:
-    """A job with no target writes the form that a later `job://` is likeliest to want."""
+def _wanted(bench: Bench, recipe: Recipe) -> list[Variant]:
+    """A job with no target writes the variant that a later `job://` is likeliest to want."""
     runtime = bench.spec.runtime or bench.settings.default_runtime
     wanted = [
         (each.runtime, each.capability, each.version)
@@ -77,11 +77,11 @@ def _forms(bench: Bench, recipe: Recipe) -> list[Form]:
         if recipe.precision in each.candidates
         and not incompatibility(each.runtime, each.capability, each.version)
     ]
-    forms = {
-        form_for(*each, recipe.precision)
+    variants = {
+        variant_for(*each, recipe.precision)
         for each in (wanted if bench.spec.targets else [(runtime, _USUAL_CAPABILITY, None)])
     }
-    return sorted(forms, key=lambda form: form.name)
+    return sorted(variants, key=lambda variant: variant.name)
 
 
 def _chance_db(quality: QualityReport) -> float:
@@ -96,28 +96,30 @@ class Adapter:
         self._bench, self._standard, self._model = bench, standard, bench.model
         self.recipe, self._quantizer = standard.candidate.recipe, standard.candidate.quantizer
         self._scheme = self._quantizer.scheme
-        # A form may smooth less than the standard graph, so a tensor may have either peak.
+        # A variant may smooth less than the standard graph, so a tensor may have either peak.
         profile, plain = standard.profile, bench.profile.peaks
         peaks = plain | {name: max(peak, plain.get(name, 0)) for name, peak in profile.peaks.items()}
         self._profile = profile.replace(peaks=peaks)
 
-    def changes(self, form: Form) -> Changes:
+    def changes(self, variant: Variant) -> Changes:
         layers = self._quantizer.placement.layers
-        reasons = {layer.name: why for layer in layers if (why := form.float_reason(layer))}
+        reasons = {layer.name: why for layer in layers if (why := variant.float_reason(layer))}
         kept, nodes = (
             [layer for layer in layers if layer.name not in reasons],
             nodes_by_name(self._quantizer.model),
         )
         return Changes(
             tuple(reasons.items()),
-            tuple(layer.name for layer in kept if form.scales_after(layer, nodes[layer.name])),
-            form.runtime if form.fuses_attention and self._attention(self._quantizer, form.runtime) else None,
-            form.runtime == "tensorrt"
+            tuple(layer.name for layer in kept if variant.scales_after(layer, nodes[layer.name])),
+            variant.runtime
+            if variant.fuses_attention and self._attention(self._quantizer, variant.runtime)
+            else None,
+            variant.runtime == "tensorrt"
             and self.recipe.precision == "int8"
             and any(layer.op == "Conv" for layer in kept),
         )
 
-    def write(self, name: str, changes: Changes) -> Variant | None:
+    def write(self, name: str, changes: Changes) -> VariantGraph | None:
         """The boldest graph that holds, or None where that is the standard one."""
         standard, log = self._standard.verdict.quality, self._bench.monitor.log
         for quantizer, pairs, most_db in self._attempts(changes):
@@ -129,7 +131,7 @@ class Adapter:
             if not verdict.missed and loss <= most_db:
                 quality = with_counts(verdict.quality, self.recipe, quantizer, self._profile)
                 blocks = sum(isinstance(each, Attention) for each in pairs)
-                return Variant(name, model, quality, blocks, dict(changes.float_layers))
+                return VariantGraph(name, model, quality, blocks, dict(changes.float_layers))
             why = "; ".join(verdict.misses) or f"it loses {loss:.1f} dB"
             log(f"a graph for {name} with {len(pairs)} optional groups of pairs is given up: {why}")
         return None

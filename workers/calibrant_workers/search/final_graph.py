@@ -121,6 +121,7 @@ def _unquantized(bench: Bench, precision: Precision, profile: ActivationProfile)
     return gated(bench.model.clone(), {})
 
 
+@step("measure")
 def _with_peaks(bench: Bench, quantizer: Quantizer) -> ActivationProfile:
     """Smoothing changes the activations, so they are measured again if it may have moved one too far."""
     if bench.evaluation is None or quantizer.stays_in_fp16(bench.profile.peaks):

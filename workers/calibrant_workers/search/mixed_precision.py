@@ -8,7 +8,7 @@ import numpy as np
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench
 from calibrant_workers.search.final_graph import Graph, quantized_graph
-from calibrant_workers.search.race import evaluate
+from calibrant_workers.search.race import trial_in_fp16
 from calibrant_workers.search.recipe import Candidate, Recipe, Trial
 from calibrant_workers.search.sensitivity import rank_layers
 
@@ -103,7 +103,7 @@ def recover(bench: Bench, graph: Graph) -> Graph:
             reason = "recovery: quantized alone, it leaves the output at {:.1f} dB"
             added = {name: reason.format(sensitivity[name]) for name in ranked[:count]}
             recipe = replace(base, float_layers={**base.float_layers, **added})
-            (tried[count],), _ = evaluate(bench, [recipe], profile=graph.profile)
+            tried[count] = trial_in_fp16(bench, recipe, graph.profile)
     bench.notes.sensitivity, bench.notes.recovery = sensitivity, list(tried.values())
 
     def write(trial: Trial) -> Graph:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from calibrant.hardware.targets import Precision
 from calibrant_workers.search.bench import Bench
-from calibrant_workers.search.builder_variants import Variant, builder_variants
+from calibrant_workers.search.builder_variants import VariantGraph, builder_variants
 from calibrant_workers.search.final_graph import Graph, to_fp16
 from calibrant_workers.search.mixed_precision import keep_noisy_layers_float, recover
 from calibrant_workers.search.race import race
@@ -35,7 +35,7 @@ STEPS: list[Callable[[Bench, Candidate], list[Recipe]]] = [
 @dataclass(frozen=True)
 class Result:
     graph: Graph
-    variants: dict[str, Variant]  # By the name of the builder's variant.
+    variants: dict[str, VariantGraph]  # By the name of the builder's variant.
     plain_method: str | None = None  # For the ranges of the model as it is.
 
 

@@ -31,7 +31,7 @@ def affordable(
     if not groups or bench.calibration is None or not standard:
         return []
     draw = bench.calibration.draw
-    batches = draw(fitting(draw(1), _WATCHED_SAMPLES, DEFAULT_BYTES // 4))
+    batches = draw(fitting(next(draw(1)), _WATCHED_SAMPLES, DEFAULT_BYTES // 4))
     watched = sorted({name for each in groups for name in each.watched})
     with array_library(bench.settings) as xp:
         for seen in bench.activations(quantizer.model, watched, batches, xp):

@@ -52,69 +52,79 @@ def rounds(batch_sizes: list[int]) -> list[int]:
 
 def race(bench: Bench, best: Candidate, recipes: list[Recipe]) -> Candidate:
     """Return the best of them all. Any recipe but the first needs a clear lead."""
-    trials, leader = evaluate(bench, recipes, best.trial)
+    trials, winner = run_trials(bench, recipes, best.trial)
     bench.notes.trials += trials
-    return leader or best
+    return winner or best
 
 
 @step("evaluate")
-def evaluate(
-    bench: Bench,
-    recipes: list[Recipe],
-    to_beat: Trial | None = None,
-    profile: ActivationProfile | None = None,
+def run_trials(
+    bench: Bench, recipes: list[Recipe], to_beat: Trial | None
 ) -> tuple[list[Trial], Candidate | None]:
     """Return each one's trial, and the last that took the lead.
 
-    FP16 is rounded only with a `profile`, since that is slow and seldom changes the order.
+    FP16 is not rounded, since that is slow and seldom changes the order.
     """
-    sizes, is_racing = bench.samples.choosing_sizes, profile is None
-    lengths, patience = (
-        rounds(sizes),
-        min(max(sum(sizes) // 2, Thresholds.patience[0]), Thresholds.patience[1]),
-    )
-    simulations, leader = _simulations(bench, recipes, profile), None
+    least, most = Thresholds.patience
+    patience = min(max(sum(bench.samples.choosing_sizes) // 2, least), most)
+    simulations, winner = _simulations(bench, recipes), None
     trials: list[Trial] = []
     for recipe in recipes:
         quantizer, simulation = next(simulations)
-        comparison = Comparison(
-            bench.metric_config, closely=bench.spec.quality.gates_task or bool(bench.missed)
-        )
-        batches = bench.samples.choosing()
-        standings: list[Standing] = []
-        sqnr_db: list[float] = []
-        for number, length in enumerate(lengths):
-            for batch, actual in simulation.run(islice(batches, length)):
-                sqnr_db += comparison.add(batch, actual).sqnr_db
-            if (is_last := number == len(lengths) - 1) or is_racing:
-                trial = _trial(bench, recipe, comparison)
-                standings.append(Standing(trial.rank, (*sqnr_db,)))
-            wait = math.inf if recipe is recipes[0] else 0 if is_last else patience
-            if to_beat and (
-                drops_out(standings[number], to_beat.standings[number], wait)
-                or (is_last and trial.rank <= to_beat.rank)
-            ):
-                trial = replace(trial, dropped=True)
-                break
-        else:
-            to_beat = trial = replace(trial, standings=standings)
-            leader = Candidate(recipe, quantizer, trial)
+        trial = _against(bench, recipe, simulation, to_beat, patience if trials else None)
+        if not trial.dropped:
+            to_beat, winner = trial, Candidate(recipe, quantizer, trial)
         del quantizer, simulation  # Two sessions need not be in memory at once.
         trials.append(trial)
         bench.monitor.log(_in_words(trial))
-    return trials, leader
+    return trials, winner
 
 
-def _simulations(
-    bench: Bench, recipes: list[Recipe], profile: ActivationProfile | None
-) -> Iterator[tuple[Quantizer, Simulation]]:
+@step("evaluate")
+def trial_in_fp16(bench: Bench, recipe: Recipe, profile: ActivationProfile) -> Trial:
+    """On all the samples that choose, as the graph would be built."""
+    comparison = _comparison(bench)
+    simulation = bench.simulate(bench.quantizer(recipe).fp16_graph(profile)[0])
+    for batch, actual in simulation.run(bench.samples.choosing()):
+        comparison.add(batch, actual)
+    bench.monitor.log(_in_words(trial := _trial(bench, recipe, comparison)))
+    return trial
+
+
+def _against(
+    bench: Bench, recipe: Recipe, simulation: Simulation, leader: Trial | None, patience: int | None
+) -> Trial:
+    """With no `patience`, it stays in for as long as it is not clearly behind."""
+    comparison, batches = _comparison(bench), bench.samples.choosing()
+    lengths = rounds(bench.samples.choosing_sizes)
+    standings: list[Standing] = []
+    sqnr_db: list[float] = []
+    for number, length in enumerate(lengths):
+        for batch, actual in simulation.run(islice(batches, length)):
+            sqnr_db += comparison.add(batch, actual).sqnr_db
+        trial, is_last = _trial(bench, recipe, comparison), number == len(lengths) - 1
+        standings.append(Standing(trial.rank, (*sqnr_db,)))
+        wait = math.inf if patience is None else 0 if is_last else patience
+        if leader and (
+            drops_out(standings[-1], leader.standings[number], wait)
+            or (is_last and trial.rank <= leader.rank)
+        ):
+            return replace(trial, dropped=True)
+    return replace(trial, standings=standings)
+
+
+def _simulations(bench: Bench, recipes: list[Recipe]) -> Iterator[tuple[Quantizer, Simulation]]:
     def prepare(recipe: Recipe) -> tuple[Quantizer, Simulation]:
         quantizer = bench.quantizer(recipe)
-        return quantizer, bench.simulate(quantizer.fp16_graph(profile)[0] if profile else quantizer.graph())
+        return quantizer, bench.simulate(quantizer.graph())
 
     # A GPU worker's cores are idle, and its sessions hold their weights in 8 bits.
     on_gpu = choose_device(bench.settings) == "cuda"
     return in_order(prepare, recipes, array_threads()) if on_gpu else map(prepare, recipes)
+
+
+def _comparison(bench: Bench) -> Comparison:
+    return Comparison(bench.metric_config, closely=bench.spec.quality.gates_task or bool(bench.missed))
 
 
 def _trial(bench: Bench, recipe: Recipe, comparison: Comparison) -> Trial:

@@ -7,7 +7,7 @@ from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.plugins import runnable_part
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step
-from calibrant_workers.search.race import evaluate
+from calibrant_workers.search.race import run_trials
 from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.stats.histogram import Statistics
 from calibrant_workers.stats.methods import derive_amax
@@ -44,8 +44,9 @@ def method_for_exports(bench: Bench, best: Candidate) -> str:
     """Other tools apply exported ranges with no tuning, and there another method may be better."""
     if not (bench.spec.exports_ranges and best.recipe.tuned):
         return best.recipe.method
-    trials, _ = evaluate(bench, _plain_recipes(bench, best.recipe.precision, Thresholds.methods))
-    return [each for each in trials if not each.dropped][-1].recipe.method
+    _, winner = run_trials(bench, _plain_recipes(bench, best.recipe.precision, Thresholds.methods), None)
+    assert winner is not None
+    return winner.recipe.method
 
 
 def _statistics(bench: Bench) -> Statistics:
@@ -62,7 +63,7 @@ def recalibrate(bench: Bench, best: Candidate) -> list[Recipe]:
     if not (recipe.smoothed and bench.calibration and notes.tuning):
         return []
     is_enough = sum(notes.tuning.sizes) >= Thresholds.enough_tuned_share * bench.calibration.samples
-    if is_enough and any(trial.passed for trial in notes.trials if not trial.dropped):
+    if is_enough and best.trial and best.trial.passed:
         return []
     # Another range would move a shifted tensor's zero off the grid.
     names = [name for each in quantizer.regions for name in each.tensors if name not in quantizer.shifts]

@@ -91,15 +91,10 @@ def smooth_quant_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
 def _draw(bench: Bench, calibration: CalibrationSet) -> StoredBatches:
     """A large sample, such as a picture, gives each layer many rows, so fewer of those will do."""
     first, path = next(calibration.draw(1)), bench.scratch / "tuning.batches"
+    least, most = Thresholds.tuning_samples
     share = math.ceil(calibration.samples * Thresholds.enough_tuned_share)
-    enough = max(
-        fitting(iter([first]), Thresholds.tuning_samples[1], _SMALL_BYTES),
-        Thresholds.tuning_samples[0],
-        share,
-    )
-    count = fitting(
-        iter([first]), bench.spec.search.samples or min(enough, Thresholds.tuning_samples[1]), DEFAULT_BYTES
-    )
+    enough = min(max(fitting(first, most, _SMALL_BYTES), least, share), most)
+    count = fitting(first, bench.spec.search.samples or enough, DEFAULT_BYTES)
     sizes = write_batches(path, take(calibration.draw(count), count, 2 * DEFAULT_BYTES))
     return StoredBatches(path, sizes, bench.monitor.progress)
 

@@ -32,7 +32,7 @@ def run(task: Task, state: FlowState) -> FlowState:
     probe, path = Probe(model, task.settings, task.scratch), task.scratch / "reference.batches"
     samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if limits.metrics else DEFAULT_BYTES
     if not limits.samples:
-        samples = fitting(probe.run(read_shards(task, state, source, 1)), samples, size)
+        samples = fitting(next(probe.run(read_shards(task, state, source, 1))), samples, size)
     drawn = probe.run(read_shards(task, state, source, samples, state.plan.labels))
     batches = take(drawn, samples, None if limits.samples else 2 * size)
     first, signature = next(batches), metric_config(task, state).signature

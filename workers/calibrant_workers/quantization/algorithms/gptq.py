@@ -4,7 +4,12 @@ A layer's inputs are correlated, so the error of rounding one weight can mostly 
 weights that are still to be rounded. The result is ordinary 8-bit weights, and costs nothing at inference.
 """
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +20,7 @@ from calibrant_workers.quantization.rewriter import Array
 
 DAMPING = 0.01
 _BLOCK = 64  # The CUDA kernel has room for no more.
+_CUDA_THREADS = 64
 _FACTOR_BLOCK = 128
 
 
@@ -54,10 +60,6 @@ class _Band:
         if feedback is None:
             scaled = on_host(weights) * divisors[:, None] / steps[..., None]
             return grid.snap(scaled).astype(grid.dtype.numpy())
-        if xp is np:
-            from calibrant_workers.quantization.algorithms.gptq_cpu import round_block
-        else:
-            from calibrant_workers.quantization.algorithms.gptq_cuda import round_block
         # Columns first, so that each step works on contiguous memory.
         errors = xp.ascontiguousarray(weights.swapaxes(1, 2).take(xp.asarray(self._order), 1))
         errors /= xp.asarray(steps[:, None], np.float32)
@@ -66,7 +68,7 @@ class _Band:
         for start in range(0, errors.shape[1], _BLOCK):
             block = slice(start, start + _BLOCK)
             pulls = feedback[:, block, :start] @ errors[:, :start]
-            round_block(errors, pulls, feedback, divisors, start, grid.limit, grid is not INT8)
+            _inner_loop(xp)(errors, pulls, feedback, divisors, start, grid.limit, grid is not INT8)
             codes[:, block] = pulls
         codes = codes.take(xp.asarray(np.argsort(self._order)), 1)
         return on_host(codes).astype(grid.dtype.numpy(), copy=False).swapaxes(1, 2)
@@ -101,3 +103,79 @@ def _factor(covariance: Array, variances: Array, order: Array, rows: int) -> Arr
     matrix /= xp.asarray(roots[:, None])
     covariance[...] = matrix.swapaxes(1, 2)[:, ::-1, ::-1]
     return np.asarray(np.square(roots)[:, ::-1])
+
+
+@cache
+def _inner_loop(xp: ModuleType) -> Callable[..., None]:
+    """`_round_block`, compiled for where the arrays lie."""
+    if xp is np:
+        from calibrant_workers.compiling import compiled  # Numba takes a second to load.
+
+        return compiled(_round_block)
+    kernel = xp.RawKernel(_ROUND_BLOCK_IN_CUDA, "round_block")
+
+    def launch(
+        errors: Any, pulls: Any, feedback: Any, divisors: Any, start: int, limit: float, is_e4m3: bool
+    ) -> None:
+        groups, width, outputs = errors.shape
+        sizes = np.array([groups, width, outputs, start, pulls.shape[1]], np.int32)
+        arguments = errors, pulls, feedback, divisors, *sizes, np.float32(limit), np.int32(is_e4m3)
+        kernel((-(-groups * outputs // _CUDA_THREADS),), (_CUDA_THREADS,), arguments)
+
+    return launch
+
+
+def _round_block(
+    errors: Any, pulls: Any, feedback: Any, divisors: Any, start: int, limit: float, is_e4m3: bool
+) -> None:
+    """Round the columns from `start`, of [groups, K, outputs], one after another.
+
+    In those columns `errors` comes with the weights and leaves with what rounding took from them. `pulls`
+    comes with what earlier blocks' errors ask of them, and leaves with their codes.
+    """
+    high = np.float32(limit)
+    for group in range(pulls.shape[0]):
+        for offset in range(pulls.shape[1]):
+            column = start + offset
+            pull, own, divisor = pulls[group, offset], errors[group, column], divisors[group, column]
+            for earlier in range(start, column):
+                share, error = feedback[group, column, earlier], errors[group, earlier]
+                for output in range(pull.size):
+                    pull[output] += share * error[output]
+            for output in range(pull.size):
+                wanted = own[output] + pull[output] * np.float32(own[output] != 0)  # A pruned one stays 0.
+                pull[output] = min(max(wanted * divisor, -high), high)
+            if is_e4m3:
+                for output in range(pull.size):
+                    step = math.ldexp(1.0, max(math.frexp(pull[output])[1] - 4, -9))
+                    pull[output] = np.rint(pull[output] / step) * step
+            else:
+                np.rint(pull, pull)
+            inverse = np.float32(1) / divisor
+            for output in range(pull.size):
+                own[output] -= pull[output] * inverse
+
+
+# With a thread for each output channel.
+_ROUND_BLOCK_IN_CUDA = """
+extern "C" __global__ void round_block(float* errors, float* pulls, const float* feedback,
+        const float* divisors, int groups, int width, int outputs, int start, int count, float limit,
+        int is_e4m3) {
+    const size_t thread = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
+    const size_t group = thread / outputs, output = thread % outputs;
+    if (group >= groups) return;
+    float lost[64];
+    for (int offset = 0; offset < count; offset++) {
+        const size_t column = group * width + start + offset;
+        float& pull = pulls[(group * count + offset) * outputs + output];
+        float& own = errors[column * outputs + output];
+        float value = pull;
+        for (int earlier = 0; earlier < offset; earlier++)
+            value += feedback[column * width + start + earlier] * lost[earlier];
+        value = own == 0 ? 0.0f : fminf(fmaxf((own + value) * divisors[column], -limit), limit);
+        const float step = is_e4m3 ? ldexpf(1, max(ilogbf(value), -6) - 3) : 1;
+        pull = value = rintf(value / step) * step;
+        own = lost[offset] = own - value / divisors[column];
+    }
+}
+"""

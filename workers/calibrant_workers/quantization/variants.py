@@ -15,7 +15,7 @@ _PACKED_CHANNELS = 4
 
 
 @dataclass(frozen=True)
-class Form:
+class Variant:
     name: str  # It ends the graph's file name.
     runtime: Runtime
     fuses_attention: bool = True
@@ -43,7 +43,7 @@ class Form:
 
 
 def without_attention(name: str) -> str:
-    """The name of the form to fall back on, where the builder does not fuse attention after all."""
+    """The name of the variant to fall back on, where the builder does not fuse attention after all."""
     return f"{name}-fp16-attention"
 
 
@@ -57,13 +57,13 @@ def _is_split(value: ir.Value) -> bool:
     return node.op_type == "Split" or ((adds_bias or moves) and _is_split(node.outputs[0]))
 
 
-def form_for(runtime: Runtime, capability: int, version: str | None, precision: Precision) -> Form:
+def variant_for(runtime: Runtime, capability: int, version: str | None, precision: Precision) -> Variant:
     if runtime == "tensorrt-rtx":
         if capability == 75:
-            return Form("rtx-sm75", runtime, has_convolutions=False)
-        return Form("rtx", runtime)
+            return Variant("rtx-sm75", runtime, has_convolutions=False)
+        return Variant("rtx", runtime)
     if precision == "fp8" and (10, 0) < version_numbers(version or "")[:2] < (10, 6):
-        return Form("tensorrt-10.4", runtime, fuses_attention=False, has_scaled_products=False)
+        return Variant("tensorrt-10.4", runtime, fuses_attention=False, has_scaled_products=False)
     if precision == "int8" and (capability == 70 or 100 <= capability < 120):
-        return Form(f"tensorrt-sm{capability}", runtime, fuses_attention=False)
-    return Form("tensorrt", runtime)
+        return Variant(f"tensorrt-sm{capability}", runtime, fuses_attention=False)
+    return Variant("tensorrt", runtime)
