@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from calibrant_workers.graph.rewrites.shapes import infer_shapes
-from calibrant_workers.graph.splitting import split_off_front
+from calibrant_workers.graph.splitting import cut_into_parts, keep_outputs, split_off_front
 from tests.support.models import normal, parse_model, run_model
 
 BRANCHES = """y = If(on) <
@@ -39,3 +39,25 @@ def test_the_two_parts_give_what_the_whole_does(rest, handed, left, on):
     assert (sorted(names), [node.op_type for node in back.graph]) == (handed, left)
     given = dict(zip(names, run_model(ir.to_proto(front), **feeds), strict=True))
     np.testing.assert_array_equal(run_model(ir.to_proto(back), **feeds, **given), expected)
+
+
+@pytest.mark.parametrize(
+    "groups", [[["x", "a"], ["b"], ["c", "y"]], [["c"], ["x", "a"], ["y"]], [["a"], ["a"], ["y"]], [["y"]]]
+)
+def test_parts_carry_forward_what_later_ones_need_and_run_each_product_once(groups):
+    graph = f"""g (float[2,4] x, bool on) => (float[2,4] z) {{
+        a = MatMul(x, w)  b = MatMul(a, w)  c = Add(b, x)  {BRANCHES}  z = MatMul(y, w) }}"""
+    feeds = {"x": normal(2, 4, seed=1), "on": np.array(True)}
+    infer_shapes(model := ir.from_proto(parse_model(graph, w=normal(4, 4))))
+
+    def values(of, names, given):
+        keep_outputs(of, names := sorted({*names}))
+        return dict(zip(names, run_model(ir.to_proto(of), **given), strict=True))
+
+    expected, products = values(model.clone(), ["x", "a", "b", "c", "y"], feeds), 0
+    for names, (part, handed) in zip(groups, cut_into_parts(model, groups), strict=True):
+        seen = values(part, [*names, *handed], feeds)
+        feeds = {name: seen[name] for name in handed}
+        products += sum(node.op_type == "MatMul" for node in part.graph)
+        np.testing.assert_array_equal([seen[name] for name in names], [expected[name] for name in names])
+    assert (products, feeds) == (2, {})

@@ -9,11 +9,13 @@ import pytest
 
 from calibrant.system.settings import Settings
 from calibrant_workers.inference import device_arrays
+from calibrant_workers.search import tune
 from calibrant_workers.search.mixed_precision import next_counts, trusted
+from tests.support import families
 from tests.support.devices import needs_cuda
 from tests.support.messages import lacks
 from tests.support.models import normal, parse_model, run_model, sqnr_db
-from tests.support.pipeline import InProcessJob, read_ranges, run_job
+from tests.support.pipeline import InProcessJob, calibrate, read_ranges, run_job
 from tests.support.quantizing import (
     Inspected,
     attention_model,
@@ -224,3 +226,15 @@ def test_tuning_on_cuda_matches_the_cpu_also_for_layers_that_do_not_fit(tmp_path
     assert job_on("cuda") == (on_cpu, False)
     monkeypatch.setattr(device_arrays, "_MEMORY_SHARE", 2e-6)
     assert job_on("cuda") == (on_cpu, True)
+
+
+@pytest.mark.parametrize("family", ["residual", "transformer"])
+def test_tuning_in_many_groups_gives_what_tuning_in_one_does(tmp_path, monkeypatch, family):
+    def result(name):
+        (folder := tmp_path / name).mkdir()
+        manifest, out = calibrate(folder, *getattr(families, family)(), method="auto")
+        return manifest.quality.sqnr_db, (out / "model.int8.onnx").stat().st_size
+
+    at_once = result("one")
+    monkeypatch.setattr(tune, "_GROUP_BYTES", {"cpu": 0, "cuda": 0})
+    assert result("many") == pytest.approx(at_once, abs=0.1)

@@ -7,7 +7,6 @@ from types import ModuleType
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxruntime import InferenceSession
 
 from calibrant.system.settings import Settings
@@ -17,7 +16,7 @@ from calibrant_workers.evaluation.rounding import round_fp16_values
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import cut_at_plugins
-from calibrant_workers.graph.splitting import split_off_front
+from calibrant_workers.graph.splitting import keep_outputs, split_off_front
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import run_on_device
 from calibrant_workers.inference.session import batches_and_threads, open_session
@@ -79,11 +78,7 @@ def activations(
     xp: ModuleType = np,
 ) -> Iterator[Arrays]:
     """Run only as much of the model as these tensors need."""
-    front = model.clone()
-    values = ir.convenience.create_value_mapping(front.graph)
-    front.graph.outputs.clear()
-    front.graph.outputs.extend(values[name] for name in names)
-    RemoveUnusedNodesPass()(front)
+    keep_outputs(front := model.clone(), names)
     seed_random_nodes(front)
     session, concurrency = open_model(front, settings, scratch), batches_and_threads(settings)[0]
     feeds = (batch.inputs for batch in batches)

@@ -1,6 +1,6 @@
-"""Parting a model into what some of its inputs affect, and the front that need run only once for them all."""
+"""Cutting a model into parts that run one after another, so that what several runs share runs once."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -13,33 +13,66 @@ _PASSED = {ir.DataType[name] for name in ("BOOL", "FLOAT", "FLOAT16", "INT32", "
 
 
 def split_off_front(model: ir.Model, varying: Collection[str]) -> ir.Model:
-    """Return the front. The model keeps the rest, and takes the front's outputs as further inputs."""
-    front, graph, editor = model.clone(), model.graph, Editor(model)
-    handed = list(_handed_over(graph, varying))
-    twins = ir.convenience.create_value_mapping(front.graph)
-    front.graph.outputs.clear()
-    for value in handed:
-        assert value.name is not None
-        front.graph.outputs.append(twins[value.name])
-        graph.inputs.append(given := ir.Value(name=value.name, type=value.type))
-        value.replace_all_uses_with(given, replace_graph_outputs=True)
-        value.name = editor.unique(value.name)
-    for part in (front, model):
-        RemoveUnusedNodesPass()(part)
+    """Return what those inputs do not affect. The model keeps the rest, and takes its outputs as inputs."""
+    front, graph = model.clone(), model.graph
+    affected = _depending_on(graph, {value for value in graph.inputs if value.name in varying})
+    keep_outputs(front, _start_from(model, _depending_on(graph, set(graph.inputs)) - affected))
     return front
 
 
-def _handed_over(graph: ir.Graph, varying: Collection[str]) -> Iterator[ir.Value]:
-    """Constants stay where they are read, so that ONNX Runtime still folds them."""
-    affected = _depending_on(graph, {value for value in graph.inputs if value.name in varying})
-    computed = _depending_on(graph, set(graph.inputs))
+def cut_into_parts(model: ir.Model, groups: Sequence[list[str]]) -> Iterator[tuple[ir.Model, list[str]]]:
+    """For each group of tensors, a model that computes them, and the tensors that the next model takes."""
+    rest = model.clone()
+    for number, names in enumerate(groups):
+        part, graph = rest.clone(), rest.graph
+        values = ir.convenience.create_value_mapping(graph)
+        known = _needed_for(graph, {values[name] for name in names}) & _depending_on(graph, set(graph.inputs))
+        keep_outputs(rest, sorted({name for later in groups[number + 1 :] for name in later}))
+        _start_from(rest, known - set(graph.inputs))
+        for unread in [each for each in graph.inputs if not each.uses() and not each.is_graph_output()]:
+            graph.inputs.remove(unread)
+        yield part, [str(value.name) for value in graph.inputs]
+
+
+def keep_outputs(model: ir.Model, names: list[str]) -> None:
+    """Make these tensors its outputs, and remove what they do not need."""
+    values = ir.convenience.create_value_mapping(model.graph)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(values[name] for name in names)
+    _prune(model)
+
+
+def _start_from(model: ir.Model, known: set[ir.Value]) -> list[str]:
+    """Take the last of these as further inputs, and name them. Constants stay, so that they still fold."""
+    graph, editor, names = model.graph, Editor(model), []
     needed = set(graph.outputs)
     for node in reversed(graph):
         wanted = [value for value in node.outputs if value in needed]
-        if all(value in computed and value not in affected and _can_pass(value) for value in wanted):
-            yield from wanted
-        else:
+        if not all(value in known and _can_pass(value) for value in wanted):
             needed.update(_reads(node))
+            continue
+        for value in wanted:
+            names.append(name := str(value.name))
+            graph.inputs.append(given := ir.Value(name=name, type=value.type))
+            value.replace_all_uses_with(given, replace_graph_outputs=True)
+            value.name = editor.unique(name)
+    _prune(model)
+    return names
+
+
+def _prune(model: ir.Model) -> None:
+    """The pass alone would keep whatever the branches of a removed node read."""
+    needed = _needed_for(model.graph, set(model.graph.outputs))
+    for node in with_inner(*(each for each in model.graph if needed.isdisjoint(each.outputs))):
+        node.resize_inputs(0)
+    RemoveUnusedNodesPass()(model)
+
+
+def _needed_for(graph: ir.Graph, values: set[ir.Value]) -> set[ir.Value]:
+    for node in reversed(graph):
+        if not values.isdisjoint(node.outputs):
+            values.update(node.outputs, _reads(node))
+    return values
 
 
 def _can_pass(value: ir.Value) -> bool:

@@ -33,11 +33,12 @@ from calibrant_workers.quantization.scheme import Quantizer, TunedLayer
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.resources import thread_count
 from calibrant_workers.search.bench import Bench, CalibrationSet, step
+from calibrant_workers.search.forward_pass import Run, forward_pass
 from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.search.tuned_file import Tuned, save_tuned
 from calibrant_workers.wording import listing
 
-_GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}  # Each group runs the model again, up to its layers.
+_GROUP_BYTES = {"cpu": 512 * MIB, "cuda": 2048 * MIB}
 _STORED_ROWS = 256
 _SMALL_BYTES = 16 * MIB
 
@@ -63,14 +64,15 @@ def smooth_quant_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
     if device == "cuda" and (obstacle := cupy_obstacle()):
         bench.monitor.log(f"tuning on the CPU, since {obstacle}")
     unsmoothed = []
-    for number, units in enumerate(groups):
+    tensors = [sorted({name for unit in units for name in unit.channels}) for units in groups]
+    for number, run in enumerate(forward_pass(bench, quantizer.model, tensors, samples)):
         tuning = Tuning()
         with array_library(bench.settings) as xp:
-            too_large = _tune(bench, quantizer, units, samples, tuning, xp)
+            too_large = _tune(bench, quantizer, groups[number], run, tuning, xp)
         if too_large and xp is not np:
             layers = [layer.name for unit in too_large for layer in unit.layers]
             bench.monitor.log(f"too large for the GPU, and tuned on the CPU: {listing(layers)}")
-            too_large = _tune(bench, quantizer, too_large, samples, tuning, np)
+            too_large = _tune(bench, quantizer, too_large, run, tuning, np)
         if too_large:
             raise MemoryError
         save_tuned(tuning.smoothed, path := bench.scratch / f"tuned-{number}.safetensors")
@@ -115,16 +117,12 @@ def _groups(units: list[Unit], group_bytes: int) -> list[list[Unit]]:
 
 
 def _tune(
-    bench: Bench,
-    quantizer: Quantizer,
-    units: list[Unit],
-    samples: StoredBatches,
-    tuning: Tuning,
-    xp: ModuleType,
+    bench: Bench, quantizer: Quantizer, units: list[Unit], run: Run, tuning: Tuning, xp: ModuleType
 ) -> list[Unit]:
     """Return the units for which the memory did not suffice."""
     nodes, shrink_only = nodes_by_name(quantizer.model), is_fp16(quantizer.model)
-    rows_a_batch = -(-Thresholds.tuning_rows // len(samples.sizes))
+    assert bench.notes.tuning is not None
+    rows_a_batch = -(-Thresholds.tuning_rows // len(bench.notes.tuning.sizes))
     watched: dict[int, WatchedUnit] = {}
     left = dict(enumerate(units))
 
@@ -155,8 +153,7 @@ def _tune(
 
         # The largest first, so that no core is left with one of them at the end.
         for_each(start, sorted(left, key=lambda n: -sum(layer.size for layer in units[n].layers)))
-        tensors = sorted({name for unit in units for name in unit.channels})
-        for seen in bench.activations(quantizer.model, tensors, samples, xp):
+        for seen in run(xp):
             for_each(partial(add, seen), watched)
         for_each(finish, watched)
     return list(left.values())
