@@ -23,7 +23,7 @@ from calibrant_workers.engines import probe, self_test
 from calibrant_workers.engines.device_memory import device_memory
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.runner import EngineRunner
-from calibrant_workers.pipeline import timing_caches
+from calibrant_workers.pipeline import contenders, timing_caches
 from tests.support import families
 from tests.support.classic.bindings import VERSIONS, Checked, real_api
 from tests.support.classic.host_cuda import HostCuda
@@ -400,6 +400,28 @@ def test_tensorrt_8_6_is_given_no_constraint_where_nothing_is_held(tmp_path, wor
     trt = worker("8.6")
     calibrate(tmp_path, *families.residual(), runtime="tensorrt", targets=["t4"], precision="int8")
     assert trt.builds[0].flags == {"FP16", "INT8"}
+
+
+def test_tensorrt_8_6_keeps_its_timings_although_it_complains_of_them(tmp_path, worker, job):
+    trt = worker("8.6")
+    manifest, out = run_job(tmp_path, precision="int8", **job)
+    assert [config.timings_given for config in trt.builds] == [b"", b"timed;"]
+    assert "timing_cache_refused" not in [warning.code for warning in manifest.warnings]
+    assert "[ERROR]" not in (out / manifest.engines[0].details["log"]).read_text()
+
+
+@pytest.mark.parametrize(("shortest", "is_used"), [(24, True), (8, False)])
+def test_tensorrt_8_6_gets_quantized_attention_only_at_a_fixed_length(
+    tmp_path, monkeypatch, worker, shortest, is_used
+):
+    worker("8.6", "NVIDIA A10", 86)
+    monkeypatch.setattr(contenders, "inspect_engine", lambda *_: None)  # It is one opaque layer.
+    shapes = {"x0": lambda n, t: [n, t, 128], "mask": lambda n, t: [n, 1, 1, t]}
+    profile = {name: {"min": of(1, shortest), "max": of(32, 24)} for name, of in shapes.items()}
+    spec = {"runtime": "tensorrt", "targets": ["a10"], "precision": "int8", "profiles": [profile]}
+    manifest, _ = calibrate(tmp_path, *families.transformer(), **spec)
+    assert (manifest.engines[0].details["graph"] == "model.int8-fp16.tensorrt.onnx") == is_used
+    assert any("length varies" in warning.message for warning in manifest.warnings) != is_used
 
 
 def test_tensorrt_8_6_has_no_fp8(tmp_path, worker, job):

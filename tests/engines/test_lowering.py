@@ -97,3 +97,29 @@ def test_what_the_parser_would_silently_misread_is_refused_by_node(node, facts):
     with pytest.raises(CalibrantError) as raised:
         lower(ir.from_proto(model))
     assert (raised.value.code, lacks(raised.value.message, '"y_node"', "8.6", *facts)) == ("build_failed", [])
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "off = Sub(one, kept)  mask = Mul(off, huge)  masked = Add(scores, mask)",
+        "keep = Cast<to=9>(kept)  masked = Where(keep, scores, huge)",
+        "keep = Cast<to=9>(kept)  masked = Where(keep, scores, endless)",
+        """keep = Cast<to=9>(kept)  size = Shape(kept)  all = ConstantOfShape<value=float[1] {-1e9}>(size)
+           masked = Where(keep, scores, all)""",
+    ],
+    ids=["added", "chosen", "infinite", "filled"],
+)
+def test_a_mask_beside_int8_fits_fp16_and_still_masks(tmp_path, masking):
+    graph = f"""g (float[N,32] x, float[N,32] kept) => (float[N,32] y) {{
+        scores = MatMul(x, w)  {masking}  y = Softmax(masked) }}"""
+    numbers = {"one": 1, "huge": np.finfo("f").min, "endless": -np.inf}
+    constants = {name: np.float32(each) for name, each in numbers.items() if name in masking}
+    data = {"x": normal(16, 32), "kept": np.float32(normal(16, 32, seed=2) > 0)}
+    model = parse_model(graph, w=normal(32, 32, seed=1, scale=0.2), **constants)
+    _, out = calibrate(tmp_path, model, data)
+    proto, _ = lowered(load_model(out / "model.int8-fp16.onnx"))
+    fillings = [each.t for node in proto.graph.node for each in node.attribute if each.HasField("t")]
+    least = min(onnx.numpy_helper.to_array(each).min() for each in (*proto.graph.initializer, *fillings))
+    (y,) = run_model(proto, **data)
+    assert (least, y[data["kept"] == 0].max()) == (-1e4, 0)

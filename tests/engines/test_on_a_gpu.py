@@ -3,6 +3,7 @@
 import importlib.util
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from calibrant.errors import CalibrantError
@@ -16,6 +17,7 @@ from calibrant_workers.engines.device_memory import device_memory
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.probe import find_gpu
 from calibrant_workers.engines.runner import EngineRunner
+from calibrant_workers.quantization.fp16 import widen
 from tests.support import families
 from tests.support.fleet import Fleet
 from tests.support.lowering_cases import ASSERTED, RESPELT, X
@@ -102,7 +104,8 @@ def test_an_engine_gives_what_was_simulated(tmp_path, family):
 def test_graphs_that_stopped_the_builder_give_engines(tmp_path, case):
     x = normal(4, 32, 8, 8)
     actual = run_plan(plan_of(tmp_path, ASSERTED[case], x=(x.shape, x.shape)), x=x)["y"]
-    assert sqnr_db(run_model(ASSERTED[case], x=x)[0], actual) > 30
+    widen(in_fp32 := ir.from_proto(ASSERTED[case]))  # ONNX Runtime up to 1.27 truncates in an FP16 Q.
+    assert sqnr_db(run_model(ir.to_proto(in_fp32), x=x)[0], actual) > 30
 
 
 def test_nodes_that_would_overflow_fp16_are_held_in_fp32(tmp_path):

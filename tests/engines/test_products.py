@@ -1,6 +1,7 @@
 """An inspector's account, completed from the graph or else called unknown."""
 
 import json
+from pathlib import Path
 
 import onnx_ir as ir
 import pytest
@@ -11,6 +12,7 @@ from calibrant_workers.engines.roofline import card_for, eight_bit_share, estima
 from calibrant_workers.graph.normalize import normalize
 from tests.support.classic.inspected import FP16, FP32, INT8, INT32, layer
 from tests.support.lowering_cases import ASSERTED
+from tests.support.models import conv_model
 
 MAPS = (4, 32, 8, 8)
 
@@ -53,3 +55,10 @@ def test_products_without_weights_or_in_a_generated_kernel_are_counted(products)
     assert summary(kernels)["products"] == {"int8": 2, "fp16": 1}
     assert list(map(multiply_adds, kernels)) == [4 * 64 * 32 * 32] * 3
     assert eight_bit_share(kernels) == pytest.approx(2 / 3)
+
+
+def test_a_real_engine_with_two_profiles_and_a_uint8_input_is_counted():
+    """Recorded on an H200. The input's Cast is an opaque layer, and its type has no name."""
+    text = (Path(__file__).parents[1] / "fixtures/inspector-8.6.json").read_text()
+    found = summary(completed(from_inspector(text), products_of(normalize(ir.from_proto(conv_model())))))
+    assert (found["total"], found["products"]) == (4, {"int8": 2})

@@ -25,7 +25,7 @@ CASES = {
     "residual block": (BLOCK, {"r", "s", "t"}),
     "pool": (
         "a = Conv(x, w0)  r = Relu(a)  p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(r)  y = Conv(p, w1)",
-        {"p"},
+        set(),
     ),
     "groups": ("a = Conv(x, w0)  r = Relu(a)  y = Conv<group=2>(r, halves)", {"r"}),
     "no padding": ("a = Conv(x, w0)  r = Relu(a)  y = Conv(r, wide)", {"r"}),

@@ -3,6 +3,7 @@
 INT8 = "Thirty-two wide channel vectorized row major Int8 format"
 FP16 = "Channel major FP16 format where channel % 8 == 0"
 FP32, INT32 = "Row major linear FP32", "Row major linear Int32"
+DYNAMIC = "N/A due to dynamic shapes"
 
 
 def layer(kind, nodes, inputs, outputs, **more):

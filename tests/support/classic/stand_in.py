@@ -129,7 +129,8 @@ class Profile(dict):
 
 
 class Config:
-    def __init__(self):
+    def __init__(self, builder):
+        self.builder = builder
         self.profiles, self.cache, self.timings_given, self.flags = [], None, None, set()
 
     def set_flag(self, flag):
@@ -148,6 +149,8 @@ class Config:
 
     def create_timing_cache(self, timings):
         self.timings_given = bytes(timings)
+        if timings and self.builder.trt.__version__.startswith("8."):
+            self.builder.logger.log(Severity.ERROR, "4: The timing cache will not be used!")  # Yet it is.
         return SimpleNamespace(serialize=lambda: self.timings_given + b"timed;")
 
     def set_timing_cache(self, cache, ignore_mismatch):
@@ -157,7 +160,7 @@ class Config:
 class Builder:
     def __init__(self, trt, logger):
         self.trt, self.logger = trt, logger
-        self.create_builder_config, self.create_optimization_profile = Config, Profile
+        self.create_builder_config, self.create_optimization_profile = lambda: Config(self), Profile
 
     def create_network(self, flags):
         return SimpleNamespace(flags=flags)
@@ -212,10 +215,11 @@ class Engine:
         quantized = {node.output[0] for node in self.model.graph.node if node.op_type == "DequantizeLinear"}
         name, tensor = next(iter(self.inputs.items()))
         context = inspector.execution_context
-        shape = context.shapes.get(name, tensor.shape) if context else tensor.shape
+        shape = context.inferred.get(name, tensor.shape) if context else tensor.shape
 
         def layer(node):
-            tensors = [(shape, inspected.INT8 if quantized.intersection(node.input[:1]) else inspected.FP16)]
+            words = inspected.INT8 if quantized.intersection(node.input[:1]) else inspected.FP16
+            tensors = [(shape, inspected.DYNAMIC if -1 in shape else words)]
             return inspected.layer("CaskConvolution", [node.name], tensors, tensors)
 
         return [layer(node) for node in self.model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
@@ -225,7 +229,11 @@ class Context:
     def __init__(self, engine):
         self.engine, self.cuda = engine, importlib.import_module("pycuda.driver")
         self.profile, self.shapes, self.addresses, self.allocators = 0, {}, {}, {}
-        self.known = None, None
+        self.known, self.inferred = (None, None), {}
+
+    def infer_shapes(self):
+        self.inferred = dict(self.shapes)
+        return []
 
     def set_optimization_profile_async(self, index, stream):
         self.profile = index
@@ -254,6 +262,7 @@ class Context:
         return self.engine.outputs[name].shape if selects else self._compute()[name].shape
 
     def execute_async_v3(self, stream):
+        self.infer_shapes()
         self.engine.trt.on_run(self.engine.model)
         self.engine.trt.runs.append((self.profile, dict(self.shapes)))
         for name, array in self._compute().items():

@@ -81,20 +81,19 @@ def build_engine(
     if plan is None:
         raise library.failure("build_failed", f"could not build for sm{capability}")
     timings = None if cache is None else bytes(cache.serialize())
-    logged = len(library.log)
-    if timings and _attach(library, builder.create_builder_config(), timings) is None:
-        timings = None  # TensorRT 8.6.0 cannot read its own timings of a transformer.
-        library.log[logged:] = ["[INFO] The timings are not kept, since TensorRT does not read them back."]
     return Built(
         memoryview(plan), timings, warnings, from_log(library.kernel_lines), model if lowered else None
     )
 
 
 def _attach(library: Library, config: Any, timings: bytes) -> Any:
-    complaints = len(library.errors)
+    logged = len(library.log)
     cache = config.create_timing_cache(timings)
-    is_taken = cache is not None and config.set_timing_cache(cache, False)
-    return cache if is_taken and len(library.errors) == complaints else None
+    if cache is None or not config.set_timing_cache(cache, False):
+        return None
+    # TensorRT 8.6.0 says of every cache that it will not be used, and then uses all but Myelin's part.
+    del library.log[logged:], library.errors[:]
+    return cache
 
 
 def _constrain(trt: Any, network: Any, config: Any, lowered: Lowered) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 _TYPES = {
     "int4": (r"\bint4", 0.5),
     "int8": (r"\bint8", 1),
-    "uint8": (r"\buint8", 1),
+    "uint8": (r"\buint8|^unknown format$", 1),  # TensorRT 8.6 has no name for it.
     "fp8": (r"\bfp8", 1),
     "bool": (r"\bbool", 1),
     "bf16": (r"\b(bf16|bfloat16)", 2),

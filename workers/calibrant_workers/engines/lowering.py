@@ -23,6 +23,7 @@ from calibrant_workers.graph.rewrites.shapes import infer_shapes
 from calibrant_workers.graph.tensors import all_values, is_foreign, is_op
 from calibrant_workers.quantization.fp16 import FLOAT, HALF, widen
 from calibrant_workers.quantization.lone_factors import offset_lone_factors
+from calibrant_workers.quantization.mild_masks import soften_masks
 from calibrant_workers.quantization.rewriter import (
     Array,
     Rewriter,
@@ -67,7 +68,10 @@ def lower(model: ir.Model) -> Lowered:
 
     has_fp16 = any(value.dtype == HALF for value in all_values(model))
     fp32_nodes = {node for node in model.graph.all_nodes() if has_fp16 and _computes_in_fp32(node)}
+    has_int8 = any(is_op(node, *_PAIR) for node in model.graph.all_nodes())
     _widen(model)
+    if has_fp16 and has_int8:
+        soften_masks(model)
     for node in list(model.graph.all_nodes()):
         if is_op(node, "DequantizeLinear") and is_constant(node.inputs[0]):
             _quantize_weight_again(rewriter, node)
@@ -78,7 +82,7 @@ def lower(model: ir.Model) -> Lowered:
     model.metadata_props[FP32_NODES] = json.dumps([node.name for node in nodes if node in fp32_nodes])
     return Lowered(
         has_fp16,
-        any(is_op(node, *_PAIR) for node in nodes),
+        has_int8,
         {name_of(value): node in fp32_nodes for node in nodes for value in node.outputs},
         [(name_of(node), node.op_type) for node in model.graph],
     )

@@ -51,6 +51,7 @@ def inspect_engine(
     loaded = _Loaded(library, plan)
     for name, shape in shapes.items():
         loaded.context.set_input_shape(name, shape)
+    loaded.context.infer_shapes()  # Until then, the inspector knows no sizes.
     return loaded.kernels()
 
 

@@ -55,6 +55,10 @@ class Site:
         return has_sparse_weights(load_model(self.task.fetch_model(self.state.plan.model)))
 
     @property
+    def has_varying_lengths(self) -> bool:
+        return any(span.min[1:] != span.max[1:] for profile in self.profiles for span in profile.values())
+
+    @property
     def not_executed_because(self) -> str | None:
         obstacle = execution_obstacle(self.request.runtime, self.request.capability, self.machine.gpu)
         return obstacle or (None if self.options.execute else "builder.execute is false")
@@ -172,6 +176,8 @@ class Contender:
     def fault(self) -> str | None:
         """What keeps a builder's own variant from being used."""
         assert self.graph is not None
+        if self.graph.attention and self.site.library.is_weakly_typed and self.site.has_varying_lengths:
+            return f"{self.site.library} gives wrong results for quantized attention whose length varies"
         try:
             accounts = [self.logged, self.kernels]
         except TransientError:

@@ -30,7 +30,7 @@ _PRODUCTS = (*CONVOLUTIONS, *TENSOR_PRODUCTS)
 _WIDENING = {"CumSum", "Exp", "Pow", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 # They pass an extreme value on, where Softmax, a comparison or a normalisation absorbs it.
 _EXACT_IN_FP16 = 2048
-_CARRYING = {
+CARRYING = {
     *("Abs", "Add", "Cast", "Concat", "Div", "Expand", "Flatten", "Gather", "Identity", "Max", "Min", "Mul"),
     *("Neg", "Pad", "ReduceMax", "ReduceMean", "ReduceMin", "Reshape", "Slice", "Split", "Sqrt", "Squeeze"),
     *("ScatterND", "Sub", "Sum", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
@@ -51,7 +51,7 @@ def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, st
         widens = node.op_type in _WIDENING or _squares(node) or _accumulates(node)
         carried = inputs[:1] if node.op_type == "Div" else inputs
         if widens or (
-            node.op_type in (*_CARRYING, "ConstantOfShape") and (extreme_constant or suspect & {*carried})
+            node.op_type in (*CARRYING, "ConstantOfShape") and (extreme_constant or suspect & {*carried})
         ):
             suspect.update(node.outputs)
         if all(is_constant(v) or v in from_integers or _is_index(v) for v in inputs):
