@@ -124,6 +124,6 @@ def test_a_grid_sample_has_a_mode_that_older_parsers_know(mode, last, opset, wri
 def test_bfloat16_is_widened_only_for_a_model_that_has_to_run():
     w, x = normal(32, 32).astype(ml_dtypes.bfloat16), normal(2, 32)
     graph = "g (float[N,32] x) => (bfloat16[N,32] y) { b = Cast<to=16>(x)  y = MatMul(b, w) }"
-    result = normalized(model := parse_model(graph, w=w), must_run=True)
+    result = normalized(model := parse_model(graph, w=w), without_bfloat16=True)
     np.testing.assert_allclose(run_model(result, x=x)[0], x @ np.float32(w), atol=1e-5)
     assert interface(normalized(model))["y"] == "bfloat16"

@@ -28,6 +28,7 @@ class TensorSpec(Record):
     shape: list[int | str | None] | None  # A name or None marks a dynamic axis; None alone, an unknown rank.
     is_shape: bool = False  # Its values decide shapes, so spans and profiles hold values instead of sizes.
     mixes_rows: bool = False  # The model computes across its first axis, as over time or a picture's height.
+    sizes_batch: bool = False  # Its values decide a shape for the whole batch, as the longest length does.
     tokens: Tokens | None = None  # For an input that indexes such a table.
 
     @property

@@ -1,6 +1,7 @@
 """`calibrant check`: what planning makes of a model, with no server and no calibration."""
 
 import argparse
+import re
 from typing import Any
 
 from calibrant.cli.extras import load
@@ -8,6 +9,8 @@ from calibrant.cli.job_options import add_job_options, spec_from_args
 from calibrant.cli.terminal import format_table, plain, print_json, say
 from calibrant.spec import uris
 from calibrant.system.settings import Settings
+
+_MOST_TENSORS = 12
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +31,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _sections(found: Any) -> list[str]:
-    tensors = [["input", t.name, t.dtype, t.shown_shape] for t in found.inputs]
-    tensors += [["output", t.name, t.dtype, t.shown_shape] for t in found.outputs]
+    tensors = [*_tensors("input", found.inputs), *_tensors("output", found.outputs)]
     converted = f", converted to {found.converted_opset}" if found.converted_opset != found.opset else ""
     tables = {
         "Would be quantized": [[layer.node, layer.op] for layer in found.quantized],
         "Stays in float": [[name, reason] for name, reason in found.float_layers.items()],
         "TensorRT will refuse": [[refusal.node, refusal.op, refusal.reason] for refusal in found.refused],
+        "Not known from this check": [[each] for each in found.unknown],
     }
     sections = [f"Opset {found.opset}{converted}\n{format_table(tensors, '  ')}"]
     sections += [
@@ -52,3 +55,15 @@ def _sections(found: Any) -> list[str]:
     if found.ok and not found.refused:
         closing.append("Nothing was found that TensorRT refuses.")
     return [*sections, "\n".join(closing)]
+
+
+def _tensors(role: str, tensors: list[Any]) -> list[list[str]]:
+    """Many that differ only in a number, as a decoder's caches do, share a row."""
+    alike: dict[tuple[str, ...], list[Any]] = {}
+    for each in tensors:
+        name = re.sub(r"\d+", "#", each.name) if len(tensors) > _MOST_TENSORS else each.name
+        alike.setdefault((name, each.dtype, each.shown_shape), []).append(each)
+    return [
+        [role, first.name + f" and {len(rest)} like it" * bool(rest), first.dtype, first.shown_shape]
+        for first, *rest in alike.values()
+    ]

@@ -21,6 +21,8 @@ def show_result(job: Job, manifest: Manifest | None, out: Path | None, *, as_jso
         print(f"\n{describe_result(job, manifest, out)}", flush=True)
     if fault := job.shortfall:
         say(f"error: {fault.message} [{fault.code}]")
+    elif job.state == "cancelled":
+        say(f"error: job {job.id} was cancelled")
     return 0 if job.state == "succeeded" and not fault else 1
 
 

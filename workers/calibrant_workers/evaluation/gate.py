@@ -12,6 +12,7 @@ from calibrant.spec.quality import Gate, Quality
 from calibrant_workers.evaluation.default_limits import applied, drops_of
 
 NO_SAMPLES = "the job has no data to compare on; give eval_data"
+_MOST_MISSES = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class Verdict:
 
     @property
     def misses(self) -> list[str]:
-        return [check.words for check in self.missed]
+        """A model may have a hundred outputs, which the manifest lists."""
+        words = [check.words for check in self.missed]
+        more = len(words) - _MOST_MISSES
+        return [*words[:_MOST_MISSES], f"and {more} more limits are missed"] if more > 1 else words
 
 
 def figure_key(figure: str, output: str) -> str:

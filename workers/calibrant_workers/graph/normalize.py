@@ -8,6 +8,7 @@ from onnx_ir.passes import common
 
 from calibrant.spec.shapes import Profile
 from calibrant_workers.graph.rewrites import old_prelu
+from calibrant_workers.graph.rewrites.attention_cache import join_attention_caches
 from calibrant_workers.graph.rewrites.batch_norm import fold_batch_norm
 from calibrant_workers.graph.rewrites.bfloat16 import widen_bfloat16
 from calibrant_workers.graph.rewrites.constants import fold_constants, lift_constants
@@ -31,14 +32,13 @@ def normalize(
     model: ir.Model,
     *,
     keep_activations: bool = False,
-    must_run: bool = False,
+    without_bfloat16: bool = False,
     profiles: Sequence[Profile] = (),
 ) -> ir.Model:
     """Rewrite a model in place, keeping its results and the names of its tensors and nodes.
 
     Afterwards it has opset 19 or later, no functions, every weight as an initializer, uniquely named
     nodes, and inferred types and shapes. `keep_activations` forbids the rewrites that remove an activation.
-    A model that `must_run` on data gives up bfloat16.
     """
     check_structure(model)
     common.RemoveInitializersFromInputsPass()(model)
@@ -49,7 +49,7 @@ def normalize(
     lift_constants(model)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every initializer has to be an input too.
     forget_shapes(model)
-    if must_run:
+    if without_bfloat16:
         widen_bfloat16(model)
     source_opset = opset_of(model)
     convert_opset(model)
@@ -65,6 +65,7 @@ def normalize(
         unroll_sequences,
         remove_lengths,
         multiply_einsums,
+        join_attention_caches,
     ):
         nodes = {*model.graph.all_nodes()}
         rewrite(model)

@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from calibrant.hardware.targets import Runtime
 from calibrant.record import Record
-from calibrant_workers.graph.branches import SIDES, branch_of, conditionals
+from calibrant_workers.graph.interface import float_shape_inputs
 from calibrant_workers.graph.plugins import is_onnx_runtimes
 from calibrant_workers.graph.rewrites.eight_bit import EIGHT_BIT, is_quantized
-from calibrant_workers.graph.tensors import FLOAT_TYPES, is_foreign, is_op
+from calibrant_workers.graph.tensors import is_foreign, is_op
 
 INTEGER_OPS = frozenset(
     {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
@@ -57,28 +57,14 @@ class Refusal(Record):
     needs_plugin: bool = False
 
     def __str__(self) -> str:
-        return f'node "{self.node}" ({self.op}): {self.reason}'
+        return f'node "{self.node}" ({self.op}): {self.reason}' if self.node else f"the model: {self.reason}"
 
 
 def find_refusals(model: ir.Model) -> list[Refusal]:
     """Return the first fault of each node."""
-    found = (next(_faults(node), None) for node in model.graph.all_nodes())
+    sizing = float_shape_inputs(model)
+    found = (next(_faults(node, sizing.get(node)), None) for node in model.graph.all_nodes())
     return [refusal for refusal in found if refusal]
-
-
-def find_nested_ifs(model: ir.Model) -> list[Refusal]:
-    """TensorRT-RTX builds them only for fixed shapes."""
-    reason = (
-        "TensorRT-RTX cannot build an If inside another for a range of shapes; give a profile whose min and "
-        "max are equal"
-    )
-    return [
-        Refusal(node=inner.name or "", op="If", reason=reason, runtime="tensorrt-rtx")
-        for node in conditionals(model)
-        for side in SIDES
-        for inner in branch_of(node, side)
-        if is_op(inner, "If")
-    ]
 
 
 def is_already_quantized(model: ir.Model) -> bool:
@@ -91,7 +77,7 @@ def is_already_quantized(model: ir.Model) -> bool:
     )
 
 
-def _faults(node: ir.Node) -> Iterator[Refusal]:
+def _faults(node: ir.Node, float_input: str | None) -> Iterator[Refusal]:
     base = Refusal(node=node.name or "", op=node.op_type, reason="")
 
     def refusal(reason: str, **details: object) -> Refusal:
@@ -137,9 +123,11 @@ def _faults(node: ir.Node) -> Iterator[Refusal]:
         yield refusal("TensorRT multiplies only matrices of floats; cast to float before it")
     if odd := sorted(dtype.name.lower() for dtype in _types(node) & _UNSUPPORTED_TYPES):
         yield refusal(f"TensorRT has no type {odd[0]}; use int32 or float32")
-    for value in node.inputs[2:3] if is_op(node, "Resize") else node.inputs if is_op(node, "Range") else ():
-        if value is not None and value.is_graph_input() and value.dtype in FLOAT_TYPES:
-            yield refusal(f'its shape depends on the float input "{value.name}"; use a constant or integers')
+    if float_input:
+        yield refusal(
+            f'its shape depends on the float input "{float_input}"; export the model with that as a constant, '
+            "or with an int64 input of sizes in its place"
+        )
     if is_op(node, "GridSample") and node.attributes.get_string("mode") == "cubic":
         yield refusal(
             "older versions take opset 20's mode `cubic` for `nearest`; export at opset 19",

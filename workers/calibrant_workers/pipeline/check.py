@@ -1,10 +1,12 @@
 """The planning checks alone, for `calibrant check`."""
 
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError, SpecError
+from calibrant.hardware.targets import Runtime
 from calibrant.record import Problem, Record
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec, uris
@@ -12,11 +14,14 @@ from calibrant.spec.engines import request_engines
 from calibrant.spec.outlook import foresee, without_data
 from calibrant.store import open_store
 from calibrant.system.settings import Settings
+from calibrant_workers.graph.branches import conditionals
+from calibrant_workers.graph.rtx import doubtful_ifs, start_rtx
+from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.support import Refusal
 from calibrant_workers.graph.tensors import random_nodes
 from calibrant_workers.planning.examining import examine
-from calibrant_workers.planning.requirements import require_data
+from calibrant_workers.planning.requirements import asks_rtx, describe, refusals_for, require_data
 from calibrant_workers.planning.source_model import open_model
 from calibrant_workers.planning.survey import Survey, runtimes, survey_model
 from calibrant_workers.planning.tasks import as_flag, certain_tasks
@@ -43,6 +48,7 @@ class CheckResult(Record):
     refused: list[Refusal]
     shards: int
     notes: list[str]
+    unknown: list[str]  # What only a job can show.
     suggested_metric: dict[str, Any] | None
     warnings: list[Problem]
     error: Problem | None
@@ -53,17 +59,19 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
         raise SpecError(
             "invalid_arguments", "check takes an ONNX file; an earlier job's model was checked then"
         )
-    error = None
+    error, runtime = None, settings.default_runtime
     with tempfile.TemporaryDirectory(prefix="calibrant-check-") as folder:
-        sources = Sources(open_store(settings.store_url or folder), settings)
-        with open_model(sources, spec.model, spec.model_files, Path(folder)) as source:
-            survey = survey_model(source, spec)
+        sources, scratch = Sources(open_store(settings.store_url or folder), settings), Path(folder)
+        with (
+            start_rtx(scratch) if asks_rtx(spec, runtime) else nullcontext() as rtx,
+            open_model(sources, spec.model, spec.model_files, scratch) as source,
+        ):
+            survey = survey_model(source, spec, expects_data=True)
             try:
-                examine(survey, source, spec, sources, settings, Path(folder), keep=str)
+                examine(survey, source, spec, sources, settings, scratch, str, rtx)
                 _require_builds(survey, spec, settings)
             except CalibrantError as fault:
                 error = fault.problem
-    used = runtimes(spec, settings.default_runtime)
     notes = [survey.cache.summary] if survey.cache else []
     if random := random_nodes(survey.model):
         notes.append(f"these nodes are random, and are given fixed numbers for measuring: {listing(random)}")
@@ -73,7 +81,7 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
         notes.append(f"To gate on the task's own metric, add {as_flag(suggested)}")
     layers = [] if survey.already_quantized else survey.placement.layers
     return CheckResult(
-        ok=error is None and not any(refusal.runtime in (None, *used) for refusal in survey.refusals),
+        ok=error is None,
         opset=survey.source_opset,
         converted_opset=opset_of(survey.model),
         inputs=survey.inputs,
@@ -84,14 +92,35 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
         refused=survey.refusals,
         shards=len(survey.data.shards) + len(survey.eval_data.shards),
         notes=notes,
+        unknown=[] if error else _unknown(survey, spec, runtime),
         suggested_metric=suggested and suggested.model_dump(exclude_defaults=True),
-        warnings=survey.warnings,
+        warnings=[each for each in survey.warnings if each != error],
         error=error,
     )
 
 
+def _unknown(survey: Survey, spec: JobSpec, runtime: Runtime) -> list[str]:
+    unknown = []
+    if not (spec.data or spec.eval_data):
+        unknown.append("whether the model runs on your samples, and takes their shapes: give --data")
+        if conditionals(survey.model) and not survey.already_quantized:
+            unknown.append("which branches your samples take; the layers of any other stay in float")
+    used = runtimes(spec, runtime)
+    if "tensorrt-rtx" in used and not survey.was_parsed:
+        unknown.append("whether TensorRT-RTX reads the model, since it could not be asked here")
+    elif "tensorrt-rtx" in used and not (spec.data or spec.eval_data or spec.profiles):
+        restore_branches(model := survey.model.clone())
+        if names := [node.name or "" for node, _ in doubtful_ifs(model)]:
+            unknown.append(f"whether TensorRT-RTX builds the If {listing(names, 2)} for a range of shapes")
+    if "tensorrt" in used:
+        unknown.append("whether classic TensorRT reads the model, since its parser needs the GPU")
+    return unknown
+
+
 def _require_builds(survey: Survey, spec: JobSpec, settings: Settings) -> None:
     """A job lets such a target fail alone, at its end."""
+    if refusals := refusals_for(survey, spec, settings.default_runtime):
+        raise CalibrantError("unsupported_model", describe(refusals))
     for problem in foresee(spec, settings.default_runtime):
         if problem.code == "unsupported_target":
             raise CalibrantError(problem.code, problem.message)

@@ -1,11 +1,15 @@
 """All that planning finds out and refuses, in one order, for a job and for `calibrant check` alike."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from calibrant.errors import CalibrantError
+from calibrant.hardware.targets import Runtime
+from calibrant.record import Problem
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec
 from calibrant.system.settings import Settings
+from calibrant_workers.graph.rtx import NoAnswerError, Rtx
 from calibrant_workers.planning import requirements
 from calibrant_workers.planning.metrics import Measures, MetricSurvey
 from calibrant_workers.planning.raw_data import Keep
@@ -21,9 +25,10 @@ def examine(
     settings: Settings,
     scratch: Path,
     keep: Keep,
+    rtx: Rtx | None,
 ) -> Measures:
     """Complete the survey. Only `require_data` is left to the caller, since a model can be checked alone."""
-    requirements.judge_operators(survey, spec, settings.default_runtime)
+    requirements.require_operators(survey, spec, settings.default_runtime)
     if spec.data or spec.eval_data:
         try:
             survey_data(survey, spec, sources, scratch, keep)
@@ -32,8 +37,20 @@ def examine(
                 raise CalibrantError(error.code, f"{error}; {pinning}") from None
             raise
     survey_job(survey, source, spec, sources, scratch)
+    _judge_refusals(survey, spec, settings.default_runtime, rtx)
     requirements.require_layers(survey, spec)
     planned = MetricSurvey(survey, spec, sources, settings, scratch).plan()
     requirements.require_samples(spec)
     requirements.warn_of_idle_options(survey, spec)
     return planned
+
+
+def _judge_refusals(survey: Survey, spec: JobSpec, runtime: Runtime, rtx: Rtx | None) -> None:
+    """TensorRT-RTX is asked last, since it stops at one node, and says less of the remedy."""
+    if rtx and all(each.runtime == "tensorrt" for each in survey.refusals):
+        with suppress(NoAnswerError):
+            survey.refusals += filter(None, [rtx.refusal(survey.model, survey.profiles)])
+            survey.was_parsed = True
+        requirements.require_operators(survey, spec, runtime)
+    if refusals := requirements.refusals_for(survey, spec, runtime):
+        survey.warnings.append(Problem(code="unsupported_model", message=requirements.describe(refusals)))

@@ -1,4 +1,4 @@
-"""Which of a survey's profile end a job, and which only warn."""
+"""Which of a survey's findings end a job, and which only warn."""
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Runtime
@@ -11,20 +11,30 @@ from calibrant_workers.planning.survey import Survey, runtimes
 from calibrant_workers.wording import listing
 
 
-def judge_operators(survey: Survey, spec: JobSpec, default_runtime: Runtime) -> None:
-    """A job with no targets goes on despite an operator that TensorRT lacks: other runtimes may have it."""
+def refusals_for(survey: Survey, spec: JobSpec, default_runtime: Runtime) -> list[Refusal]:
+    return [each for each in survey.refusals if each.runtime in (None, *runtimes(spec, default_runtime))]
+
+
+def require_operators(survey: Survey, spec: JobSpec, default_runtime: Runtime) -> None:
+    """A job goes on despite a refusal if it has no targets, or one whose runtime may take the model."""
     used = runtimes(spec, default_runtime)
-    relevant = [refusal for refusal in survey.refusals if refusal.runtime in (None, *used)]
     fatal = [
         refusal
-        for refusal in relevant
-        if (refusal.runtime is None and spec.targets)
-        or (refusal.is_quantization and (refusal.runtime is None or len(used) == 1))
+        for refusal in refusals_for(survey, spec, default_runtime)
+        if (refusal.runtime is None or len(used) == 1)
+        # What classic TensorRT takes depends on its version.
+        and (refusal.is_quantization or (spec.targets and refusal.runtime != "tensorrt"))
     ]
     if fatal:
-        raise CalibrantError("unsupported_model", _describe(fatal))
-    if relevant:
-        survey.warnings.append(Problem(code="unsupported_model", message=_describe(relevant)))
+        raise CalibrantError("unsupported_model", describe(fatal))
+
+
+def asks_rtx(spec: JobSpec, default_runtime: Runtime) -> bool:
+    """Not for a plugin or a version that only the builder's worker may have."""
+    own = [(each.runtime, each.version) for each in spec.targets] or [(None, None)]
+    return not spec.builder.plugins and any(
+        (runtime or spec.runtime or default_runtime) == "tensorrt-rtx" and not version for runtime, version in own
+    )
 
 
 def require_data(survey: Survey, spec: JobSpec) -> None:
@@ -62,6 +72,6 @@ def warn_of_idle_options(survey: Survey, spec: JobSpec) -> None:
         )
 
 
-def _describe(refusals: list[Refusal]) -> str:
+def describe(refusals: list[Refusal]) -> str:
     more = f" ({len(refusals) - 1} more; `calibrant check` lists them)" if len(refusals) > 1 else ""
     return f"{refusals[0]}{more}"

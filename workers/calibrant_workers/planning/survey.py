@@ -30,7 +30,7 @@ from calibrant_workers.graph.rewrites.decided_branches import pinned_inputs
 from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
 from calibrant_workers.graph.rewrites.shapes import declare_ranks, forget_axis_names
 from calibrant_workers.graph.runtime import RuntimeRefusalError
-from calibrant_workers.graph.support import Refusal, find_nested_ifs, find_refusals, is_already_quantized
+from calibrant_workers.graph.support import Refusal, find_refusals, is_already_quantized
 from calibrant_workers.graph.tensors import all_values, float_activations, random_nodes
 from calibrant_workers.graph.text_inputs import with_tokens
 from calibrant_workers.graph.trial_shapes import try_profiles
@@ -48,6 +48,8 @@ from calibrant_workers.signature import OutputSpec, TensorSpec, join_spans
 from calibrant_workers.wording import listing
 
 _ACTIVATIONS_PER_INPUT = 64  # In bytes: generous for what one run holds at a time.
+_FIRST_WITH_BFLOAT16 = 80
+_MOST_METADATA = 1 << 17  # Characters of one entry.
 _READING = set(DataOptions.model_fields) - {"inputs"}
 
 
@@ -66,6 +68,8 @@ class Survey:
     eval_data: Data = field(default_factory=Data)
     preprocess: Preprocess | None = None  # With what its config says.
     cache: ImportedCache | None = None
+    profiles: list[Profile] = field(default_factory=list)  # As far as the shards that were tried show them.
+    was_parsed: bool = False  # TensorRT-RTX itself has been asked.
     label_files: dict[str, list[SourceFile]] = field(default_factory=dict)  # By a metric's `labels`.
     warnings: list[Problem] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
@@ -107,26 +111,25 @@ def runtimes(spec: JobSpec, default: Runtime) -> set[Runtime]:
     return {target.runtime or spec.runtime or default for target in spec.targets} or {spec.runtime or default}
 
 
-def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
+def survey_model(source: SourceModel, spec: JobSpec, *, expects_data: bool = False) -> Survey:
+    """With `expects_data`, layers are placed as they will be once the job has some."""
     model = source.load()
     source_opset = opset_of(model)
     allowance = memory_allowance(model, sum(file["size"] for file in source.files))
     must_run = bool(spec.data or spec.eval_data)
-    widened = bfloat16_interface(model) if must_run else []
+    widens = _widens_bfloat16(spec)
+    widened = bfloat16_interface(model) if widens else []
     with refusing_beyond(allowance):
         with blaming_the_model(source.load):
             float_inputs = compact_inputs(model, spec.inputs)
             keeps_all = observes_all(spec) or bool(spec.calib)
-            normalize(model, keep_activations=keeps_all, must_run=must_run, profiles=spec.profiles)
+            normalize(model, keep_activations=keeps_all, without_bfloat16=widens, profiles=spec.profiles)
             check_constants(model, allowance)
             unseen = beyond_plugins(model) if must_run else []
             part = runnable_part(model) if unseen else model
             check_loads(part if find_layers(part) else model, must_run=must_run)
         inputs, outputs, refusals = input_specs(model), output_specs(model), find_refusals(model)
-        ranges = [each.min != each.max for profile in spec.profiles for each in profile.values()]
-        if any(ranges or (tensor.is_dynamic for tensor in inputs)):
-            refusals += find_nested_ifs(model)
-        if spec.data and quantizes(spec) and not (spec.calib or unseen):
+        if (spec.data or expects_data) and quantizes(spec) and not (spec.calib or unseen):
             lift_layers(model)
     check_profiles(spec.profiles, inputs)
     placement = place(
@@ -149,7 +152,8 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
         allowance,
         warnings=_nan_weights(model, placement),
         provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)}
-        | ({"float_inputs": float_inputs} if float_inputs else {}),
+        | ({"float_inputs": float_inputs} if float_inputs else {})
+        | ({"metadata": metadata} if (metadata := _metadata(model)) else {}),
     )
     if widened:
         message = (
@@ -165,6 +169,11 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
         )
         survey.warnings.append(Problem(code="measured_up_to_plugin", message=message))
     return survey
+
+
+def _widens_bfloat16(spec: JobSpec) -> bool:
+    """ONNX Runtime could not run it on data, and a GPU before Ampere lacks the type."""
+    return bool(spec.data or spec.eval_data) or any(each.capability < _FIRST_WITH_BFLOAT16 for each in spec.targets)
 
 
 def describe_pinning(survey: Survey) -> str | None:
@@ -246,6 +255,16 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
             _compare_with_original(survey, source, spec, scratch)
 
 
+def _metadata(model: ir.Model) -> dict[str, str]:
+    """An engine keeps none of it, so the manifest does."""
+    entries = model.metadata_props.items()
+    return {
+        key: text
+        for key, text in entries
+        if isinstance(key, str) and isinstance(text, str) and len(text) <= _MOST_METADATA
+    }
+
+
 def _nan_weights(model: ir.Model, placement: Placement) -> list[Problem]:
     """Quality is compared only where the float output is finite, so it would not show them."""
     nodes = [
@@ -279,9 +298,9 @@ def _check_shapes(survey: Survey, spec: JobSpec) -> None:
         renamed = zip(survey.inputs, input_specs(survey.model), strict=True)
         survey.inputs = [new.replace(tokens=old.tokens) for old, new in renamed]
         survey.outputs = output_specs(survey.model)
-    if not (spec.targets or spec.profiles) or ((spec.data or spec.eval_data) and not spans):
+    if not (spec.targets or spec.profiles or spans) or ((spec.data or spec.eval_data) and not spans):
         return
-    profiles = resolve_profiles(spec.profiles, survey.inputs, spans)
+    profiles = survey.profiles = resolve_profiles(spec.profiles, survey.inputs, spans)
     if spec.profiles:
         try_profiles(survey.model, profiles, {tensor.name for tensor in survey.inputs if tensor.is_shape})
     elif profiles and not spans:
@@ -302,7 +321,7 @@ def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, s
     # What the original declares is no part of what it computes.
     original.ir_version = max(min(original.ir_version, survey.model.ir_version), 4)
     compact_inputs(original, spec.inputs)
-    if spec.data or spec.eval_data:
+    if _widens_bfloat16(spec):
         widen_bfloat16(original)
     try:
         if random_nodes(survey.model):

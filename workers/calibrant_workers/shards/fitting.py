@@ -78,7 +78,9 @@ class Layout:
         return [index for index, name in enumerate(shape) if name == shape[axis]]
 
     def _first_axis_is_batch(self) -> bool:
-        """Not so for a sequence-first model, a recurrent state, or a shape input that may hold the batch."""
+        """Not so for a sequence-first model, a recurrent state, or an input that decides a shape."""
+        if any(tensor.sizes_batch for tensor in self._inputs):
+            return False
         if self._is_mixed or (self._lead.shape is not None and len(self._lead.shape) < 2):
             return False
         if self.fixed_batch is not None:

@@ -220,7 +220,9 @@ class ShardStream:
         first, self._usable = self._usable, self._usable + piece.samples
         if self._wanted is None:
             return piece
-        return piece.without({row for row in range(piece.samples) if first + row not in self._wanted})
+        unwanted = {row for row in range(piece.samples) if first + row not in self._wanted}
+        is_whole = not piece.batched and len(unwanted) < piece.samples  # It cannot be cut.
+        return piece if is_whole else piece.without(unwanted)
 
     def _origin(self, samples: Samples, row: int) -> Origin:
         labels = {key: _label(key, column, row, samples.count) for key, column in samples.labels.items()}

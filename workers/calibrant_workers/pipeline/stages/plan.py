@@ -1,5 +1,6 @@
 """Pin a job's model and shards, check them against each other, and choose what to observe."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from calibrant_workers.collection.collected import ShardList
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.graph.plugins import beyond_plugins, runnable_part
+from calibrant_workers.graph.rtx import start_rtx
 from calibrant_workers.graph.tensors import float_activations, random_nodes
 from calibrant_workers.pipeline import earlier_job
 from calibrant_workers.pipeline.champion import find_champion, require_same_interface
@@ -26,10 +28,14 @@ def run(task: Task) -> FlowState:
         return earlier_job.inherit(task)
     spec, path = task.spec, task.scratch / "model.onnx"
     sources = task.sources
-    with open_model(sources, spec.model, spec.model_files, task.scratch) as source:
+    asks = spec.targets and requirements.asks_rtx(spec, task.settings.default_runtime)
+    with (
+        start_rtx(task.scratch) if asks else nullcontext() as rtx,
+        open_model(sources, spec.model, spec.model_files, task.scratch) as source,
+    ):
         survey = survey_model(source, spec)
         task.progress(0.3)
-        measures = examine(survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task))
+        measures = examine(survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task), rtx)
         requirements.require_data(survey, spec)
         task.progress(0.6)
         save_model(survey.model, path)
