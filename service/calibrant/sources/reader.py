@@ -6,7 +6,9 @@ import hashlib
 import io
 import posixpath
 import re
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -16,10 +18,11 @@ from pydantic import ValidationError
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.record import Record
+from calibrant.sources.datasets import NamedFiles, check_list_size, local_addresses, names_files
 from calibrant.sources.fence import Fence
 from calibrant.sources.ranged_file import RangedFile
 from calibrant.sources.uploads import FolderListing
-from calibrant.spec import uris
+from calibrant.spec import JobSpec, uris
 from calibrant.spec.data import SHARD_SUFFIXES
 from calibrant.store import open_store
 from calibrant.store.base import ObjectInfo, ReadRange, Store, not_found
@@ -27,6 +30,8 @@ from calibrant.store.local_files import file_version, find_files, lend
 from calibrant.system.limits import MAX_LISTING_BYTES
 from calibrant.system.paths import is_hidden, is_unicode, side_file_path
 from calibrant.system.settings import Settings
+
+_THREADS = 8
 
 
 class SourceFile(Record):
@@ -82,11 +87,35 @@ class Sources:
                 raise CalibrantError("no_data", f"there are no files at {uri}")
             found |= {source.uri: source for source in matches}
             if len(found) > limit:
-                raise CalibrantError(
-                    "too_many_shards",
-                    f"{uri} brings the job past {limit:,} files; use fewer, or pack them into larger shards",
-                )
+                raise _too_many(uri, limit)
         return [found[uri] for uri in sorted(found)]
+
+    def expand_for(self, spec: JobSpec, locations: list[str]) -> list[SourceFile]:
+        """The same, with a dataset or a list of paths as the files that it names."""
+        found = self.expand([uri for uri in locations if not names_files(uri, spec)])
+        for uri in (each for each in locations if names_files(each, spec)):
+            named = NamedFiles(self._addresses, self._list_bytes).of(uri, spec)
+            if len(found) + len(named) > self._settings.max_shards:
+                raise _too_many(uri, self._settings.max_shards)
+            with ThreadPoolExecutor(_THREADS) as pool:
+                pinned = zip(named, pool.map(self.pin, named.values()), strict=True)
+                found += [file.replace(name=f"{posixpath.basename(uri)}/{path}") for path, file in pinned]
+        return found
+
+    def _addresses(self, uri: str) -> list[str]:
+        """None where the job may not look, since a dataset often names a folder of another machine."""
+        try:
+            self.check(uri)
+            return local_addresses(uri) if uris.is_local(uri) else [each.uri for each in self._matches(uri)]
+        except TransientError:
+            raise
+        except CalibrantError:
+            return []
+
+    def _list_bytes(self, uri: str) -> bytes:
+        check_list_size(uri, (file := self.pin(uri)).size)
+        with tempfile.TemporaryDirectory() as scratch, self.local_copy(file, Path(scratch)) as path:
+            return path.read_bytes()
 
     def beside(self, source: SourceFile, relative: str) -> SourceFile:
         """Return a file in the same folder as `source`, or below it."""
@@ -218,6 +247,11 @@ def _streamed(source: SourceFile, read_range: ReadRange, whole: bool) -> Iterato
             check(with_hash=isinstance(error, CalibrantError) and not isinstance(error, TransientError))
             raise
         check(with_hash=whole)
+
+
+def _too_many(uri: str, limit: int) -> CalibrantError:
+    message = f"{uri} brings the job past {limit:,} files; use fewer, or pack them into larger shards"
+    return CalibrantError("too_many_shards", message)
 
 
 def _corrupt(uri: str) -> TransientError:

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.record import Record, Sha256
+from calibrant.sources.datasets import NamedFiles, check_list_size, local_addresses, names_files
 from calibrant.sources.external_data import external_data_locations
 from calibrant.spec import JobSpec, uris
 from calibrant.spec.data import RAW_ADVICE, SHARD_SUFFIXES
@@ -116,8 +117,7 @@ class UploadSet:
         if uris.is_local(spec.model):
             files = _side_files(Path(spec.model), spec.model_files)
             spec = spec.model_copy(update={"name": spec.model_name, "model_files": files})
-        suffixes = SHARD_SUFFIXES | spec.raw_suffixes
-        return spec.with_sources(lambda uri: self._address(uri, suffixes) if uris.is_local(uri) else uri)
+        return spec.with_sources(lambda uri: self._address(uri, spec) if uris.is_local(uri) else uri)
 
     def send(self, uploader: Uploader, on_progress: Callable[[int, int], None] | None = None) -> None:
         """Send what is missing, reporting the bytes sent and the bytes to send."""
@@ -135,7 +135,14 @@ class UploadSet:
             finally:
                 progress.abandoned = True  # Or Ctrl-C would wait for the files that are on their way.
 
-    def _address(self, location: str, suffixes: frozenset[str]) -> str:
+    def _address(self, location: str, spec: JobSpec) -> str:
+        if names_files(location, spec):
+            named = NamedFiles(local_addresses, _list_bytes).of(location, spec)
+            return self._add_folder(Path(location).name, {name: Path(each) for name, each in named.items()})
+        holds_boxes = any(
+            each.labels == location and each.type == "detection" for each in spec.quality.metrics
+        )
+        suffixes = SHARD_SUFFIXES | spec.raw_suffixes | ({".txt"} if holds_boxes else set())
         base, paths = find_files(location)
         if paths == [Path(location)]:
             return uris.UploadAddress(self._add_file(paths[0]).sha256, _printable(paths[0].name)).uri
@@ -145,11 +152,14 @@ class UploadSet:
             message = f"there are no shards at {location}; a shard is one of {kinds}, and {RAW_ADVICE}"
             raise CalibrantError("no_data", message)
         folder = base / shards[0].relative_to(base).parts[0] if base != shards[0].parent else base
-        files = {_printable(path.relative_to(folder).as_posix()): self._add_file(path) for path in shards}
+        return self._add_folder(folder.name, {path.relative_to(folder).as_posix(): path for path in shards})
+
+    def _add_folder(self, name: str, paths: dict[str, Path]) -> str:
+        files = {_printable(inner): self._add_file(path) for inner, path in paths.items()}
         listing = FolderListing(files=files).model_dump_json().encode()
         described = ListedFile(sha256=hashlib.sha256(listing).hexdigest(), size=len(listing))
         self._contents[described] = listing
-        return uris.UploadAddress(described.sha256, f"{_printable(folder.name) or 'data'}/").uri
+        return uris.UploadAddress(described.sha256, f"{_printable(name) or 'data'}/").uri
 
     def _add_file(self, path: Path) -> ListedFile:
         if path not in self._described:
@@ -173,6 +183,11 @@ def _side_files(model: Path, given: dict[str, str]) -> dict[str, str]:
             raise SpecError("not_found", f"{model.name} keeps weights in {location}, but there is no {path}")
         files.setdefault(location, str(path))
     return files
+
+
+def _list_bytes(location: str) -> bytes:
+    check_list_size(location, Path(location).stat().st_size)
+    return Path(location).read_bytes()
 
 
 def _describe(path: Path) -> ListedFile:

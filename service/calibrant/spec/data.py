@@ -1,18 +1,27 @@
 """How shards are read and fed to the model."""
 
+import codecs
 import math
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from calibrant.record import Options
 from calibrant.spec.fields import AsList, Source, Text
 
 LABEL_NAMES = ("label", "labels")
-PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp"})
+PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"})
 SHARD_SUFFIXES = PICTURE_SUFFIXES | {".npz", ".npy", ".safetensors", ".json", ".tar", ".tgz", ".gz", ".zip"}
-TEXT_SUFFIXES = frozenset({".txt", ".jsonl", ".csv", ".tsv"})
+NUMBER_SUFFIXES = frozenset({".csv", ".tsv"})
+TEXT_SUFFIXES = NUMBER_SUFFIXES | {".txt", ".jsonl"}
 AUDIO_SUFFIXES = frozenset({".wav", ".flac"})
 PREPROCESS_SOURCES = ("tokenizer", "config")
 PIXEL_SCALE = 1 / 255
@@ -29,7 +38,17 @@ def _as_config(value: Any) -> Any:
 
 
 def _lower(value: Any) -> Any:
-    return value.lower().replace("gray", "grey") if isinstance(value, str) else value
+    return (
+        value.lower().replace("gray", "grey").replace("center", "centre") if isinstance(value, str) else value
+    )
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f'there is no encoding "{name[:40]}"; use one such as cp1252 or shift_jis') from None
+    return codecs.lookup(name).name
 
 
 Side = Annotated[int, Field(ge=1, le=16_384)]
@@ -47,7 +66,10 @@ class Preprocess(Options):
     )
     tokenizer: Source | None = Field(None, description="A Hugging Face tokenizer.json, for text")
     column: Annotated[list[Text], AsList] = Field(
-        [], description="A table's column, or two for pairs", max_length=2
+        [], description="A table's column, two for pairs of texts, or any for numbers", max_length=4096
+    )
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
+        None, description="Of tables and label lists that are not Unicode, such as cp1252"
     )
     sample_rate: int | None = Field(None, description="What clips are resampled to", ge=1000, le=384_000)
     normalize: bool | Literal["before_padding"] = Field(
@@ -70,6 +92,10 @@ class Preprocess(Options):
         "nearest", description="Of a crop's margins, and to `multiple_of`"
     )
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    antialias: bool = Field(True, description="As Pillow shrinks a picture; OpenCV does without")
+    anchor: Annotated[Literal["centre", "top_left"], BeforeValidator(_lower)] = Field(
+        "centre", description="Where a letterbox puts the picture"
+    )
     fill: Level = Field(114, description="The grey level of a letterbox's bars")
     background: Level = Field(255, description="The grey level behind transparent pixels")
     channels: Annotated[Literal["rgb", "bgr", "grey"] | None, BeforeValidator(_lower)] = Field(
@@ -86,8 +112,10 @@ class Preprocess(Options):
             raise ValueError("std must be above 0")
         if self.tokenizer and (self.sample_rate or self.config):
             raise ValueError("a tokenizer is for text, and does not go with sample_rate or config")
-        if len(self.column) > 1 and not self.tokenizer:
-            raise ValueError("two columns are for pairs of texts; give a tokenizer")
+        if len(self.column) > 2 and self.tokenizer:
+            raise ValueError("a tokenizer takes one column, or two for pairs of texts")
+        if not self.antialias and self.interpolation != "bilinear":
+            raise ValueError("`antialias: false` only goes with bilinear interpolation")
         if self.shorter_side and self.resize not in ("crop", "keep") and not self.config:
             raise ValueError("shorter_side only goes with `resize: crop` or `resize: keep`")
         is_for_pixels = not (self.sample_rate or self.config)  # A config's block is checked once it is read.
@@ -157,9 +185,8 @@ class DataOptions(Options):
     def raw_suffixes(self) -> frozenset[str]:
         """Of the files besides shards that may hold its data."""
         steps = self.preprocess or Preprocess()
-        own = (
-            TEXT_SUFFIXES if steps.tokenizer else AUDIO_SUFFIXES if steps.sample_rate or steps.config else ()
-        )
+        is_sound = steps.sample_rate or steps.config
+        own = TEXT_SUFFIXES if steps.tokenizer else AUDIO_SUFFIXES if is_sound else NUMBER_SUFFIXES
         return frozenset({".parquet", *own})
 
     @property

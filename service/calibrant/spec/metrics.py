@@ -20,16 +20,18 @@ _OWN_FIELDS = {
     "classification": _LABELLED | {"threshold"},
     "detection": _LABELLED
     | {"format", "boxes", "scores", "classes", "count", "min_score", "nms_iou", "categories"}
-    | {"class_count", "background", "box_units"},
+    | {"class_count", "background", "box_units", "box_form"},
     "segmentation": _LABELLED | {"threshold", "class_axis", "ignore"},
     "embedding": {"mask"},
     "tokens": _LABELLED | {"mask", "threshold"},
     "ctc": _LABELLED | {"blank", "charset"},
+    "ranking": _LABELLED | {"group", "mask"},
 }
 _OTHER_NAMES = {
     "map": "detection",
     "miou": "segmentation",
     "cer": "ctc",
+    "ndcg": "ranking",
     "cosine": "embedding",
     "accuracy": "classification",
 }
@@ -53,11 +55,15 @@ class Metric(Options):
     output: Text | None = Field(None, description="By default the first")
     min: Percent | None = None
     max_drop: Percent | None = Field(None, description="The most points under the float model's value")
-    labels: Source | None = Field(None, description="COCO JSON, mask pictures, transcripts or an .npy file")
+    labels: Source | None = Field(
+        None, description="COCO JSON, YOLO labels, mask pictures, transcripts or an .npy file"
+    )
     label_key: Text | None = Field(None, description="The array in each shard; by default the job's")
     against: Literal["labels", "float"] | None = Field(
         None, description="By default labels, if there are any"
     )
+
+    group: Text | None = Field(None, description="The array or column that says which query a row belongs to")
 
     threshold: float | None = Field(None, description="Above it, a single score means class 1")
     class_axis: Literal[1, -1] | None = None
@@ -73,6 +79,9 @@ class Metric(Options):
     class_count: int | None = Field(None, ge=1, description="Of YOLO's rows after the box, the class scores")
     background: Literal["first", "last", "none"] | None = Field(None, description="SSD's class for no object")
     box_units: Literal["pixels", "unit"] | None = Field(None, description="`unit` runs from 0 to 1")
+    box_form: Literal["corners", "centre"] = Field(
+        "corners", description="With `nms`; `centre` has width and height"
+    )
     min_score: float = Field(0.25, ge=0, le=1, description="Of the float detections that stand for labels")
     nms_iou: float = Field(0.7, gt=0, le=1)
     categories: Literal["by_id", "in_order"] | None = Field(None, description="How classes map to COCO's")
@@ -85,11 +94,15 @@ class Metric(Options):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        known = _COMMON | _OWN_FIELDS.get(self.type, _LABELLED | {"options"})
+        known = _COMMON | _OWN_FIELDS.get(self.type, _LABELLED | {"options", "group"})
         if foreign := sorted(self.model_dump(exclude_defaults=True).keys() - known):
             raise ValueError(f'"{self.type}" takes no {foreign[0]}, only {", ".join(sorted(known))}')
         if sum(map(bool, (self.labels, self.label_key, self.against == "float"))) > 1:
             raise ValueError("give only one of labels, label_key and `against: float`")
+        if self.type == "ranking" and not self.group:
+            raise ValueError(
+                "ranking needs `group`: the array or column that says which query a row belongs to"
+            )
         return self
 
     @property

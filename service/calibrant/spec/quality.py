@@ -1,9 +1,9 @@
 """How ranges are chosen, and how good the result has to be."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from calibrant.record import Options
 from calibrant.spec.fields import AsList, Percent
@@ -56,6 +56,17 @@ class Quality(Options):
     metrics: Annotated[list[Metric], AsList] = Field([], max_length=_MAX_METRICS)
     min_speedup: float | None = Field(None, gt=0, le=100, description="Of each quantized engine, over FP16")
     max_baseline_drop: Percent | None = Field(None, description="The most points under the baseline's")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len({metric.group for metric in self.metrics} - {None}) > 1:
+            raise ValueError("the samples are drawn by one `group`; give all metrics the same")
+        return self
+
+    @property
+    def group(self) -> str | None:
+        """The array or column whose groups of samples stay whole."""
+        return next((metric.group for metric in self.metrics if metric.group), None)
 
     @property
     def sets_sqnr(self) -> bool:

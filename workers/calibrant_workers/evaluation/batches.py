@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from onnxruntime import InferenceSession
@@ -17,6 +18,14 @@ _LEAST_TO_SPLIT = 64
 Arrays = dict[str, Array]
 
 
+class Member(NamedTuple):
+    """A sample's place among those that are scored together, as a query's are."""
+
+    group: str
+    shard: str
+    index_in_shard: int
+
+
 @dataclass(frozen=True)
 class ReferenceBatch:
     inputs: Arrays
@@ -26,6 +35,8 @@ class ReferenceBatch:
     parts: Arrays = field(default_factory=dict)  # By output: the part that each value is from, broadcast.
     names: list[str] = field(default_factory=list)  # Of the samples.
     truths: dict[int, list[Array | None]] = field(default_factory=dict)  # By metric: each sample's label.
+    members: list[Member] = field(default_factory=list)  # Of each sample, if a metric has groups.
+    side: bool | None = None  # The half that its groups are in. The file does not have it.
     label_fault: str | None = None  # Why the job's own labels cannot be read. It is not stored.
 
     def run(self, session: InferenceSession, switches: Arrays | None = None) -> Arrays:
@@ -42,6 +53,7 @@ class ReferenceBatch:
             parts=self.parts,
             names=[self.names[row] for row in rows if self.names],
             truths={metric: [each[row] for row in rows] for metric, each in self.truths.items()},
+            members=[self.members[row] for row in rows if self.members],
         )
 
     @property
@@ -77,7 +89,7 @@ def write_batches(path: Path, batches: Iterable[ReferenceBatch]) -> list[int]:
         for batch in batches:
             groups = batch.inputs, batch.outputs, batch.parts
             present = [(metric, [each is not None for each in own]) for metric, own in batch.truths.items()]
-            header = [batch.samples, batch.padding, batch.names, present, *map(list, groups)]
+            header = [batch.samples, batch.padding, batch.names, batch.members, present, *map(list, groups)]
             file.write(json.dumps(header).encode() + b"\n")
             for arrays in (*(group.values() for group in groups), *batch.truths.values()):
                 for array in (each for each in arrays if each is not None):
@@ -93,6 +105,7 @@ class StoredBatches:
     path: Path
     sizes: list[int]  # The number of samples in each.
     progress: Callable[[float], None]
+    sides: list[bool] = field(default_factory=list)  # The half that each is in, where groups decide that.
 
     def __iter__(self) -> Iterator[ReferenceBatch]:
         size, read = self.path.stat().st_size, np.lib.format.read_array
@@ -100,10 +113,12 @@ class StoredBatches:
             for _ in self.sizes:
                 line = file.readline()
                 self.progress(file.tell() / size)
-                samples, padding, names, present, *groups = json.loads(line)
+                samples, padding, names, members, present, *groups = json.loads(line)
                 inputs, outputs, parts = ({name: read(file) for name in group} for group in groups)
                 truths = {metric: [read(file) if each else None for each in own] for metric, own in present}
-                yield ReferenceBatch(inputs, samples, padding, outputs, parts, names, truths)
+                yield ReferenceBatch(
+                    inputs, samples, padding, outputs, parts, names, truths, [*map(Member._make, members)]
+                )
 
     def first(self, samples: int) -> "StoredBatches":
         return replace(self, sizes=self.sizes[: np.searchsorted(np.cumsum(self.sizes), samples) + 1])
@@ -112,8 +127,8 @@ class StoredBatches:
     def chooses(self) -> list[bool]:
         """About half of the samples do, or all of them, where too few would be left for the figures."""
         halves, choosing = [0, 0], []
-        for count in self.sizes:
-            choosing.append(halves[0] <= halves[1])
+        for number, count in enumerate(self.sizes):
+            choosing.append(self.sides[number] if self.sides else halves[0] <= halves[1])
             halves[not choosing[-1]] += count
         can_split = sum(halves) >= _LEAST_TO_SPLIT and min(halves) >= _LEAST_TO_SPLIT // 3
         return [chooses or not can_split for chooses in choosing]

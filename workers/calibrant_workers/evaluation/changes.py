@@ -27,7 +27,7 @@ class MostChanged:
     """By the first metric where there is one, and otherwise by signal to noise."""
 
     def __init__(self, scorer: Scorer | None) -> None:
-        self.scorer = scorer
+        self.scorer = None if scorer and scorer.spec.group else scorer  # A sample alone has no value by it.
         self.changes: list[Change] = []
 
     def add(self, batch: ReferenceBatch, scores: BatchScores) -> None:

@@ -8,7 +8,15 @@ from calibrant.spec.quality import Quality
 
 _ON_LABELS = 1
 # Against the float model any change is a loss. Each is about twice the most that a model of the zoo loses.
-_ON_FLOAT = {"classification": 3, "segmentation": 3, "embedding": 1, "ctc": 10, "tokens": 15, "detection": 25}
+_ON_FLOAT = {
+    "classification": 3,
+    "segmentation": 3,
+    "embedding": 1,
+    "ctc": 10,
+    "tokens": 15,
+    "detection": 25,
+    "ranking": 3,
+}
 _WITHOUT_TASK_DB = 20
 
 

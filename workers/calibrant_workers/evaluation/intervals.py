@@ -40,12 +40,15 @@ class Groups:
     def __init__(self) -> None:
         self._sums: dict[int, Any] = {}
         self._added = 0
+        self._turns: dict[str, int] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._added)
+    def __len__(self) -> int:
+        return len(self._sums)
 
-    def add(self, counts: Any) -> None:
-        group, self._added = self._added % _GROUPS, self._added + 1
+    def add(self, counts: Any, key: str | None = None) -> None:
+        """Counts of one `key` are left out together."""
+        turn = self._added if key is None else self._turns.setdefault(key, len(self._turns))
+        group, self._added = turn % _GROUPS, self._added + 1
         self._sums[group] = self._sums[group] + counts if group in self._sums else counts
 
     @property

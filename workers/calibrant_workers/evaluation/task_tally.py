@@ -53,15 +53,16 @@ class TaskTally:
                 CalibrantError("label_mismatch", str(error)) if isinstance(error, LabelError) else error
             ) from None
         self.against = "float" if labels is None else "labels"
-        for sample in samples:
+        for row, sample in enumerate(samples):
+            group = batch.members[row].group if self.scorer.spec.group else None
             self._distance += math.sqrt(sample.distance) if self._closely else 0
             if labels is not None and sample.float_counts is None:
                 self.unlabelled += 1
                 continue
             self.samples += 1
-            self._own.add(sample.counts)
+            self._own.add(sample.counts, group)
             if labels is not None:
-                self._float.add(sample.float_counts)
+                self._float.add(sample.float_counts, group)
         return samples
 
     def _score(
@@ -71,7 +72,8 @@ class TaskTally:
         results = zip(scorer.results(batch, batch.outputs), scorer.results(batch, actual), strict=True)
         for row, (wanted, got) in enumerate(results):
             try:
-                given = scorer.truth(label, wanted) if labels and (label := labels[row]) is not None else None
+                label = None if not labels else scorer.no_label if labels[row] is None else labels[row]
+                given = None if label is None else scorer.truth(label, wanted)
             except LabelError as error:
                 message = f"the label of {batch.names[row]} does not fit metric {scorer.spec.type}: {error}"
                 raise LabelError(message, is_contrary=error.is_contrary) from None
@@ -91,7 +93,7 @@ class TaskTally:
 
     @property
     def has_interval(self) -> bool:
-        return self.samples >= LEAST_GROUPS
+        return len(self._own) >= LEAST_GROUPS
 
     @property
     def is_by_chance(self) -> bool:

@@ -107,4 +107,9 @@ def _deciding_inputs(model: ir.Model) -> Iterator[tuple[ir.Node, list[ir.Value]]
 
 def _is_short(value: ir.Value) -> bool:
     shape = value.shape
-    return shape is not None and len(shape) <= 1 and shape.is_static() and sum(shape.numpy()) <= _MAX_SHAPE_VALUES
+    return (
+        shape is not None
+        and len(shape) <= 1
+        and shape.is_static()
+        and sum(shape.numpy()) <= _MAX_SHAPE_VALUES
+    )

@@ -57,7 +57,7 @@ class Rtx:
         return bool(fault and "Myelin" in fault.reason and not self._fault(model, fixed))
 
     def _fault(self, model: ir.Model, profile: Profile | None = None) -> Refusal | None:
-        """With its weights as inputs a model is read at once. Some layers need them, so a fault has to recur."""
+        """Without its weights a model is quick to read. Some layers need them, so faults must recur."""
         (path := self._scratch / "asked.onnx").write_bytes(outline(model).SerializeToString())
         if not self._ask(path, profile):
             return None
@@ -68,7 +68,7 @@ class Rtx:
         questions, answers = self._process.stdin, self._process.stdout
         assert questions
         assert answers
-        ends = profile and {name: [each.min, each.opt, each.max] for name, each in profile.items()}
+        ends = {name: [each.min, each.opt, each.max] for name, each in (profile or {}).items()}
         with suppress(BrokenPipeError):
             questions.write(json.dumps({"path": str(path), "profile": ends}).encode() + b"\n")
         if not (line := answers.readline()):
@@ -97,5 +97,7 @@ def doubtful_ifs(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     for node in conditionals(model):
         one, other = (branch_of(node, side) for side in SIDES)
         yield from ((each, "an If inside another") for each in (*one, *other) if is_op(each, "If"))
-        if any(a.shape is None or a.shape != b.shape for a, b in zip(one.outputs, other.outputs, strict=True)):
+        if any(
+            a.shape is None or a.shape != b.shape for a, b in zip(one.outputs, other.outputs, strict=True)
+        ):
             yield node, "an If whose branches give different shapes"

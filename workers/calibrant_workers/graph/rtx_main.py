@@ -39,7 +39,7 @@ def _try(trt: Any, builder: Any, logger: Any, errors: list[str], path: str, prof
     if not parser.parse_from_file(path):
         fault = parser.get_error(0)
         return {"node": fault.node_name(), "op": fault.node_operator(), "reason": fault.desc()}
-    if profile is None:
+    if not profile:
         return {}
     config, bounds = builder.create_builder_config(), builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):

@@ -125,8 +125,8 @@ def _faults(node: ir.Node, float_input: str | None) -> Iterator[Refusal]:
         yield refusal(f"TensorRT has no type {odd[0]}; use int32 or float32")
     if float_input:
         yield refusal(
-            f'its shape depends on the float input "{float_input}"; export the model with that as a constant, '
-            "or with an int64 input of sizes in its place"
+            f'its shape depends on the float input "{float_input}"; export the model with that as a '
+            "constant, or with an int64 input of sizes in its place"
         )
     if is_op(node, "GridSample") and node.attributes.get_string("mode") == "cubic":
         yield refusal(

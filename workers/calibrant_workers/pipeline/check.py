@@ -15,9 +15,9 @@ from calibrant.spec.outlook import foresee, without_data
 from calibrant.store import open_store
 from calibrant.system.settings import Settings
 from calibrant_workers.graph.branches import conditionals
-from calibrant_workers.graph.rtx import doubtful_ifs, start_rtx
 from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.rewrites.opset import opset_of
+from calibrant_workers.graph.rtx import doubtful_ifs, start_rtx
 from calibrant_workers.graph.support import Refusal
 from calibrant_workers.graph.tensors import random_nodes
 from calibrant_workers.planning.examining import examine

@@ -1,9 +1,8 @@
 """A job's float model, its samples, and how they are judged."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from calibrant.record import StoredFile
@@ -12,6 +11,7 @@ from calibrant.spec.quality import Quality
 from calibrant_workers.collection.collected import Collected, ShardList
 from calibrant_workers.evaluation.batches import ReferenceBatch, StoredBatches
 from calibrant_workers.evaluation.default_limits import with_defaults
+from calibrant_workers.evaluation.drawing import draw_groups, draw_samples
 from calibrant_workers.evaluation.labels.finding import LabelPlan, Labels
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.scoring import MetricConfig
@@ -19,9 +19,8 @@ from calibrant_workers.graph.files import load_model
 from calibrant_workers.inference.providers import describe_provider
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
-from calibrant_workers.shards.reader import ShardReader
+from calibrant_workers.shards.reader import Batch, ShardReader
 
-_LEAST_SHARDS = 16
 _LEAST_BATCHES = 6  # Halves and races go by batches.
 _GRAPH_OVERHEAD = 2  # A simulated graph, or one whose tensors are watched, takes more memory than collection.
 
@@ -50,25 +49,37 @@ def read_shards(
     scale = max(describe_provider(task.settings)["batch_scale"] // _GRAPH_OVERHEAD, 1)
     largest = min(samples, sum(kept.samples)) // _LEAST_BATCHES
     options = options or task.spec.reading_with(state.plan.preprocess)
-    reader = ShardReader(state.plan.inputs, options, batch_scale=scale, scaled_up_to=largest, traces=True)
     finding = Labels(task.load(labels, LabelPlan) if labels else LabelPlan(), sources, task.scratch)
-    starts = np.cumsum([0, *kept.samples])
-    # The shards are in the order of their hashes, so the first few are as good as any.
-    pool = starts[
-        min(max(int(np.searchsorted(starts, samples)), min(samples, _LEAST_SHARDS)), len(kept.shards))
-    ]
-    drawn = np.random.default_rng(0).choice(pool, min(samples, pool), replace=False)
-    for shard, (start, stop) in zip(kept.shards, pairwise(starts), strict=True):
-        if start < pool and (wanted := {*(drawn[(start <= drawn) & (drawn < stop)] - start).tolist()}):
-            with sources.open(shard, task.scratch) as file:
-                for batch in reader.read(file, shard.name).only(wanted, int(stop - start)):
-                    task.progress(0)
-                    yield finding.attach(shard, batch)
+    reader = ShardReader(
+        state.plan.inputs, options, batch_scale=scale, scaled_up_to=largest, traces=True, group=finding.group
+    )
+
+    def read(number: int, wanted: Collection[int]) -> Iterator[Batch]:
+        with sources.open(shard := kept.shards[number], task.scratch) as file:
+            for batch in reader.read(file, shard.name).only(wanted, kept.samples[number]):
+                task.progress(0)
+                yield batch
+
+    if finding.group:
+        groups = (
+            finding.member(shard, origin).group
+            for number, shard in enumerate(kept.shards)
+            for batch in read(number, range(kept.samples[number]))
+            for origin in batch.origins
+        )
+        draws = draw_groups(groups, kept.samples, samples, is_exact=bool(task.spec.quality.samples))
+    else:
+        draws = draw_samples(kept.samples, samples)
+    for number, wanted, side in draws:
+        for batch in read(number, wanted):
+            yield replace(finding.attach(kept.shards[number], batch), side=side)
 
 
 def evaluation_samples(task: Task, state: FlowState) -> StoredBatches:
     assert state.reference is not None
-    return StoredBatches(task.fetch(state.reference), state.reference_samples, task.progress)
+    return StoredBatches(
+        task.fetch(state.reference), state.reference_samples, task.progress, state.reference_sides
+    )
 
 
 def float_model(task: Task, state: FlowState) -> ir.Model:

@@ -74,6 +74,7 @@ class FlowState(Record):
     reference: StoredFile | None = None  # Evaluation batches with the float model's outputs.
     reference_drawn: int = 0  # The size of the draw, which its bytes may have cut short.
     reference_samples: list[int] = []  # The number in each of those batches.
+    reference_sides: list[bool] = []  # The half that each is in, where groups decide that.
     activation_profile: StoredFile | None = None  # What running the float model on them showed.
     graphs: dict[Precision, BuildableGraph] = {}
     misses: list[Problem] = []  # Of those that missed the gate.

@@ -191,6 +191,10 @@ def _odd_ones_out(shards: list[SourceFile]) -> list[str]:
     ]
 
 
+def is_picture(file: SourceFile) -> bool:
+    return _format(file) == _PICTURES
+
+
 def _format(file: SourceFile) -> str:
     """Return "" for a file that is no shard by its name."""
     path = PurePosixPath(file.name.lower())

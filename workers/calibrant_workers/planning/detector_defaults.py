@@ -10,6 +10,7 @@ from calibrant.spec.metrics import Metric
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.class_names import in_metadata
 from calibrant_workers.evaluation.metrics.layouts import detection_format, find_output
+from calibrant_workers.planning.ultralytics import is_rt_detr
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import OutputSpec, show_shape
 
@@ -24,7 +25,7 @@ def shown_by_detector(
     metadata: Mapping[str, str],
 ) -> dict[str, Any]:
     values = {name: each for name, each in run.outputs.items() if each.size} if run else {}
-    layout = metric.format or detection_format(outputs, output, values)
+    layout = metric.format or detection_format(outputs, output, values, metadata)
     if layout is None:
         cause = f'output "{output.name}", {show_shape(output.shape)}, is of no layout that shows itself'
         raise CalibrantError("metric_mismatch", f"metric detection needs a `format`: {cause}")
@@ -38,7 +39,11 @@ def shown_by_detector(
         classes = len(in_metadata(metadata)) or _class_count(scores, outputs, parts, axis)
         found |= {"class_count": classes} if 0 < classes < scores else {}
         return found | _units(rows.take(range(4), axis))
-    is_whole = layout == "nms" and output.size(-1) in (6, 7) and len(output.shape or ()) > 1
+    rank, width = len(output.shape or ()), output.size(-1)
+    is_whole = layout == "nms" and (
+        (rank > 1 and width in (6, 7)) or (rank == 3 and width > 7 and "task" in metadata)
+    )
+    found |= {"box_form": "centre"} if is_whole and is_rt_detr(metadata) else {}
     roles = ("boxes", "scores", "classes", "count") if layout == "nms" else ("boxes", "scores")
     found |= {role: each.name for role in roles if not is_whole and (each := find_output(outputs, role))}
     boxes = values.get(metric.boxes or found.get("boxes", output.name))

@@ -31,7 +31,7 @@ def examine(
     requirements.require_operators(survey, spec, settings.default_runtime)
     if spec.data or spec.eval_data:
         try:
-            survey_data(survey, spec, sources, scratch, keep)
+            spec = survey_data(survey, spec, sources, scratch, keep)
         except CalibrantError as error:
             if error.code == "data_mismatch" and (pinning := describe_pinning(survey)):
                 raise CalibrantError(error.code, f"{error}; {pinning}") from None

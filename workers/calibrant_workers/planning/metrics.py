@@ -10,7 +10,6 @@ from pathlib import Path
 from calibrant.errors import CalibrantError
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
-from calibrant.spec.data import PICTURE_SUFFIXES
 from calibrant.spec.metrics import Metric
 from calibrant.spec.parsing import nearest
 from calibrant.spec.quality import Quality
@@ -22,11 +21,13 @@ from calibrant_workers.evaluation.labels.files import read_bytes
 from calibrant_workers.evaluation.labels.finding import InShards, LabelPlace, LabelPlan, Labels, no_label
 from calibrant_workers.evaluation.labels.folders import ClassFolders
 from calibrant_workers.evaluation.labels.lists import OrderedList
+from calibrant_workers.evaluation.labels.yolo import OwnClasses, YoloBoxes
 from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError, PlannedMetric, Signature
 from calibrant_workers.evaluation.metrics.choosing import scorer_for
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.planning.class_labels import job_labels
+from calibrant_workers.planning.data import is_picture
 from calibrant_workers.planning.implied_metrics import ImpliedMetrics, LabelFacts
 from calibrant_workers.planning.metric_defaults import shown_by_model, with_void
 from calibrant_workers.planning.survey import Survey
@@ -53,7 +54,9 @@ class MetricSurvey:
         self._settings = settings.replace(device="cpu")
         self._data = survey.eval_data if spec.eval_data else survey.data
         self._reader = (
-            ShardReader(survey.inputs, spec.reading_with(survey.preprocess), traces=True)
+            ShardReader(
+                survey.inputs, spec.reading_with(survey.preprocess), traces=True, group=spec.quality.group
+            )
             if self._data.shards
             else None
         )
@@ -63,7 +66,7 @@ class MetricSurvey:
         self._check_names()
         self._facts, self._own_place = job_labels(survey, self._spec, self._sources, self._scratch)
         tried = list(self._first_batches()) if limits.metrics or limits.gates_top1 else []
-        plan = LabelPlan(places={JOB_LABELS: self._own_place})
+        plan = LabelPlan(places={JOB_LABELS: self._own_place}, group=limits.group)
         if not tried:
             return Measures(
                 [self._fitted(each, survey.signature, None) for each in limits.metrics], plan, self._facts
@@ -74,7 +77,7 @@ class MetricSurvey:
             self._fitted(metric, survey.signature.as_run(runs[0]), runs[0]) for metric in limits.metrics
         ]
         places = dict(self._places(metrics, [batch for _, batch in tried], runs[0]))
-        plan = self._with_every_label(LabelPlan(places=plan.places | places))
+        plan = self._with_every_label(plan.replace(places=plan.places | places))
         labels = Labels(plan, self._sources, self._scratch)
         labelled = [
             replace(labels.attach(shard, batch), outputs=run.outputs, parts=run.parts)
@@ -162,10 +165,17 @@ class MetricSurvey:
             keys = list(spec.label_keys(self._spec.label_key))
             if spec.labels:
                 files, classes = self._survey.label_files[spec.labels], getattr(scorer, "classes", None)
-                yield (
-                    number,
-                    LabelPlace(spec=scorer.spec, files=files, classes=classes, example=origins[0].name),
+                names, steps = self._facts.classes, self._survey.preprocess
+                has_keypoints = self._survey.model.metadata_props.get("task") == "pose"
+                place = LabelPlace(
+                    spec=scorer.spec,
+                    files=files,
+                    classes=classes,
+                    example=origins[0].name,
+                    encoding=steps and steps.encoding,
+                    own=OwnClasses(names=names.given or names.own, has_keypoints=has_keypoints),
                 )
+                yield number, place
             elif keys == self._own_place.keys and self._own_place.folders:
                 yield number, self._own_place
             elif keys and (arrays & {*keys} or len(keys) == 1 or spec.against == "labels"):
@@ -178,13 +188,23 @@ class MetricSurvey:
         for number, finder in Labels(plan, self._sources, self._scratch).finders.items():
             if isinstance(finder, OrderedList):
                 plan = plan.replace(starts=self._starts(len(finder.rows), plan.places[number].files[0].name))
+            elif isinstance(finder, YoloBoxes):
+                self._require_a_match(finder, plan.places[number])
             elif not isinstance(finder, InShards | ClassFolders):
-                for file in filter(_is_picture, self._data.files):
+                for file in filter(is_picture, self._data.files):
                     try:
                         finder.by_name.find(file.name)
                     except LabelError as error:
                         raise no_label(file.name, error) from None
         return plan
+
+    def _require_a_match(self, finder: YoloBoxes, place: LabelPlace) -> None:
+        """A picture with no label file has no objects, so labels of another dataset would pass unseen."""
+        pictures = [file.name for file in self._data.files if is_picture(file)]
+        with suppress(LabelError):
+            if pictures and not any(map(finder.file_for, pictures)):
+                cause = f"no file is named as a picture is; they are such as {place.files[0].name}"
+                raise no_label(pictures[0], LabelError(cause))
 
     def _starts(self, labels: int, where: str) -> dict[str, int]:
         shards = sorted(self._data.shards, key=lambda shard: shard.name)
@@ -213,11 +233,7 @@ class MetricSurvey:
 
     def _count(self, shard: SourceFile) -> int:
         assert self._reader is not None
-        if _is_picture((files := self._data.files_in(shard))[0]):
+        if is_picture((files := self._data.files_in(shard))[0]):
             return len(files)
         with self._sources.open(shard, self._scratch) as file:
             return self._reader.read(file, shard.name).count()
-
-
-def _is_picture(file: SourceFile) -> bool:
-    return Path(file.name).suffix.lower() in PICTURE_SUFFIXES

@@ -15,27 +15,28 @@ from typing import Any
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
 from calibrant.sources.reader import SourceFile, Sources
+from calibrant.spec import JobSpec
 from calibrant.spec.data import (
     AUDIO_SUFFIXES,
+    NUMBER_SUFFIXES,
     PICTURE_SUFFIXES,
     SHARD_SUFFIXES,
-    TEXT_SUFFIXES,
-    DataOptions,
     Preprocess,
 )
 from calibrant.system.settings import MIB
+from calibrant_workers.evaluation.metrics.base import Signature
+from calibrant_workers.evaluation.metrics.ranking import ranks_vectors
 from calibrant_workers.raw.packing import Sample, pack
 from calibrant_workers.raw.processor_config import from_config
 from calibrant_workers.raw.samples import RawReader
 from calibrant_workers.shards.errors import DamageError, MisfitError
 from calibrant_workers.shards.matching import is_side_file
-from calibrant_workers.signature import TensorSpec
 from calibrant_workers.thread_pool import in_order
 from calibrant_workers.wording import listing
 
 Keep = Callable[[Path], str]  # Puts a file where the job's other tasks find it, and returns its address.
 
-_MOST_TEXT_BYTES = 256 * MIB
+_MOST_CONFIG_BYTES = 256 * MIB
 _MOST_BYTES = 8192 * MIB
 _MOST_NAMED = 8
 _READ_AHEAD = 8
@@ -52,9 +53,10 @@ class Converted:
 
 class RawData:
     def __init__(
-        self, sources: Sources, inputs: list[TensorSpec], spec: DataOptions, scratch: Path, keep: Keep
+        self, sources: Sources, signature: Signature, spec: JobSpec, scratch: Path, keep: Keep
     ) -> None:
-        self._sources, self._inputs, self._scratch, self._keep = sources, inputs, scratch, keep
+        self._sources, self._inputs, self._scratch, self._keep = sources, signature.inputs, scratch, keep
+        self._parts_pairs = ranks_vectors(spec.quality.metrics, signature.outputs)
         if (steps := spec.preprocess) and steps.config:
             spec = spec.model_copy(update={"preprocess": from_config(*self._whole(steps.config), steps)})
         self._spec, self.preprocess = spec, spec.preprocess
@@ -86,6 +88,8 @@ class RawData:
         if not (steps.tokenizer or steps.sample_rate):
             wanted |= PICTURE_SUFFIXES
             kinds = Counter(map(_kind, files))
+            if kinds["pictures"] or kinds["audio"] or any(each.tokens for each in self._inputs):
+                wanted -= NUMBER_SUFFIXES  # Such a table describes the files, or holds texts.
             # Then a .json file is likelier a dataset's description than Polygraphy's.
             is_described = self.preprocess or kinds["pictures"] > kinds[".json"]
             rivals = {*SHARD_SUFFIXES} - wanted - ({".json"} if is_described else set())
@@ -101,9 +105,16 @@ class RawData:
         return sorted(raw, key=lambda file: file.name)
 
     def _convert(self, raw: list[SourceFile], files: list[SourceFile]) -> Converted:
-        limit = _MOST_TEXT_BYTES if _suffix(raw[0]) in TEXT_SUFFIXES else _MOST_BYTES
-        _check_size(sum(file.size for file in raw), limit, raw)
-        reader, is_loose = RawReader(self._inputs, self._spec, self._tokenizer), _kind(raw[0]) in _LOOSE
+        _check_size(sum(file.size for file in raw), _MOST_BYTES, raw)
+        is_loose = _kind(raw[0]) in _LOOSE
+        with _naming(raw[0]):
+            reader = RawReader(
+                self._inputs,
+                self._spec,
+                self._tokenizer,
+                has_numbers=self._has_numbers(raw[0]),
+                parts_pairs=self._parts_pairs,
+            )
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         paths = (folder / f"{folder.name}-{number}.tar" for number in count())
         made, size = Converted([], is_raw=True), 0
@@ -127,6 +138,16 @@ class RawData:
             message = f"ignored files of another kind: {listing(ignored)}"
             made.warnings.append(Problem(code="stray_files", message=message))
         return made
+
+    def _has_numbers(self, file: SourceFile) -> bool:
+        steps, is_flat = (
+            self.preprocess or Preprocess(),
+            all(len(each.shape or ()) < 3 for each in self._inputs),
+        )
+        is_table = _suffix(file) in NUMBER_SUFFIXES or (_suffix(file) == ".parquet" and is_flat)
+        return is_table and not (
+            steps.tokenizer or steps.sample_rate or any(each.tokens for each in self._inputs)
+        )
 
     def _loose(
         self,
@@ -160,7 +181,7 @@ class RawData:
 
     def _whole(self, uri: str) -> tuple[bytes, str]:
         file = self._sources.pin(uri)
-        _check_size(file.size, _MOST_TEXT_BYTES, [file])
+        _check_size(file.size, _MOST_CONFIG_BYTES, [file])
         return self._content(file), file.name
 
     def _content(self, file: SourceFile) -> bytes:

@@ -33,7 +33,8 @@ def asks_rtx(spec: JobSpec, default_runtime: Runtime) -> bool:
     """Not for a plugin or a version that only the builder's worker may have."""
     own = [(each.runtime, each.version) for each in spec.targets] or [(None, None)]
     return not spec.builder.plugins and any(
-        (runtime or spec.runtime or default_runtime) == "tensorrt-rtx" and not version for runtime, version in own
+        (runtime or spec.runtime or default_runtime) == "tensorrt-rtx" and not version
+        for runtime, version in own
     )
 
 

@@ -6,6 +6,7 @@ from calibrant.spec.metrics import Metric
 from calibrant_workers.evaluation.labels.charset import METADATA_KEY
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.metrics.layouts import SCORE_OPS, detection_format, find_output
+from calibrant_workers.planning.ultralytics import BOX_TASKS
 from calibrant_workers.signature import OutputSpec, TensorSpec
 
 _POOLING_OPS = ("Div", "GlobalAveragePool", "LayerNormalization", "ReduceMean", "Tanh")
@@ -18,7 +19,7 @@ def certain_tasks(signature: Signature, metadata: Mapping[str, str]) -> list[Met
     has_pictures = not has_tokens and any(map(_is_pictures, signature.inputs))
     if has_pictures and _detects(signature.outputs, metadata):
         first = signature.outputs[0]
-        if layout := detection_format(signature.outputs, first, {}):
+        if layout := detection_format(signature.outputs, first, {}, metadata):
             return [Metric(type="detection", output=first.name, format=layout)]
     # Hugging Face gives this name to the sound that its CTC models read.
     spells = METADATA_KEY in metadata or any(each.name == "input_values" for each in signature.inputs)
@@ -52,7 +53,7 @@ def _detects(outputs: list[OutputSpec], metadata: Mapping[str, str]) -> bool:
     first, boxes = outputs[0], find_output(outputs, "boxes")
     is_yolo = bool(first.parts) and len(first.shape or ()) == 3
     return (
-        metadata.get("task") in ("detect", "segment", "pose")
+        metadata.get("task") in BOX_TASKS
         or (len(outputs) > 1 and boxes is not None and boxes.is_named("box"))
         or (is_yolo and max(first.size(1), first.size(2)) >= _LEAST_ANCHORS)
     )

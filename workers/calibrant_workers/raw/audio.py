@@ -2,6 +2,8 @@
 
 import io
 import math
+import re
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -22,33 +24,38 @@ _HIGHEST_RATE = 384_000
 
 class AudioDecoder:
     def __init__(self, inputs: list[TensorSpec], steps: Preprocess) -> None:
-        self._steps, self._masks = steps, [each for each in inputs if "mask" in each.name.lower()]
-        waves = [each for each in inputs if each not in self._masks]
-        if len(waves) != 1 or "float" not in waves[0].dtype or {*(waves[0].shape or ())[1:-1]} - {1}:
+        self._steps, self._roles = steps, [(each, _role(each)) for each in inputs]
+        waves = [each for each, role in self._roles if role == "wave"]
+        wide = [axis for axis, size in enumerate(waves[0].shape or ()) if axis and size != 1] if waves else []
+        if len(waves) != 1 or "float" not in waves[0].dtype or len(wide) > 1:
             shown = listing([f"{each.name} {each.shown_shape}" for each in inputs])
             raise CalibrantError(
                 "invalid_preprocess",
-                f"a clip gives one channel of sound and its mask, but the model takes {shown}; save its "
-                "inputs, such as spectrograms, as .npz",
+                f"a clip gives one channel of sound, its mask, length and rate, but the model takes {shown}; "
+                "save its inputs, such as spectrograms, as .npz",
             )
         if len(steps.mean) > 1 or len(steps.std) > 1:
             raise CalibrantError("invalid_preprocess", "a clip has one channel, so give one mean and one std")
-        self._wave, self._length = waves[0], fixed_length(waves[0], steps)
+        self._length = fixed_length(waves[0], steps, *wide)
 
     def __call__(self, content: bytes) -> dict[str, Array]:
         steps, wave = self._steps, self._resampled(content)[: self._length or self._steps.max_length]
         padding = 0, (self._length or len(wave)) - len(wave)
         mask = np.pad(np.ones(len(wave)), padding)
-        if not self._masks and steps.normalize != "before_padding":
+        is_masked = any(role in ("mask", "length", "share") for _, role in self._roles)
+        if not is_masked and steps.normalize != "before_padding":
             wave = np.pad(wave, padding)  # To such a model it is silence in the clip.
         if steps.normalize:
             wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
         wave = (wave * (steps.own_scale or 1) - steps.mean[0]) / steps.std[0]
-        arrays = [(self._wave, np.pad(wave, (0, len(mask) - len(wave)))), *((m, mask) for m in self._masks)]
-        return {
-            tensor.name: values.astype(tensor.dtype).reshape(*[1] * (len(tensor.shape or "NT") - 1), -1)
-            for tensor, values in arrays
+        values = {
+            "wave": np.pad(wave, (0, len(mask) - len(wave))),
+            "mask": mask,
+            "length": mask.sum(),
+            "share": mask.mean(),
+            "rate": steps.sample_rate,
         }
+        return {tensor.name: _as_sample(tensor, values[role]) for tensor, role in self._roles}
 
     def _resampled(self, content: bytes) -> Array:
         wanted = self._steps.sample_rate
@@ -66,3 +73,23 @@ class AudioDecoder:
             raise DamageError("it is empty")
         common = math.gcd(rate, wanted)
         return np.asarray(resample_poly(wave, wanted // common, rate // common))
+
+
+def _role(tensor: TensorSpec) -> str:
+    name, shape = tensor.name.lower(), tensor.shape
+    if "mask" in name:
+        return "mask"
+    if shape is None or {*shape[1:]} - {1}:
+        return "wave"
+    if name in ("sr", "sample_rate", "sampling_rate"):
+        return "rate"
+    if name == "wav_lens" and "float" in tensor.dtype:  # SpeechBrain's, as a share of the padded length.
+        return "share"
+    return "length" if re.search("len|n(um)?_samples", name) else "wave"
+
+
+def _as_sample(tensor: TensorSpec, values: Any) -> Array:
+    """With the values along the one axis after the batch that is not 1."""
+    shape = [1, None] if tensor.shape is None else tensor.shape
+    sizes = [-1 if size != 1 and (axis or len(shape) == 1) else 1 for axis, size in enumerate(shape)]
+    return np.array(values, tensor.dtype).reshape(sizes)

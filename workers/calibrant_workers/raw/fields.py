@@ -9,10 +9,13 @@ _SCALING = {"config", "scale", "mean", "std"}
 _LENGTHS = {"max_length", "padding"}
 _SIZES = {"size", "resize", "shorter_side", "longer_side", "stretch_to", "multiple_of", "rounding"}
 _FIELDS = {
-    "pictures": _SCALING | _SIZES | {"interpolation", "fill", "background", "channels", "layout"},
+    "pictures": _SCALING
+    | _SIZES
+    | {"interpolation", "antialias", "anchor", "fill", "background", "channels", "layout"},
     "sound": _SCALING | _LENGTHS | {"sample_rate", "normalize"},
     "text": _LENGTHS | {"tokenizer", "first_position"},
-    "tables": {"column"},
+    "tables": {"column", "encoding"},
+    "label lists": {"encoding"},
 }
 
 
@@ -21,7 +24,10 @@ def refuse_idle_fields(steps: Preprocess, kinds: Collection[str]) -> None:
     applied = {name for kind in kinds for name in _FIELDS[kind]}
     if not (idle := [name for name in steps.given if name not in applied]):
         return
-    data = " and ".join(kind for kind in kinds if kind != "tables") or "arrays, which are fed as they are"
+    data = (
+        " and ".join(kind for kind in kinds if "encoding" not in _FIELDS[kind])
+        or "arrays, which are fed as they are"
+    )
     meant = [kind for kind, fields in _FIELDS.items() if fields & {*idle}]
     raise CalibrantError(
         "invalid_preprocess",

@@ -5,9 +5,9 @@ from calibrant.spec.data import Preprocess
 from calibrant_workers.signature import TensorSpec
 
 
-def fixed_length(tensor: TensorSpec, steps: Preprocess) -> int | None:
+def fixed_length(tensor: TensorSpec, steps: Preprocess, axis: int = -1) -> int | None:
     """What every sample is padded to, if anything."""
-    own = tensor.shape[-1] if tensor.shape else None
+    own = tensor.shape[axis] if tensor.shape else None
     if not isinstance(own, int):
         return steps.max_length if steps.padding == "max_length" else None
     if steps.max_length not in (None, own):

@@ -27,8 +27,9 @@ class Sample:
     files: dict[str, bytes]  # By suffix.
 
     @classmethod
-    def of_arrays(cls, name: str, arrays: dict[str, Any], label_key: str, label: Any) -> "Sample":
-        labels = {} if (array := _as_label(label)) is None else {label_key: array}
+    def of_arrays(cls, name: str, arrays: dict[str, Any], cells: dict[str, Any]) -> "Sample":
+        """`cells` are its labels and its group, by key."""
+        labels = {key: array for key, cell in cells.items() if (array := _as_label(cell)) is not None}
         np.savez(content := io.BytesIO(), allow_pickle=False, **labels | arrays)
         return cls(name, {".npz": content.getvalue()})
 

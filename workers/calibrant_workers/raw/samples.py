@@ -3,11 +3,16 @@
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from calibrant.spec.data import DataOptions, Preprocess
+from calibrant.errors import CalibrantError
+from calibrant.spec import JobSpec
+from calibrant.spec.data import Preprocess
+from calibrant_workers.raw.numbers import NumberDecoder
 from calibrant_workers.raw.packing import Sample
 from calibrant_workers.shards.errors import DamageError, MisfitError
 from calibrant_workers.shards.tables import Columns, Row, read_rows
@@ -22,60 +27,90 @@ Decoded = TypeVar("Decoded")
 
 class RawReader:
     def __init__(
-        self, inputs: list[TensorSpec], spec: DataOptions, tokenizer: tuple[bytes, str] | None
+        self,
+        inputs: list[TensorSpec],
+        spec: JobSpec,
+        tokenizer: tuple[bytes, str] | None,
+        *,
+        has_numbers: bool = False,
+        parts_pairs: bool = False,
     ) -> None:
-        steps = spec.preprocess or Preprocess()
-        self.kind = "text" if tokenizer else "audio" if steps.sample_rate else "pictures"
+        """With `parts_pairs`, a query and its texts are samples of their own, for an embedding model."""
+        steps, quality = spec.preprocess or Preprocess(), spec.quality
+        self.kind = (
+            "text"
+            if tokenizer
+            else "audio"
+            if steps.sample_rate
+            else "numbers"
+            if has_numbers
+            else "pictures"
+        )
         self.seen, self.left_out = 0, list[str]()
-        self._columns = Columns(steps.column, _USUAL_COLUMNS[self.kind], spec.label_key)
-        self._label_key = spec.label_keys[0]
+        others = [*filter(None, (quality.group, *(each.label_key for each in quality.metrics)))]
+        self._columns = Columns(steps.column, _USUAL_COLUMNS.get(self.kind, ()), spec.label_key, others)
+        self._label_key, self._encoding = spec.label_keys[0], steps.encoding
+        self._query_key = quality.group if parts_pairs and len(steps.column) == 2 else None
         # Most jobs need neither library.
         if tokenizer:
             from calibrant_workers.raw.text import TextEncoder
 
             self._encode = TextEncoder(*tokenizer, inputs, steps)
+        elif has_numbers:
+            self._numbers = NumberDecoder(inputs)
+            named = steps.column or [each.name for each in inputs if inputs[1:]]
+            self._columns = replace(self._columns, named=named, numbers=self._numbers.count)
+        elif len(steps.column) > 1:
+            raise CalibrantError("invalid_preprocess", "two columns are for pairs of texts; give a tokenizer")
         elif steps.sample_rate:
             from calibrant_workers.raw.audio import AudioDecoder
 
             self._decode = AudioDecoder(inputs, steps)
 
     def from_table(self, path: Path, name: str) -> Iterator[Sample]:
-        rows = read_rows(path, name, self._columns)
+        read = partial(read_rows, path, name, self._columns, self._encoding)
+        if self.kind in ("text", "numbers"):  # So that too many are refused before any is encoded.
+            _check_count(self.seen + sum(1 for _ in islice(read(), MAX_SAMPLES + 1)))
         if self.kind == "text":
-            return self._texts(rows, name)
-        samples = self._usable(
-            rows, name, lambda row: self._media(row.place, _embedded(row.cells[0]), row.label)
-        )
-        return (sample for _, sample in samples)
+            return self._texts(read(), name)
+        return (sample for _, sample in self._usable(read(), name, self._of_row))
 
     def from_file(self, content: bytes, name: str) -> Iterator[Sample]:
         stem, suffix = posixpath.splitext(name)
-        stem = _HIDING.sub("_", stem)
-        samples = self._usable([Row("")], name, lambda _: self._media(stem, content, None, suffix))
+        rows = [Row("")]
+        samples = self._usable(
+            rows, name, lambda _: self._media(Row(_HIDING.sub("_", stem)), content, suffix)
+        )
         return (sample for _, sample in samples)
 
     def _texts(self, rows: Iterable[Row], name: str) -> Iterator[Sample]:
         from calibrant_workers.raw.text import PADDED_TOGETHER, as_text
 
-        # All are read first, so that too many are refused before any is encoded.
-        texts = iter(list(self._usable(rows, name, lambda row: as_text(row.cells))))
+        texts = self._usable(rows, name, lambda row: as_text(row.cells))
+        texts = _parted(texts, self._query_key) if self._query_key else texts
         while group := list(islice(texts, PADDED_TOGETHER)):
             for (row, _), arrays in zip(group, self._encode([text for _, text in group]), strict=True):
-                yield Sample.of_arrays(row.place, arrays, self._label_key, row.label)
+                yield self._sample(row, arrays)
 
-    def _media(self, name: str, content: bytes, label: Any, suffix: str = ".png") -> Sample:
+    def _of_row(self, row: Row) -> Sample:
+        if self.kind == "numbers":
+            return self._sample(row, self._numbers(row.cells))
+        return self._media(row, _embedded(row.cells[0]))
+
+    def _media(self, row: Row, content: bytes, suffix: str = ".png") -> Sample:
         if self.kind == "audio":
-            return Sample.of_arrays(name, self._decode(content), self._label_key, label)
-        return Sample.of_picture(name, content, label, suffix)
+            return self._sample(row, self._decode(content))
+        return Sample.of_picture(row.place, content, row.label, suffix)
+
+    def _sample(self, row: Row, arrays: dict[str, Any]) -> Sample:
+        return Sample.of_arrays(row.place, arrays, {self._label_key: row.label} | row.others)
 
     def _usable(
         self, rows: Iterable[Row], name: str, decode: Callable[[Row], Decoded]
     ) -> Iterator[tuple[Row, Decoded]]:
         for row in rows:
             self.seen += 1
-            if self.seen > MAX_SAMPLES:
-                message = f"it brings the data past {MAX_SAMPLES:,} samples; a few hundred are enough"
-                raise MisfitError(message, "shard_too_large")
+            _check_count(self.seen)
             try:
                 if row.fault:
                     raise DamageError(row.fault)
@@ -84,6 +119,23 @@ class RawReader:
                 self.left_out.append(f"{name} {row.place}".strip() + f" ({error})")
             else:
                 yield row, decoded
+
+
+def _check_count(samples: int) -> None:
+    if samples > MAX_SAMPLES:
+        message = f"it brings the data past {MAX_SAMPLES:,} samples; a few hundred are enough"
+        raise MisfitError(message, "shard_too_large")
+
+
+def _parted(pairs: Iterable[tuple[Row, Any]], key: str) -> Iterator[tuple[Row, Any]]:
+    """Each group's query comes before its first text."""
+    seen: set[int] = set()
+    for row, (query, text) in pairs:
+        group = row.others.get(key, query)
+        if (mark := hash(str(group))) not in seen:
+            seen.add(mark)
+            yield Row(f"the query in {row.place}", others={key: row.others.get(key)}), query
+        yield row, text
 
 
 def _embedded(cell: Any) -> bytes:

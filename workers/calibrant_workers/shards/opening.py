@@ -12,7 +12,7 @@ from calibrant_workers.shards.formats import archive, npy, npz, polygraphy, safe
 from calibrant_workers.shards.formats.zipped import open_zip
 from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
 
-_PICTURES = (b"\xff\xd8\xff", b"\x89PNG")
+_PICTURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")
 _COMPRESSED = (b"\x1f\x8b", b"BZh")
 
 

@@ -1,4 +1,4 @@
-"""Turning a JPEG or a PNG into one sample, as the spec's `preprocess` says."""
+"""Turning a picture's file into one sample, as the spec's `preprocess` says."""
 
 import io
 import warnings
@@ -15,8 +15,10 @@ from calibrant_workers.shards.placing import Placer
 from calibrant_workers.signature import TensorSpec, show_shape
 
 # Pillow knows many more, some of which start other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
 _DEEP_GREY = "I;16"
+_WIDE_GREY = ("F", "I")  # Only a TIFF has these, and no level of theirs is white.
+_BITS_PER_SAMPLE = 258  # A TIFF tag.
 _DEEP_LEVEL = 257  # So many levels of 16 bits make one of 8.
 
 
@@ -53,9 +55,10 @@ class PictureDecoder:
         )
 
     def __call__(self, content: bytes) -> Column:
-        picture = self._flatten(open_picture(content))
-        is_deep = picture.mode == _DEEP_GREY
-        if self._keeps_values and _has_16_bits(content) and not is_deep:
+        picture = open_picture(content)
+        has_16_bits, picture = _has_16_bits(picture, content), self._flatten(picture)
+        is_deep = picture.mode in (_DEEP_GREY, "F")
+        if self._keeps_values and has_16_bits and not is_deep:
             raise MisfitError(
                 "a picture has 16-bit colour or alpha, of which only 8 bits can be read, so `scale` cannot "
                 "apply to its values; save it as grey or with 8 bits, or save the inputs as .npz"
@@ -65,7 +68,9 @@ class PictureDecoder:
         level = _DEEP_LEVEL if is_deep and not self._keeps_values else 1
         fill = (self._steps.fill * level,) * len(picture.getbands())
         resample = Image.Resampling[self._steps.interpolation.upper()]
-        pixels = np.atleast_3d(np.asarray(put_in_place(picture, placing, resample, fill)))
+        pixels = np.atleast_3d(
+            np.asarray(put_in_place(self._shrunk(picture, placing), placing, resample, fill))
+        )
         if is_deep:
             pixels = (pixels / np.float32(level)).repeat(1 if self._order == "grey" else 3, 2)
         values = self._normalise(pixels[..., ::-1] if self._order == "bgr" else pixels)
@@ -83,14 +88,28 @@ class PictureDecoder:
         return first
 
     def _flatten(self, picture: Image.Image) -> Image.Image:
-        if picture.mode == _DEEP_GREY:  # Converting it would clip its values.
-            return picture
+        if picture.mode.startswith(_DEEP_GREY):  # Converting it would clip its values.
+            return Image.fromarray(np.asarray(picture).astype("<u2"))
+        if picture.mode in _WIDE_GREY:
+            if not self._keeps_values:
+                raise MisfitError(
+                    "a picture holds floats or signed integers; give the `scale` that they need"
+                )
+            return picture.convert("F")
         if picture.has_transparency_data:
             background = Image.new("RGBA", picture.size, (*[self._steps.background] * 3, 255))
             with parsing():  # Only now does Pillow look at what the file calls transparent.
                 picture = picture.convert("RGBA")
             picture = Image.alpha_composite(background, picture)
         return picture.convert("L" if self._order == "grey" else "RGB")
+
+    def _shrunk(self, picture: Image.Image, placing: Placing) -> Image.Image:
+        """Without antialiasing, each pixel comes from its four neighbours alone, as with OpenCV."""
+        if self._steps.antialias or picture.size == placing.size:
+            return picture
+        is_deep, whole = picture.mode == _DEEP_GREY, (0, 0, *picture.size)
+        source = picture.convert("F") if is_deep else picture  # Pillow interpolates no 16 bits here.
+        return source.transform(placing.size, Image.Transform.EXTENT, whole, Image.Resampling.BILINEAR)
 
     def _normalise(self, pixels: Array) -> Array:
         if self._byte_type:
@@ -114,17 +133,22 @@ def open_picture(content: bytes) -> Image.Image:
             try:
                 picture = Image.open(io.BytesIO(content), formats=_FORMATS)
             except UnidentifiedImageError:
-                raise DamageError("it is not a JPEG, PNG, BMP or WebP picture") from None
+                raise DamageError("it is not a JPEG, PNG, BMP, WebP or TIFF picture") from None
             except Image.DecompressionBombError:
                 raise DamageError(f"it is over the limit of {MAX_PICTURE_PIXELS:,} pixels") from None
         _check_pixels(*picture.size)
         with parsing():
-            return ImageOps.exif_transpose(picture)
+            if picture.format == "TIFF" and getattr(picture, "is_animated", False):
+                raise DamageError("it has several pages; save each as a picture")
+            ImageOps.exif_transpose(picture, in_place=True)
+            picture.load()
+            return picture
 
 
-def _has_16_bits(content: bytes) -> bool:
-    """By a PNG's header. Pillow drops the lower byte of all but grey ones, and does not say so."""
-    return content.startswith(b"\x89PNG") and content[24] == 16
+def _has_16_bits(picture: Image.Image, content: bytes) -> bool:
+    """By its header. Pillow drops the lower byte of all but grey ones, and does not say so."""
+    bits = getattr(picture, "tag_v2", {}).get(_BITS_PER_SAMPLE, ())
+    return 16 in bits or (picture.format == "PNG" and content[24] == 16)
 
 
 def _check_pixels(width: int, height: int) -> None:

@@ -11,7 +11,7 @@ Size = tuple[int, int]  # Here the width comes first.
 _OWN_FIELDS = {
     "stretch": {"interpolation"},
     "crop": {"interpolation", "shorter_side", "stretch_to", "rounding"},
-    "letterbox": {"interpolation", "fill"},
+    "letterbox": {"interpolation", "fill", "anchor"},
     "keep": {"interpolation", "shorter_side", "longer_side", "multiple_of", "rounding"},
 }
 
@@ -34,7 +34,8 @@ class Placer:
         if steps.resize == "letterbox":
             ratio = min(width / wide, height / high)
             size = max(round(wide * ratio), 1), max(round(high * ratio), 1)
-            return Placing(original, canvas, size, ((width - size[0]) // 2, (height - size[1]) // 2))
+            margins = (width - size[0]) // 2, (height - size[1]) // 2
+            return Placing(original, canvas, size, margins if steps.anchor == "centre" else (0, 0))
         ratio = max(width / wide, height / high, (steps.shorter_side or 0) / min(original))
         size = (steps.stretch_to[1], steps.stretch_to[0]) if steps.stretch_to else _scaled(original, ratio)
         corner = -self._rounded((size[0] - width) / 2), -self._rounded((size[1] - height) / 2)

@@ -14,12 +14,13 @@ from calibrant.errors import CalibrantError
 from calibrant.spec.data import DataOptions
 from calibrant_workers.shards import values
 from calibrant_workers.shards.batch import Batch, Origin, join
-from calibrant_workers.shards.column import Allocate, Array, Column, DamagedSample, Part
+from calibrant_workers.shards.column import UNNAMED, Allocate, Array, Column, DamagedSample, Part
 from calibrant_workers.shards.errors import DamageError, MisfitError, UnreadableShard
 from calibrant_workers.shards.fitting import Layout, Samples
 from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
 from calibrant_workers.shards.matching import find_labels, is_unnamed, match_inputs
 from calibrant_workers.shards.opening import read_parts
+from calibrant_workers.shards.picture_inputs import beside_picture
 from calibrant_workers.signature import ShapeSpan, TensorSpec, join_spans, per_channel
 
 __all__ = ["Batch", "ShardReader", "ShardStream", "UnreadableShard"]
@@ -39,7 +40,7 @@ _WORKER_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.
 class ShardReader:
     """`batch_scale` multiplies the default batch size, up to `scaled_up_to`, for a device with room.
 
-    With `traces`, each batch says where its samples came from, and has their labels.
+    With `traces`, each batch says where its samples came from, and has their labels and `group`.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class ShardReader:
         batch_scale: int = 1,
         scaled_up_to: float = math.inf,
         traces: bool = False,
+        group: str | None = None,
     ) -> None:
         if not inputs:
             raise CalibrantError("data_mismatch", "the model has no inputs, so it takes no data")
@@ -57,7 +59,7 @@ class ShardReader:
         self.spec = spec
         self.layout = Layout(inputs)
         self.traces = traces
-        self.label_keys = {*spec.label_keys, *spec.metric_label_keys}
+        self.label_keys = {*spec.label_keys, *spec.metric_label_keys, *filter(None, [group])}
         self._batch_scale, self._scaled_up_to = batch_scale, scaled_up_to
 
     def read(
@@ -179,6 +181,7 @@ class ShardStream:
             self.has_pictures |= (is_picture := any(each.placing for each in part.values()))
             if reader.spec.label_key and "label" in part and is_picture:
                 part.setdefault(reader.spec.label_key, part["label"])  # A picture's .cls has no name.
+            part = self._with_companions(part) if is_picture and len(reader.inputs) > 1 else part
             self.ranks = {key: column.ndim for key, column in part.items()}
             if len(part) == 1:  # Such as a pickled dictionary of all the inputs.
                 values.check_type(next(iter(reader.inputs)), next(iter(part.values())).dtype)
@@ -192,6 +195,24 @@ class ShardStream:
                 continue  # An empty list, which has no other axes.
             labels = find_labels(part, keys.values(), reader.label_keys)
             yield from reader.layout.samples({name: part[key] for name, key in keys.items()}, labels)
+
+    def _with_companions(self, part: Part) -> Part:
+        """Fill in what a model takes beside a picture, such as its size."""
+        placing = next(each.placing for each in part.values() if each.placing)
+        missing = [tensor for name, tensor in self._reader.inputs.items() if name not in part]
+        filled = {
+            t.name: Column.of(each) for t in missing if (each := beside_picture(t, placing)) is not None
+        }
+        if UNNAMED not in part:
+            return part | filled
+        lead, *others = sorted(
+            (t for t in missing if t.name not in filled), key=lambda t: -len(t.shape or ())
+        )
+        if others:
+            cause = f'a picture does not give input "{others[0].name}", {others[0].shown_shape}'
+            raise MisfitError(f"{cause}; save the inputs as .npz")
+        named = {name: replace(column, name=part[UNNAMED].name) for name, column in filled.items()}
+        return {key or lead.name: column for key, column in part.items()} | named
 
     def _piece(self, samples: Samples, start: int, stop: int, shared: dict[str, Array]) -> Batch:
         rows = {

@@ -27,12 +27,12 @@ def read_bytes(sources: Sources, file: SourceFile, scratch: Path) -> bytes:
         return opened.read_bytes() if isinstance(opened, Path) else opened.read(file.size)
 
 
-def as_text(content: bytes, file: SourceFile) -> str:
+def as_text(content: bytes, file: SourceFile, encoding: str | None = None) -> str:
     """With \\n for every kind of line end."""
     try:
-        text = decode(content)
-    except UnicodeDecodeError:
-        raise unreadable(file, "it is not Unicode text; save it as UTF-8") from None
+        text = decode(content, encoding=encoding)
+    except UnicodeError:
+        raise unreadable(file, f"it is not {encoding or 'Unicode'} text; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,5 +1,6 @@
 """Giving each evaluation sample its name and, for each metric that has labels, its label."""
 
+import re
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -8,15 +9,18 @@ from calibrant.record import Record
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec.data import PICTURE_SUFFIXES
 from calibrant.spec.metrics import Metric
-from calibrant_workers.evaluation.batches import ReferenceBatch
+from calibrant_workers.evaluation.batches import Member, ReferenceBatch
 from calibrant_workers.evaluation.labels.coco import CocoBoxes
 from calibrant_workers.evaluation.labels.files import read_bytes, unreadable
 from calibrant_workers.evaluation.labels.folders import ClassFolders
 from calibrant_workers.evaluation.labels.lists import NamedList, OrderedList, read_list
 from calibrant_workers.evaluation.labels.masks import MaskPictures
+from calibrant_workers.evaluation.labels.yolo import OwnClasses, YoloBoxes
 from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Batch, Origin
+
+_ROW = re.compile(r"((?:the query in )?(?:line|row) \d+)\.\w+")
 
 
 class LabelPlace(Record):
@@ -27,12 +31,15 @@ class LabelPlace(Record):
     files: list[SourceFile] = []
     classes: int | None = None  # Of a detector.
     example: str = ""  # One sample's name.
+    encoding: str | None = None  # Of a list.
+    own: OwnClasses = OwnClasses()
     folders: dict[str, str] = {}  # The class of the files in each.
 
 
 class LabelPlan(Record):
     places: dict[int, LabelPlace] = {}  # By metric, and under JOB_LABELS.
     starts: dict[str, int] = {}  # The position of each shard's first sample, where a list goes by order.
+    group: str | None = None  # The array that says which samples are scored together.
 
 
 class InShards:
@@ -49,6 +56,7 @@ class InShards:
 class Labels:
     def __init__(self, plan: LabelPlan, sources: Sources, scratch: Path) -> None:
         self._read = partial(read_bytes, sources, scratch=scratch)
+        self.group = plan.group
         self.finders = {number: self._open(place, plan.starts) for number, place in plan.places.items()}
 
     def attach(self, shard: SourceFile, batch: Batch) -> ReferenceBatch:
@@ -64,33 +72,57 @@ class Labels:
                         raise no_label(name, error) from None
                     truths[number].append(None)
                     fault = fault or no_label(name, error).message
+        members = [self.member(shard, origin) for origin in batch.origins if self.group]
         return ReferenceBatch(
-            batch.arrays, batch.samples, batch.padding, names=names, truths=truths, label_fault=fault
+            batch.arrays,
+            batch.samples,
+            batch.padding,
+            names=names,
+            truths=truths,
+            members=members,
+            label_fault=fault,
         )
+
+    def member(self, shard: SourceFile, origin: Origin) -> Member:
+        group = origin.labels.get(
+            self.group or "", f'it has no "{self.group}"; `group` names an array or a column'
+        )
+        if isinstance(group, str) or group.size != 1:
+            cause = group if isinstance(group, str) else f'its "{self.group}" has {group.size} values'
+            raise CalibrantError("label_mismatch", f"{sample_name(shard, origin)} is in no group: {cause}")
+        return Member(str(group.item()), shard.name, origin.index)
 
     def _open(
         self, place: LabelPlace, starts: dict[str, int]
-    ) -> InShards | ClassFolders | CocoBoxes | MaskPictures | NamedList | OrderedList:
+    ) -> InShards | ClassFolders | CocoBoxes | YoloBoxes | MaskPictures | NamedList | OrderedList:
         if place.folders:
             return ClassFolders(place.folders)
         if not place.files:
             return InShards(place.keys)
         kind, file = place.spec.type, place.files[0]
+        if kind == "detection" and any(each.name.lower().endswith(".txt") for each in place.files):
+            return YoloBoxes(place.files, self._read, place.own)
         masks = [each for each in place.files if PurePosixPath(each.name).suffix.lower() in PICTURE_SUFFIXES]
         if masks and kind not in ("classification", "ctc", "detection", "tokens"):
             return MaskPictures(masks, self._read)
         is_json = file.name.lower().endswith(".json")
         if masks or len(place.files) > 1 or is_json != (kind == "detection"):
-            forms = {"detection": "one COCO .json file", "segmentation": "mask pictures"}
+            forms = {
+                "detection": "one COCO .json file, or a folder of YOLO's .txt files",
+                "segmentation": "mask pictures",
+            }
             raise unreadable(
                 file, f"metric {kind} takes {forms.get(kind, 'one .txt, .tsv, .csv or .npy file')}"
             )
         if kind == "detection":
             return CocoBoxes(self._read(file), file, place.spec, place.classes)
-        return read_list(self._read(file), file, place.example, starts)
+        return read_list(self._read(file), file, place.example, starts, place.encoding)
 
 
 def sample_name(shard: SourceFile, origin: Origin) -> str:
+    if shard.content_sha256 and origin.name:  # Planning made it, of loose files or of a table's rows.
+        table, row = shard.name.rpartition("/")[0], _ROW.fullmatch(origin.name)
+        return f"{row[1]} of {table}" if row else origin.name.removesuffix(".npz")
     if origin.name == shard.name and not origin.index:
         return shard.name
     return (

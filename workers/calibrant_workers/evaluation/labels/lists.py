@@ -1,5 +1,6 @@
 """Transcripts or class numbers in one file: after each sample's name, or in the order of the samples."""
 
+import io
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class OrderedList:
 
 
 def read_list(
-    content: bytes, file: SourceFile, example: str, starts: dict[str, int]
+    content: bytes, file: SourceFile, example: str, starts: dict[str, int], encoding: str | None
 ) -> NamedList | OrderedList:
     """`example` is one sample's name, which shows whether the lines begin with names."""
     if content.startswith(npy.MAGIC):
@@ -45,7 +46,7 @@ def read_list(
             return OrderedList(np.atleast_1d(npy.from_bytes(content).read()), starts)
         except DamageError as error:
             raise unreadable(file, str(error)) from None
-    text = as_text(content, file)
+    text = as_text(content, file, encoding)
     lines = text.rstrip("\n").split("\n")
     if file.name.lower().endswith(".csv"):
         return _two_columns(_table_with(example, text, file), file)
@@ -62,7 +63,7 @@ def _table_with(example: str, text: str, file: SourceFile) -> list[list[str]]:
     fault = f'it needs two columns: a file\'s name, such as "{example or "0001.png"}", and its label'
     for delimiter in DELIMITERS:
         try:
-            table = [cells for _, cells in records(text, delimiter) if cells[1:]]
+            table = [cells for _, cells in records(io.StringIO(text), delimiter) if cells[1:]]
         except MisfitError as error:
             fault = str(error) if delimiter in text else fault
         else:

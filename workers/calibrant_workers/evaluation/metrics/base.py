@@ -65,6 +65,7 @@ class Scorer(ABC):
 
     takes = ""  # The output that it can read, in words.
     counts_trials = True  # Whether `trials` is of things that are right or wrong.
+    no_label: Array | None = None  # What stands for a missing label, if such a sample still has a part.
 
     def __init__(self, metric: PlannedMetric, signature: Signature) -> None:
         self.metric, self.signature = metric, signature

@@ -9,17 +9,24 @@ from calibrant_workers.evaluation.metrics.classification import Agreement, Class
 from calibrant_workers.evaluation.metrics.ctc import Ctc
 from calibrant_workers.evaluation.metrics.detection import Detection
 from calibrant_workers.evaluation.metrics.embedding import Embedding
+from calibrant_workers.evaluation.metrics.grouping import ByGroup
 from calibrant_workers.evaluation.metrics.plugin import Plugin
+from calibrant_workers.evaluation.metrics.ranking import Ranking
 from calibrant_workers.evaluation.metrics.segmentation import Segmentation
 from calibrant_workers.evaluation.metrics.tokens import Tokens
 
 _SCORERS: dict[str, type[Scorer]] = {
     scorer.__name__.lower(): scorer
-    for scorer in (Classification, Detection, Segmentation, Embedding, Tokens, Ctc)
+    for scorer in (Classification, Detection, Segmentation, Embedding, Tokens, Ctc, Ranking)
 }
 
 
 def scorer_for(metric: PlannedMetric, signature: Signature) -> Scorer:
+    scorer = _of_type(metric, signature)
+    return ByGroup(scorer) if metric.spec.group else scorer
+
+
+def _of_type(metric: PlannedMetric, signature: Signature) -> Scorer:
     if metric.figure == "agreement":
         return Agreement(metric, signature)
     if (kind := metric.spec.type) in _SCORERS:

@@ -81,17 +81,17 @@ def in_metadata(metadata: Mapping[str, str]) -> list[str]:
     """As JSON, or in Python's notation, which Ultralytics writes."""
     for text in filter(None, map(metadata.get, _METADATA_KEYS)):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return _in_order(ast.literal_eval(text))
+            return in_order(ast.literal_eval(text))
     return []
 
 
 def in_json(text: str) -> list[str]:
     """A list, or an `id2label` alone or in a Hugging Face config. Raises ValueError or TypeError."""
     found = json.loads(text)
-    return _in_order(found.get("id2label", found) if isinstance(found, dict) else found)
+    return in_order(found.get("id2label", found) if isinstance(found, dict) else found)
 
 
-def _in_order(names: Any) -> list[str]:
+def in_order(names: Any) -> list[str]:
     if isinstance(names, dict):
         by_number = {int(number): name for number, name in names.items()}
         names = [by_number.get(number) for number in range(len(names))]

@@ -20,6 +20,7 @@ from calibrant_workers.evaluation.metrics.base import (
 )
 from calibrant_workers.evaluation.metrics.detectors import CLASS, READERS, SCORE
 from calibrant_workers.quantization.rewriter import Array
+from calibrant_workers.shards.picture_inputs import box_scales
 
 CROWD = 4  # In a truth, which has this flag where a detection has its score.
 _THRESHOLDS = 10
@@ -37,6 +38,8 @@ class Detection(Scorer):
     def results(self, batch: ReferenceBatch, outputs: Arrays) -> list[Array]:
         assert self.spec.format is not None
         found, self.classes = READERS[self.spec.format](self, batch, outputs)
+        if self.spec.labels and (scales := box_scales(batch.inputs)) is not None:
+            found = [own * [*scale, 1, 1] for own, scale in zip(found, itertools.cycle(scales))]
         return [own[np.isfinite(own).all(1)] for own in found]
 
     def answer(self, result: Array) -> Array:
@@ -47,7 +50,7 @@ class Detection(Scorer):
         return boxes
 
     def truth(self, label: Array, result: Array) -> Array:
-        """Corners and class, and from a COCO file also whether it is a crowd."""
+        """Corners and class, and from a file also whether it is a crowd."""
         if label.dtype.kind not in "iuf" or (
             label.size and label.shape[-1:] != (6 if self.spec.labels else 5,)
         ):

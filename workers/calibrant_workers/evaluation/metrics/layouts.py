@@ -1,6 +1,6 @@
 """Telling a detector's format from its outputs: their names and shapes, and their values where it has run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -18,9 +18,11 @@ _NAMES = {
 
 
 def detection_format(
-    outputs: Sequence[OutputSpec], output: OutputSpec, values: Arrays
+    outputs: Sequence[OutputSpec], output: OutputSpec, values: Arrays, metadata: Mapping[str, str]
 ) -> DetectionFormat | None:
     rank, middle, last = len(output.shape or ()), output.size(1), output.size(-1)
+    if rank == 3 and metadata.keys() >= {"task", "end2end"} and metadata.get("head") != "RTDETRDecoder":
+        return "nms" if metadata["end2end"] == "True" or "'nms': True" in metadata.get("args", "") else "yolo"
     if len(outputs) > 1 and find_output(outputs, "boxes"):
         scores = find_output(outputs, "scores")
         if (
@@ -30,7 +32,7 @@ def detection_format(
         ):
             return "nms"
         return _with_class_scores(scores, values)
-    if (rank == 3 and last == 6 and middle <= 1000) or (rank == 2 and output.entries_axis == 0):
+    if (rank == 3 and last == 6 and middle <= 1000) or (output.entries_axis == rank - 2):
         return "nms"
     if rank != 3 or output.last_op in SCORE_OPS[:2] or not (output.parts or max(middle, last) >= 1000):
         return None

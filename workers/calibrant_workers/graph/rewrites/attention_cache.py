@@ -27,7 +27,10 @@ def _is_read(value: ir.Value) -> bool:
 
 
 def _rewrite(editor: Editor, node: ir.Node, *, is_flat: bool) -> None:
-    before, attributes = partial(editor.before, node), {key: each.value for key, each in node.attributes.items()}
+    before, attributes = (
+        partial(editor.before, node),
+        {key: each.value for key, each in node.attributes.items()},
+    )
     query, key, value, mask, past_key, past_value, *others = [*node.inputs, *[None] * 3][:7]
 
     def by_head(flat: Any, heads: int) -> ir.Value:
@@ -61,7 +64,9 @@ def _rewrite(editor: Editor, node: ir.Node, *, is_flat: bool) -> None:
 def _causal_mask(editor: Editor, node: ir.Node, query: Any, past: ir.Value, present: ir.Value) -> ir.Value:
     """`is_causal` counts a query's place from the end of the past, which the new node cannot see."""
     before, one = partial(editor.before, node), np.int64(1)
-    queries, start, keys = (before("Gather", before("Shape", each), np.int64(_TIME)) for each in (query, past, present))
+    queries, start, keys = (
+        before("Gather", before("Shape", each), np.int64(_TIME)) for each in (query, past, present)
+    )
     rows = before("Unsqueeze", before("Range", start, before("Add", start, queries), one), np.array([1]))
     seen, given = before("LessOrEqual", before("Range", np.int64(0), keys, one), rows), node.inputs[3]
     if given is None:

@@ -35,7 +35,9 @@ def run(task: Task) -> FlowState:
     ):
         survey = survey_model(source, spec)
         task.progress(0.3)
-        measures = examine(survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task), rtx)
+        measures = examine(
+            survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task), rtx
+        )
         requirements.require_data(survey, spec)
         task.progress(0.6)
         save_model(survey.model, path)

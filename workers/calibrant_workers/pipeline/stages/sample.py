@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from calibrant.artifacts.figures import metric_title
 from calibrant.errors import CalibrantError
 from calibrant_workers.evaluation.batches import (
     DEFAULT_BYTES,
@@ -30,16 +31,17 @@ def run(task: Task, state: FlowState) -> FlowState:
         return state
     model, limits = float_model(task, state), task.spec.quality
     probe, path = Probe(model, task.settings, task.scratch), task.scratch / "reference.batches"
-    samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if limits.metrics else DEFAULT_BYTES
+    samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if state.plan.metrics else DEFAULT_BYTES
     if not limits.samples:
         samples = fitting(probe.run(read_shards(task, state, source, 1)), samples, size)
     drawn = probe.run(read_shards(task, state, source, samples, state.plan.labels))
-    batches = take(drawn, samples, None if limits.samples else 2 * size)
+    batches = take(drawn, source.samples, None if limits.samples else 2 * size)
     first, signature = next(batches), metric_config(task, state).signature
     implied = ImpliedMetrics(task.spec, signature, model.metadata_props, state.plan.label_facts, first)
     with_itself = Comparison(MetricConfig(signature, limits, implied.candidates(state.plan.metrics)))
     shapes: list[Shapes] = []
     faults: list[str] = []
+    sides: list[bool] = []
 
     def checked() -> Iterator[ReferenceBatch]:
         """The float model against itself shows whether each label fits, and each limit has a figure."""
@@ -47,6 +49,7 @@ def run(task: Task, state: FlowState) -> FlowState:
             with_itself.add(batch, batch.outputs)
             shapes.append({name: each.shape for name, each in batch.inputs.items()})
             faults.extend(filter(None, [batch.label_fault]))
+            sides.extend([] if batch.side is None else [batch.side])
             yield batch
 
     counts = write_batches(path, checked())
@@ -61,7 +64,22 @@ def run(task: Task, state: FlowState) -> FlowState:
     has_rival = bool(find_champion(task, state.plan, task.spec.baseline))
     settled = implied.settle(with_itself.tallies, next(iter(faults), None), has_rival=has_rival)
     judge(report, limits)
-    described = [each.described for each in settled.metrics if not each.figure]
+    # The manifest's figures may rest on half of the samples, and people compare this with their own.
+    whole = {
+        (each.type, each.output): each.float_value for each in report.metrics if each.against == "labels"
+    }
+    described = [
+        each.described
+        | (
+            {"float_value": whole[key], "samples": report.samples}
+            if key in whole and each.implied != "float"
+            else {}
+        )
+        for each in settled.metrics
+        if not each.figure and (key := (each.spec.type, each.output))
+    ]
+    for (kind, _), value in whole.items() if state.plan.metrics else ():
+        task.log(f"the float model has {value:.2f}% {metric_title(kind)} on all {report.samples:,} samples")
     plan = state.plan.replace(
         metrics=settled.metrics,
         default_limits=settled.defaults,
@@ -73,5 +91,6 @@ def run(task: Task, state: FlowState) -> FlowState:
         reference=task.save(path.name, path),
         reference_drawn=samples,
         reference_samples=counts,
+        reference_sides=sides,
         activation_profile=task.save("activations.json", profile),
     )

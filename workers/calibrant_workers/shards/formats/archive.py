@@ -21,7 +21,7 @@ from calibrant_workers.shards.errors import DamageError, MisfitError, parsing
 from calibrant_workers.shards.formats import npy
 from calibrant_workers.shards.formats.tarred import tar_files
 from calibrant_workers.shards.formats.zipped import open_zip, read_member, zip_files
-from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size
+from calibrant_workers.shards.limits import MAX_HELD_BYTES, MAX_SAMPLE_BYTES, check_size
 from calibrant_workers.shards.matching import is_side_file
 from calibrant_workers.wording import listing
 
@@ -29,6 +29,7 @@ DecodePicture = Callable[[bytes], Column]
 
 _ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 _SUFFIXES = PICTURE_SUFFIXES | _ARRAY_SUFFIXES | {".cls"}
+_FILE_BYTES = 512  # What holding even an empty one takes.
 
 
 class _File(NamedTuple):
@@ -41,18 +42,29 @@ class _File(NamedTuple):
 def read_tar(
     file: IO[bytes], size: int, decode: DecodePicture, inputs: Iterable[str]
 ) -> Iterator[Part | DamagedSample]:
-    return _samples(tar_files(file, size, _is_wanted), decode, set(inputs))
+    return _samples(tar_files(file, size, _Wanted()), decode, set(inputs))
 
 
 def read_zip(file: IO[bytes], decode: DecodePicture, inputs: Iterable[str]) -> Iterator[Part | DamagedSample]:
-    return _samples(zip_files(file, _is_wanted), decode, set(inputs))
+    return _samples(zip_files(file, _Wanted()), decode, set(inputs))
 
 
-def _is_wanted(path: str, size: int) -> bool:
-    if is_hidden(posixpath.normpath(path)) or posixpath.splitext(path)[1].lower() not in _SUFFIXES:
-        return False
-    check_size(f'"{path}"', size, MAX_HELD_BYTES)
-    return True
+class _Wanted:
+    """Judges each file by its header, since all of one stem are held together."""
+
+    def __init__(self) -> None:
+        self._stem, self._held = "", 0
+
+    def __call__(self, path: str, size: int) -> bool:
+        if is_hidden(posixpath.normpath(path)) or posixpath.splitext(path)[1].lower() not in _SUFFIXES:
+            return False
+        check_size(f'"{path}"', size, MAX_HELD_BYTES)
+        stem = _sample_file(path, b"", set()).stem
+        self._held = _FILE_BYTES + size + self._held * (is_same := stem == self._stem)
+        self._stem = stem
+        if is_same:
+            check_size(f'the sample of all files named "{stem}.*"', self._held, MAX_SAMPLE_BYTES)
+        return True
 
 
 def _samples(
@@ -94,6 +106,8 @@ def _decode(files: list[_File], decode: DecodePicture) -> Part:
     part: Part = {}
     has_arrays = any(file.suffix in _ARRAY_SUFFIXES for file in files)
 
+    archives = sum(file.suffix == ".npz" for file in files)
+
     def add(arrays: Part) -> None:
         if part.keys() & arrays.keys() - set(LABEL_NAMES):
             names = listing(
@@ -116,7 +130,7 @@ def _decode(files: list[_File], decode: DecodePicture) -> Part:
         elif suffix == ".npy":
             add({key: npy.from_bytes(content)})
         elif suffix == ".npz":
-            add(_unzip(content))
+            add(_unzip(content, MAX_SAMPLE_BYTES // archives if archives > 1 else MAX_HELD_BYTES))
         else:
             try:
                 add({key if key or not has_arrays else "arr_0": decode(content)})
@@ -129,10 +143,10 @@ def _decode(files: list[_File], decode: DecodePicture) -> Part:
     return part
 
 
-def _unzip(content: bytes) -> Part:
+def _unzip(content: bytes, limit: int) -> Part:
     with open_zip(io.BytesIO(content)) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-        check_size("one sample", sum(member.file_size for member in members), MAX_HELD_BYTES)
+        check_size("one sample", sum(member.file_size for member in members), limit)
         return {m.filename.removesuffix(".npy"): npy.from_bytes(read_member(archive, m)) for m in members}
 
 
