@@ -2,9 +2,11 @@
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import pytest
 
-from tests.support.graphs import interface, normalized, op_types
+from calibrant_workers.quantization.fp16 import convert_to_fp16
+from tests.support.graphs import builds, interface, normalized, op_types
 from tests.support.models import normal, parse_model, run_model
 
 
@@ -127,3 +129,37 @@ def test_bfloat16_is_widened_only_for_a_model_that_has_to_run():
     result = normalized(model := parse_model(graph, w=w), without_bfloat16=True)
     np.testing.assert_allclose(run_model(result, x=x)[0], x @ np.float32(w), atol=1e-5)
     assert interface(normalized(model))["y"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("is_flat", "heads", "operands", "causal"),
+    [
+        (False, 2, "q, k, v, , pk, pv", 0),
+        (False, 1, "q, k, v, , pk, pv", 1),
+        (True, 1, "q, k, v, flags, pk, pv", 1),
+        (True, 2, "q, k, v, added, pk, pv", 1),
+        (True, 2, "q, k, v", 1),
+    ],
+)
+def test_attention_gives_its_cache_to_concat(tmp_path, is_flat, heads, operands, causal):
+    def shape(count):
+        return (2, 3, count * 16) if is_flat else (2, count, 3, 16)
+
+    feeds = {"q": normal(*shape(2)), "k": normal(*shape(heads), seed=1), "v": normal(*shape(heads), seed=2)}
+    feeds |= {name: normal(2, heads, 5, 16, seed=seed) for seed, name in enumerate(("pk", "pv"), 3)}
+    counts = f", q_num_heads=2, kv_num_heads={heads}" * is_flat
+    model = parse_model(
+        f"""g ({", ".join(f"{typed(*each.shape)} {name}" for name, each in feeds.items())})
+            => ({typed(*shape(2))} y, float[2,{heads},?,16] nk, float[2,{heads},?,16] nv) {{
+            y, nk, nv = Attention<is_causal={causal}{counts}>({operands}) }}""",
+        23,
+        flags=np.arange(24).reshape(3, 8) % 5 != 1,
+        added=normal(3, 8),
+    )
+    result = normalized(model)
+    assert [(node.name, len(node.output)) for node in result.graph.node if node.op_type == "Attention"] == [
+        ("y_node", 1)
+    ]
+    assert_same(model, result, **feeds)
+    convert_to_fp16(half := ir.from_proto(result), ())  # TensorRT-RTX has no Attention in FP32.
+    assert builds(ir.to_proto(half), tmp_path)

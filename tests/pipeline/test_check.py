@@ -11,7 +11,7 @@ from calibrant_workers.planning.tasks import as_flag, certain_tasks
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, write_model
-from tests.support.pipeline import write_shards
+from tests.support.pipeline import calibrate, write_shards
 
 
 def test_it_says_what_is_quantized_what_stays_float_and_what_is_refused(tmp_path, capsys):
@@ -29,7 +29,8 @@ def test_it_says_what_is_quantized_what_stays_float_and_what_is_refused(tmp_path
     assert [refusal["node"] for refusal in found["refused"]] == ["y_node"]
 
     assert main(["check", path]) == 1
-    assert not lacks(capsys.readouterr().out, "refuse", "y_node", "Det")
+    out, err = capsys.readouterr()
+    assert not lacks(out, "refuse", "y_node", "Det") + lacks(err, "error: ", "y_node")
 
 
 @pytest.mark.parametrize(("channels", "status", "said"), [(16, 0, "fit the model"), (3, 1, "calib/000.npz")])
@@ -119,3 +120,17 @@ def test_the_suggestion_is_shown(tmp_path, capsys, output):
     )
     assert main(["check", str(write_model(model, tmp_path / "model.onnx"))]) == 0
     assert ("--metric classification" in capsys.readouterr().out) == (output == "logits")
+
+
+def test_many_outputs_are_summarised(tmp_path, capsys):
+    names = [f"present_{number}_key" for number in range(60)]
+    outputs, nodes = (
+        separator.join(form.format(name) for name in names)
+        for separator, form in ((", ", "float[N,32] {}"), (" ", "{} = MatMul(x, w)"))
+    )
+    model = parse_model(f"g (float[N,32] x) => ({outputs}) {{ {nodes} }}", w=normal(32, 32))
+    assert main(["check", str(write_model(model, tmp_path / "model.onnx"))]) == 0
+    assert "present_0_key and 59 like it" in capsys.readouterr().out
+    quality = {"min_sqnr_db": 120, "min_quantized_share": 1}
+    message = calibrate(tmp_path, model, {"x": normal(4, 32)}, quality=quality)[0].error.message
+    assert ("and 56 more" in message, len(message) < 1000) == (True, True)

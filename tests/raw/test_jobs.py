@@ -410,3 +410,25 @@ def test_raw_data_is_read_from_s3_and_its_shards_are_kept_there(tmp_path, tokeni
         assert manifest.quality.accuracy == expected.quality.accuracy
         calibration = manifest.provenance["calibration"]
         assert calibration["reused_shards"] == calibration["shards"] * reused
+
+
+@pytest.mark.parametrize(
+    ("wave", "others", "expected"),
+    [
+        ("float[N,1000,1]", "int64[N] lengths", [800, 400]),
+        ("float[N,1,1000]", "int32[N,1] audio_len", [800, 400]),
+        ("float[N,1000]", "float[N] wav_lens", [0.8, 0.4]),
+        ("float[N,1000,1]", "int64 sr", [8000]),
+    ],
+)
+def test_a_clip_takes_any_layout_and_gives_its_length(tmp_path, wave, others, expected):
+    name = others.split()[1]
+    model = parse_model(
+        f"g ({wave} x, {others}) => ({wave} y, {others}2) {{ y = Neg(x)  {name}2 = Neg({name}) }}"
+    )
+    waves = [tone(0, 8000), tone(1, 8000)[:400]]
+    data = write_files(tmp_path / "clips", {f"{n}.wav": clip(each, 8000) for n, each in enumerate(waves)})
+    job = InProcessJob(tmp_path, model=model, data=data, precision="fp32", preprocess={"sample_rate": 8000})
+    (batch,) = evaluation_samples(job.task(), job.run(until="gate"))
+    assert batch.inputs[name].ravel() == pytest.approx(expected)
+    np.testing.assert_allclose(batch.inputs["x"][1].ravel(), np.pad(waves[1], (0, 600)), atol=1e-6)

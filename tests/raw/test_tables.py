@@ -1,5 +1,7 @@
 """Tables as people save them."""
 
+import tracemalloc
+
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -10,9 +12,9 @@ from calibrant_workers.shards.tables import Columns, read_rows
 ROWS = [('a "fine", café film', "1"), ("dull; long", "0")]
 
 
-def read(tmp_path, suffix, content, *named, label=None):
+def read(tmp_path, suffix, content, *named, label=None, encoding=None):
     (path := tmp_path / "table").write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(read_rows(path, f"table{suffix}", Columns(named, ("text",), label)))
+    return list(read_rows(path, f"table{suffix}", Columns(named, ("text",), label), encoding))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,8 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, suffix, content):
 @pytest.mark.parametrize(
     ("content", "facts"),
     [
-        ("text\nfine\ncafé\n".encode("cp1252"), "line 3 .*UTF-8"),
+        ("text\nfine\ncafé\n".encode("cp1252"), "line 3 .*UTF-8.*preprocess.encoding"),
+        (("text\n" + "fine\n" * 9000 + "café\n").encode("cp1252"), "line 9002 "),
         ('text,label\nfine,1\n"open,0\nnext,1\n', "line 3 .*quotation"),
         ("review,stars\nfine,5\n", '"review", "stars".*preprocess.column'),
     ],
@@ -132,3 +135,35 @@ def test_parquet_gives_its_rows_unless_it_is_cut_short(tmp_path):
     assert [(*row.cells, str(row.label)) for row in read(tmp_path, ".parquet", path.read_bytes())] == ROWS
     with pytest.raises(DamageError):
         read(tmp_path, ".parquet", path.read_bytes()[:-20])
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "café €5"), ("shift_jis", "良い映画")])
+def test_another_encoding_is_read_once_it_is_named(tmp_path, encoding, text):
+    rows = read(tmp_path, ".csv", f"text;label\r\n{text};1\r\n".encode(encoding), encoding=encoding)
+    assert [(*row.cells, row.label) for row in rows] == [(text, "1")]
+
+
+@pytest.mark.parametrize(("suffix", "delimiter"), [(".csv", ","), (".tsv", "\t")])
+def test_a_cell_may_be_long(tmp_path, suffix, delimiter):
+    long = "word " * 50_000 + "end"
+    rows = read(tmp_path, suffix, f'page{delimiter}text\n"{long}"{delimiter}{long}\n')
+    assert [row.cells for row in rows] == [(long,)]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "header", "line"),
+    [
+        (".csv", "text,page\n", "good,%s\n"),
+        (".tsv", "", "good\t%s\n"),
+        (".jsonl", "", '{"text": "good", "page": "%s"}\n'),
+    ],
+)
+def test_a_table_is_never_held(tmp_path, suffix, header, line):
+    (path := tmp_path / "table").write_text(header + line % ("x" * 4000) * 4000)
+    tracemalloc.start()
+    try:
+        rows = read_rows(path, f"table{suffix}", Columns(["1"] * (suffix == ".tsv"), ("text",), None))
+        assert sum(row.cells == ("good",) for row in rows) == 4000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 8
+    finally:
+        tracemalloc.stop()

@@ -38,7 +38,7 @@ SHARDS = {name: write(X) for name, write in FORMATS.items()} | {
         ("s.safetensors", "formats.safetensors._column"),
         ("s.json", "formats.npy.from_bytes"),
         ("s.tar", "formats.npy.from_bytes"),
-        ("s.tar", "formats.archive._is_wanted"),
+        ("s.tar", "formats.archive._Wanted.__call__"),
         ("s.zip", "formats.archive._decode"),
         ("p.png", "pictures._check_pixels"),
         ("pictures.tar", "pictures.PictureDecoder._normalise"),

@@ -15,7 +15,7 @@ import safetensors.numpy
 from calibrant.errors import CalibrantError
 from calibrant.spec.data import DataOptions
 from calibrant_workers.shards.errors import UnreadableShard
-from calibrant_workers.shards.formats import npz
+from calibrant_workers.shards.formats import archive, npz
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import TensorSpec
 from tests.support.models import normal
@@ -38,19 +38,19 @@ def npz_bytes(save=np.savez, **arrays):
 
 def tar_bytes(files, mode="w"):
     file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode=mode) as archive:
+    with tarfile.open(fileobj=file, mode=mode) as packed:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+            packed.addfile(member, io.BytesIO(content))
     return file.getvalue()
 
 
 def zip_bytes(files):
     file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as packed:
         for name, content in files.items():
-            archive.writestr(name, content)
+            packed.writestr(name, content)
     return file.getvalue()
 
 
@@ -204,5 +204,22 @@ def test_a_huge_header_in_a_small_archive_is_refused_unread(tmp_path, kind):
         with pytest.raises(CalibrantError, match="over 16 KiB"):
             list(reader.read(tmp_path / "a.tar.gz", "a.tar.gz"))
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", ["s.tar.gz", "s.zip", "inner.tar"])
+def test_many_large_files_of_one_stem_are_refused_before_they_are_held(read, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(archive, "MAX_SAMPLE_BYTES", 2 << 20)
+    zeros = np.zeros(1 << 20, np.uint8)
+    files = {f"0.k{number}.npy": npy_bytes(zeros) for number in range(24)}
+    if kind == "inner.tar":
+        files = {f"0.k{n}.npz": npz_bytes(np.savez_compressed, **{f"k{n}": zeros}) for n in range(24)}
+    (path := tmp_path / kind).write_bytes(zip_bytes(files) if kind == "s.zip" else tar_bytes(files, "w:gz"))
+    tracemalloc.start()
+    try:
+        with pytest.raises(CalibrantError) as raised:
+            read(path, x=IMAGE)
+        assert (raised.value.code, tracemalloc.get_traced_memory()[1] < 6 << 20) == ("shard_too_large", True)
     finally:
         tracemalloc.stop()

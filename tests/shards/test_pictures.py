@@ -152,3 +152,58 @@ def test_a_damaged_picture_is_unreadable(read, png):
         path.write_bytes(content)
         with pytest.raises(UnreadableShard):
             read(path, x=BYTES)
+
+
+def test_a_letterbox_may_start_at_the_top_left(read, png):
+    steps = {"resize": "letterbox", "anchor": "top_left", "fill": 0}
+    reading = read(png(), {"preprocess": steps}, x=("uint8", ["N", 6, 6, 3]))
+    np.testing.assert_array_equal(reading["x"][0], np.pad(PIXELS, [(0, 2), (0, 0), (0, 0)]))
+    assert reading.batches[0].origins[0].placing.corner == (0, 0)
+
+
+def test_without_antialiasing_a_pixel_comes_from_its_neighbours_alone(read, png):
+    """A third of the size samples each block's centre, as OpenCV's INTER_LINEAR does."""
+    large = np.random.default_rng(1).integers(0, 256, (12, 18, 3), np.uint8)
+    reading = read(png(large), {"preprocess": {"antialias": False}}, x=BYTES)
+    np.testing.assert_allclose(reading["x"][0].astype(int), large[1::3, 1::3], atol=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}])
+def test_a_tiff_is_a_picture(read, png, options):
+    np.testing.assert_array_equal(read(png(name="p.TIF", **options), x=BYTES)["x"][0], PIXELS)
+
+
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "i4", "f4"])
+def test_a_deep_tiff_keeps_its_values(read, png, dtype, antialias):
+    path, grey = png(np.full((8, 12), 3000, dtype), "p.tiff"), ("float32", ["N", 1, 4, 6])
+    reading = read(path, {"preprocess": {"scale": 0.001, "antialias": antialias}}, x=grey)
+    np.testing.assert_allclose(reading["x"], 3, rtol=1e-6)
+    if "4" in dtype:
+        with pytest.raises(CalibrantError, match="scale"):
+            read(path, {"preprocess": {}}, x=grey)
+
+
+def test_a_tiff_of_several_pages_is_left_out(read, png):
+    with pytest.raises(UnreadableShard, match="pages"):
+        read(png(name="p.tif", save_all=True, append_images=[Image.fromarray(PIXELS)]), x=BYTES)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "expected"),
+    [
+        ("orig_target_sizes", ("int64", ["N", 2]), [[6, 4]]),
+        ("image_shape", ("float32", [1, 2]), [[4, 6]]),
+        ("im_shape", ("float32", ["N", 2]), [[8, 18]]),
+        ("scale_factor", ("float32", ["N", 2]), [[2, 3]]),
+        ("pixel_mask", ("int64", ["N", "H", "W"]), np.ones((1, 8, 18))),
+    ],
+)
+def test_what_a_model_takes_beside_a_picture_is_filled_in(read, png, name, form, expected):
+    reading = read(png(), **{name: form}, x=("uint8", ["N", 8, 18, 3]))
+    np.testing.assert_array_equal(reading.batches[0].arrays[name], expected)
+
+
+def test_an_input_that_no_picture_gives_is_named(read, png):
+    with pytest.raises(CalibrantError, match='"prompt"'):
+        read(png(), x=BYTES, prompt=("float32", ["N", 2]))

@@ -130,9 +130,9 @@ def _above(uri: str) -> list[str]:
 
 def _joined(folder: str, path: str) -> str:
     path = path.replace("\\", "/")
-    if path.startswith("/") or not uris.is_local(path):
+    if not uris.is_local(path):
         return path.rstrip("/")
-    scheme, start = _split_scheme(folder)
+    scheme, start = _split_scheme("" if path.startswith("/") else folder)
     return scheme + posixpath.normpath(posixpath.join(start, path))
 
 

@@ -106,11 +106,11 @@ class Sources:
         """None where the job may not look, since a dataset often names a folder of another machine."""
         try:
             self.check(uri)
-            return local_addresses(uri) if uris.is_local(uri) else [each.uri for each in self._matches(uri)]
         except TransientError:
             raise
         except CalibrantError:
             return []
+        return local_addresses(uri) if uris.is_local(uri) else [each.uri for each in self._matches(uri)]
 
     def _list_bytes(self, uri: str) -> bytes:
         check_list_size(uri, (file := self.pin(uri)).size)

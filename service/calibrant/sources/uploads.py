@@ -138,6 +138,8 @@ class UploadSet:
     def _address(self, location: str, spec: JobSpec) -> str:
         if names_files(location, spec):
             named = NamedFiles(local_addresses, _list_bytes).of(location, spec)
+            if missing := next((each for each in named.values() if not Path(each).is_file()), None):
+                raise SpecError("not_found", f"{location} names {missing}, and there is no such file")
             return self._add_folder(Path(location).name, {name: Path(each) for name, each in named.items()})
         holds_boxes = any(
             each.labels == location and each.type == "detection" for each in spec.quality.metrics

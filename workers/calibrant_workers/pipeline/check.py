@@ -75,7 +75,8 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
     notes = [survey.cache.summary] if survey.cache else []
     if random := random_nodes(survey.model):
         notes.append(f"these nodes are random, and are given fixed numbers for measuring: {listing(random)}")
-    tasks = [] if spec.quality.metrics else certain_tasks(survey.signature, survey.model.metadata_props)
+    has_metric = spec.quality.metrics or survey.label_files  # A dataset brings one.
+    tasks = [] if has_metric else certain_tasks(survey.signature, survey.model.metadata_props)
     suggested = tasks[0].model_copy(update={"output": None}) if tasks else None
     if suggested:
         notes.append(f"To gate on the task's own metric, add {as_flag(suggested)}")

@@ -1,7 +1,6 @@
 """Everything that can be known of a job from its model, its spec and a few of its shards."""
 
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ import onnx_ir as ir
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision, Runtime
 from calibrant.record import Problem
-from calibrant.sources.datasets import is_dataset
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
 from calibrant.spec.data import FOLDER_LABELS, DataOptions, Preprocess
@@ -39,10 +37,11 @@ from calibrant_workers.graph.text_inputs import with_tokens
 from calibrant_workers.graph.trial_shapes import try_profiles
 from calibrant_workers.graph.validity import check_loads
 from calibrant_workers.planning.data import Data, DataSurvey, is_picture
+from calibrant_workers.planning.data_files import find_data
 from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
 from calibrant_workers.planning.raw_data import Converted, Keep, RawData
 from calibrant_workers.planning.source_model import SourceModel
-from calibrant_workers.planning.ultralytics import own_preprocess, with_box_labels, with_validation
+from calibrant_workers.planning.ultralytics import own_preprocess
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.rewriter import name_of
@@ -193,15 +192,14 @@ def describe_pinning(survey: Survey) -> str | None:
 
 def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, keep: Keep) -> JobSpec:
     """Return the spec with what a dataset and the model's metadata add to it."""
-    spec, found = _find_files(survey, with_validation(spec), sources)
-    places = spec.data, spec.eval_data
+    found = find_data(spec, sources, survey.model.metadata_props)
+    spec, survey.label_files = found.spec, found.labels
+    places, steps = (spec.data, spec.eval_data), spec.preprocess
     survey.inputs = with_tokens(survey.model, survey.inputs, scratch)
-    own = spec.preprocess
-    if not own and any(map(is_picture, chain(*found))):
-        has_dataset = any(map(is_dataset, chain(*places)))
-        own = own_preprocess(survey.model.metadata_props, survey.inputs, has_dataset=has_dataset)
-    raw = RawData(sources, survey.signature, spec.reading_with(own), scratch, keep)
-    survey.preprocess, converted = raw.preprocess, raw.convert(found)
+    if not steps and any(map(is_picture, chain(*found.sets))):
+        steps = own_preprocess(spec, survey.model.metadata_props, survey.inputs)
+    raw = RawData(sources, survey.signature, spec.reading_with(steps), scratch, keep)
+    survey.preprocess, converted = raw.preprocess, raw.convert(found.sets)
     reader = ShardReader(survey.inputs, spec.reading_with(raw.preprocess))
     shards = DataSurvey(sources, reader, scratch)
     survey.data, survey.eval_data = (
@@ -218,43 +216,10 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
         message = f"batch_size is not used, since the model takes batches of {fixed} only"
         survey.warnings.append(Problem(code="option_ignored", message=message))
     survey.warnings += [warning for each in converted for warning in each.warnings]
-    survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
+    survey.warnings += [*found.warnings, *survey.data.warnings, *survey.eval_data.warnings]
     survey.provenance |= raw.described(has_pictures=survey.data.has_pictures or survey.eval_data.has_pictures)
     _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
     return spec
-
-
-def _find_files(survey: Survey, spec: JobSpec, sources: Sources) -> tuple[JobSpec, list[list[SourceFile]]]:
-    """Those of the calibration data and of the evaluation data. The survey gets those of the labels."""
-    dataset = cache(lambda uri: sources.expand_for(spec, [uri]))
-
-    def expand(locations: list[str], *parts: str) -> list[SourceFile]:
-        """Of a dataset, the first of these parts that it has."""
-        files = sources.expand_for(spec, [uri for uri in locations if not is_dataset(uri)])
-        for uri in filter(is_dataset, locations):
-            by_part = ([file for file in dataset(uri) if file.name.split("/")[1] == part] for part in parts)
-            files += next(filter(None, by_part), [])
-        return files
-
-    found = expand(spec.data, "train", "val"), expand(spec.eval_data, "val")
-    if len(spec.eval_data) == 1 and is_dataset(uri := spec.eval_data[0]):
-        if expand([uri], "labels")[1:]:
-            spec = with_box_labels(spec, uri, survey.model.metadata_props)
-        else:
-            message = "no labels are used: the dataset has no .txt file for any picture of its val"
-            survey.warnings.append(Problem(code="labels_unused", message=message))
-    survey.label_files = {
-        each.labels: expand([each.labels], "labels")
-        if is_dataset(each.labels)
-        else sources.expand([each.labels])
-        for each in spec.quality.metrics
-        if each.labels
-    }
-    # They may lie among the shards.
-    labels = {file.sha256 or file.uri for files in survey.label_files.values() for file in files}
-    return spec, [
-        [file for file in files if (file.sha256 or file.uri) not in labels] or files for files in found
-    ]
 
 
 def _kinds_of_data(survey: Survey, made: list[Converted]) -> list[str]:

@@ -34,11 +34,9 @@ def with_box_labels(spec: JobSpec, dataset: str, metadata: Mapping[str, str]) ->
     return spec.model_copy(update={"quality": spec.quality.model_copy(update={"metrics": labelled})})
 
 
-def own_preprocess(
-    metadata: Mapping[str, str], inputs: list[TensorSpec], *, has_dataset: bool
-) -> Preprocess | None:
+def own_preprocess(spec: JobSpec, metadata: Mapping[str, str], inputs: list[TensorSpec]) -> Preprocess | None:
     """As its predictor prepares a picture. Its `size` counts only where the model's input has none."""
-    if not (has_dataset or metadata.keys() >= {"stride", "names"}):
+    if not (any(map(is_dataset, (*spec.data, *spec.eval_data))) or metadata.keys() >= {"stride", "names"}):
         return None
     steps: dict[str, Any] = {"resize": "letterbox", "antialias": False}
     if metadata.get("task") == "classify":

@@ -1,5 +1,7 @@
 """What one shard may ask of a worker."""
 
+import math
+
 from calibrant_workers.shards.errors import MisfitError
 
 MAX_UNPACKED_BYTES = 64 << 30  # Of one compressed shard. An uncompressed one may have any size.
@@ -10,7 +12,6 @@ MAX_PICTURE_PIXELS = 80_000_000
 
 def check_size(what: str, size: int, limit: int) -> None:
     if size > limit:
-        raise MisfitError(
-            f"{what} takes {size / 2**30:,.1f} GiB, over the limit of {limit / 2**30:g} GiB; split it up",
-            "shard_too_large",
-        )
+        taken = math.ceil(size * 10 / 2**30) / 10
+        message = f"{what} takes {taken:,.1f} GiB, over the limit of {limit / 2**30:g} GiB; split it up"
+        raise MisfitError(message, "shard_too_large")

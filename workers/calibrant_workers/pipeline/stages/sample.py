@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 from calibrant.artifacts.figures import metric_title
 from calibrant.errors import CalibrantError
+from calibrant.manifest import QualityReport
 from calibrant_workers.evaluation.batches import (
     DEFAULT_BYTES,
     ReferenceBatch,
@@ -13,6 +15,7 @@ from calibrant_workers.evaluation.batches import (
     write_batches,
 )
 from calibrant_workers.evaluation.gate import judge
+from calibrant_workers.evaluation.metrics.base import PlannedMetric
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.graph.default_spans import DefaultSpans, Shapes
@@ -64,22 +67,7 @@ def run(task: Task, state: FlowState) -> FlowState:
     has_rival = bool(find_champion(task, state.plan, task.spec.baseline))
     settled = implied.settle(with_itself.tallies, next(iter(faults), None), has_rival=has_rival)
     judge(report, limits)
-    # The manifest's figures may rest on half of the samples, and people compare this with their own.
-    whole = {
-        (each.type, each.output): each.float_value for each in report.metrics if each.against == "labels"
-    }
-    described = [
-        each.described
-        | (
-            {"float_value": whole[key], "samples": report.samples}
-            if key in whole and each.implied != "float"
-            else {}
-        )
-        for each in settled.metrics
-        if not each.figure and (key := (each.spec.type, each.output))
-    ]
-    for (kind, _), value in whole.items() if state.plan.metrics else ():
-        task.log(f"the float model has {value:.2f}% {metric_title(kind)} on all {report.samples:,} samples")
+    described = [_described(task, each, report) for each in settled.metrics if not each.figure]
     plan = state.plan.replace(
         metrics=settled.metrics,
         default_limits=settled.defaults,
@@ -94,3 +82,13 @@ def run(task: Task, state: FlowState) -> FlowState:
         reference_sides=sides,
         activation_profile=task.save("activations.json", profile),
     )
+
+
+def _described(task: Task, metric: PlannedMetric, of_float: QualityReport) -> dict[str, Any]:
+    """With the figure that people compare with their own. The gate's may rest on half of the samples."""
+    result = of_float.result_of(metric.spec.type, metric.output, "labels")
+    if not result or metric.implied == "float":
+        return metric.described
+    title, samples = metric_title(result.type), of_float.samples
+    task.log(f"the float model has {result.float_value:.2f}% {title} on all {samples:,} samples")
+    return metric.described | {"float_value": result.float_value, "samples": samples}
