@@ -163,3 +163,11 @@ def test_attention_gives_its_cache_to_concat(tmp_path, is_flat, heads, operands,
     assert_same(model, result, **feeds)
     convert_to_fp16(half := ir.from_proto(result), ())  # TensorRT-RTX has no Attention in FP32.
     assert builds(ir.to_proto(half), tmp_path)
+
+
+@pytest.mark.parametrize("operands", ["x, one, three", "x, one, three, , one", "x, one, three, zero"])
+def test_a_slice_gets_the_axes_and_steps_that_it_leaves_out(tmp_path, operands):
+    graph = f"g (float[4,5] x) => (float[2,5] y) {{ y = Slice({operands}) }}"
+    model = parse_model(graph, one=np.int32([1]), three=np.int32([3]), zero=np.int32([0]))
+    assert_same(model, result := normalized(model), x=normal(4, 5))
+    assert builds(result, tmp_path)

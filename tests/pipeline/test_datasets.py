@@ -136,9 +136,12 @@ def listing_model(last, inputs="", **metadata):
 @pytest.mark.parametrize(
     "model",
     [
-        listing_model("y = Concat<axis=2>(corners, score, kind, more)", end2end="True"),
+        listing_model("y = Concat<axis=2>(corners, score, kind, more)", task="pose", end2end="True"),
         listing_model(
-            "y = Concat<axis=2>(corners, score, kind, more)", end2end="False", args="{'nms': True}"
+            "y = Concat<axis=2>(corners, score, kind, more)",
+            task="segment",
+            end2end="False",
+            args="{'nms': True}",
         ),
         listing_model("u = Div(centres, size)  y = Concat<axis=2>(u, score, kind)", head="RTDETRDecoder"),
         listing_model(

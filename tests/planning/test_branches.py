@@ -11,7 +11,7 @@ from calibrant_workers.quantization.baseline import quantized_layers
 from calibrant_workers.quantization.layers import find_layers
 from tests.support.graphs import normalized
 from tests.support.models import normal, parse_model, run_model, sqnr_db
-from tests.support.pipeline import InProcessJob, calibrate, read_ranges, refusal, write_shards
+from tests.support.pipeline import calibrate, read_ranges, refusal, run_job, write_shards
 
 X = normal(8, 16, 8, 8)
 W = normal(16, 16, 3, 3, seed=1, scale=0.1)
@@ -104,9 +104,10 @@ def test_each_branch_is_calibrated_on_its_own_samples_and_quantized_in_place(tmp
 
 
 def test_nested_branches_with_a_range_of_shapes_are_named_at_planning(tmp_path):
-    job = InProcessJob(tmp_path, model=by_rate(NESTED), precision="fp16", **BUILD)
-    warnings = job.run(until="gate").warnings
-    assert [each.code for each in warnings if '"If_out"' in each.message] == ["unsupported_model"]
+    batches = [{"x": {"min": [1, 16, 8, 8], "max": [8, 16, 8, 8]}}]
+    error = refusal(tmp_path, model=by_rate(NESTED), precision="fp16", profiles=batches, **BUILD)
+    assert (error.code, '"If_out"' in error.message) == ("unsupported_model", True)
+    assert run_job(tmp_path, model=by_rate(NESTED), precision="fp16", **BUILD)[0].state == "succeeded"
 
 
 def test_branches_that_share_a_weight_both_build_in_int8(tmp_path):

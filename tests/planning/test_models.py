@@ -2,12 +2,14 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import helper
 
 from calibrant.errors import CalibrantError
 from calibrant_workers.graph import files
 from calibrant_workers.graph.rewrites import opset
+from calibrant_workers.graph.rtx import start_rtx
 from tests.support.graphs import interface, op_types
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db
 from tests.support.pipeline import calibrate, read_ranges, refusal, run_job, write_shards
@@ -282,10 +284,10 @@ def test_what_tensorrt_rtx_cannot_read_is_foretold(tmp_path, body, reason):
         half=np.float32([1, 1, 0.5, 0.5]),
         places=np.zeros((1, 1, 4, 4), np.int64),
     )
-    manifest, _ = run_job(tmp_path, model=model, precision="fp32", runtime="tensorrt-rtx", **BUILD)
-    assert reason in next(w.message for w in manifest.warnings if w.code == "unsupported_model")
-    error = manifest.engines[0].error
-    assert (error.code, "cannot read" in error.message) == ("build_failed", True)
+    error = refusal(tmp_path, model=model, precision="fp32", runtime="tensorrt-rtx", **BUILD)
+    assert (error.code, reason in error.message) == ("unsupported_model", True)
+    with start_rtx(tmp_path) as rtx:
+        assert rtx.refusal(ir.from_proto(model), []).node in error.message
 
 
 def test_a_matrix_product_of_integers_is_refused_by_node(tmp_path):

@@ -138,7 +138,7 @@ def test_the_layout_is_told_from_names_shapes_and_values(outputs, layout, boxes,
         OutputSpec(name=name, dtype="float32", shape=each.shape, last_op=name.title())
         for name, each in outputs.items()
     ]
-    assert detection_format(specs, specs[0], outputs) == layout
+    assert detection_format(specs, specs[0], outputs, {}) == layout
     assert [getattr(find_output(specs, role), "name", None) for role in ("boxes", "scores")] == [
         boxes,
         scores,

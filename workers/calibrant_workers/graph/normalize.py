@@ -24,6 +24,7 @@ from calibrant_workers.graph.rewrites.quantized_bias import dequantize_biases
 from calibrant_workers.graph.rewrites.sequence_lengths import remove_lengths
 from calibrant_workers.graph.rewrites.sequences import unroll_sequences
 from calibrant_workers.graph.rewrites.shapes import forget_shapes, infer_shapes
+from calibrant_workers.graph.rewrites.slice_defaults import complete_slices
 from calibrant_workers.graph.rewrites.softmax import unwrap_softmax
 from calibrant_workers.graph.validity import check_structure
 
@@ -74,6 +75,7 @@ def normalize(
             infer_shapes(model)
             fold_constants(model)
             infer_shapes(model)
+    complete_slices(model)
     respell_grid_samples(model)
     unwrap_softmax(model)
     multiply_outer_products(model)

@@ -39,10 +39,9 @@ def shown_by_detector(
         classes = len(in_metadata(metadata)) or _class_count(scores, outputs, parts, axis)
         found |= {"class_count": classes} if 0 < classes < scores else {}
         return found | _units(rows.take(range(4), axis))
-    rank, width = len(output.shape or ()), output.size(-1)
-    is_whole = layout == "nms" and (
-        (rank > 1 and width in (6, 7)) or (rank == 3 and width > 7 and "task" in metadata)
-    )
+    has_more = layout == "nms" and output.size(-1) > 6 and metadata.get("task") in ("segment", "pose")
+    is_whole = has_more or (layout == "nms" and output.size(-1) in (6, 7) and len(output.shape or ()) > 1)
+    found |= {"boxes": output.name} if has_more else {}
     found |= {"box_form": "centre"} if is_whole and is_rt_detr(metadata) else {}
     roles = ("boxes", "scores", "classes", "count") if layout == "nms" else ("boxes", "scores")
     found |= {role: each.name for role in roles if not is_whole and (each := find_output(outputs, role))}

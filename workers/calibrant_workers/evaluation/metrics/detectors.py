@@ -82,14 +82,14 @@ def read_after_nms(scorer: Scorer, batch: ReferenceBatch, outputs: Arrays) -> De
     if table.shape[-1] == 7 and table.ndim == 2 and len(names) == 1:
         return [table[table[:, 0] == row][:, [1, 2, 3, 4, 6, 5]] for row in range(batch.samples)], None
     table = table[np.newaxis] if table.ndim == 2 else table
-    if table.shape[-1] < 5:
+    table = table[..., :6] if names == [spec.boxes] else table  # Mask coefficients or keypoints may follow.
+    if table.shape[-1] not in (5, 6):
         cause = "format nms is [N, detections, 6], or the outputs that `boxes`, `scores` and `classes` name"
         raise scorer.misfit(outputs, cause, names[0])
     if len(table) != batch.rows:
         raise scorer.misfit(
             outputs, "it does not say which sample a detection is of; set batch_size: 1", names[0]
         )
-    table = table[..., :6]  # Mask coefficients or keypoints may follow.
     table = np.pad(table, ((0, 0), (0, 0), (0, 6 - table.shape[-1])))  # With no classes, there is one.
     table[..., :4] = (_corners(table[..., :4]) if spec.box_form == "centre" else table[..., :4]) * _pixels(
         scorer, batch

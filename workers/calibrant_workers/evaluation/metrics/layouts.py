@@ -32,7 +32,9 @@ def detection_format(
         ):
             return "nms"
         return _with_class_scores(scores, values)
-    if (rank == 3 and last == 6 and middle <= 1000) or (output.entries_axis == rank - 2):
+    if (rank == 3 and last == 6 and middle <= 1000) or (
+        output.entries_axis == rank - 2 and (rank == 2 or "task" in metadata)
+    ):
         return "nms"
     if rank != 3 or output.last_op in SCORE_OPS[:2] or not (output.parts or max(middle, last) >= 1000):
         return None
