@@ -186,6 +186,19 @@ def test_a_dataset_is_uploaded_with_what_it_names_or_read_where_it_is_stored(tmp
     assert float_map(tmp_path, **spec | {"data": "store://sets/own/data.yaml"}) == 100
 
 
+def test_relative_paths_stay_in_their_bucket():
+    files, asked = ["s3://own/valid/images/a.jpg", "s3://own/valid/labels/a.txt"], []
+
+    def find(place):
+        asked.append(place)
+        return [each for each in files if each.startswith(f"{place}/")]
+
+    named = datasets.NamedFiles(find, lambda _: b"path: ../../gone\nval: ../valid/images")
+    found = named.of("s3://own/data.yaml", JobSpec(model="m.onnx"))
+    assert [found["val/a.jpg"], found["labels/val/a.txt"]] == files
+    assert all(each.startswith("s3://own/") for each in asked)
+
+
 def test_a_stored_dataset_reads_none_of_the_workers_own_files(tmp_path):
     spec = sent(tmp_path, data=dataset(tmp_path / "set"))
     (tmp_path / "store/own.yaml").write_text(f"path: {tmp_path / 'set'}\n{PLAIN}")

@@ -112,11 +112,15 @@ def test_a_drop_fails_the_job(tmp_path):
     assert (manifest.error.code, "NDCG@10" in manifest.error.message) == ("quality_gate", True)
 
 
-def test_an_embedding_model_takes_a_table_of_pairs_as_texts_apart(tmp_path, tokenizer):  # noqa: F811
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_an_embedding_model_takes_a_table_of_pairs_as_texts_apart(tmp_path, tokenizer, batch_size):  # noqa: F811
     rows = [(query, text, int(text == query)) for text in WORDS[2:] for query in WORDS[2:]]
-    table = write_table(tmp_path / "pairs.tsv", [("Query", "passage", "grade"), *rows])
+    table = write_table(
+        tmp_path / "pairs.tsv", [("Query", "passage", "grade" if batch_size is None else "label"), *rows]
+    )
     spec = {"data": table, "preprocess": {"tokenizer": tokenizer, "column": ["query", "passage"]}}
-    quality = {"metrics": [RANKING | {"label_key": "grade", "max_drop": 1}]}
+    quality = {"metrics": [RANKING | {"label_key": None if batch_size else "grade", "max_drop": 1}]}
+    spec["batch_size"] = batch_size
     manifest, _ = run_job(tmp_path, model=text_model(), method="max", quality=quality, **spec)
     result = manifest.quality.metrics[0]
     assert (result.against, result.float_value, manifest.quality.samples) == ("labels", 100, 20)

@@ -6,6 +6,7 @@ Each stands for a folder of its own name. That of a dataset has `train/`, `val/`
 import os
 import posixpath
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -124,21 +125,22 @@ def _roots(uri: str, path: str) -> list[str]:
 
 
 def _above(uri: str) -> list[str]:
-    scheme, path = _split_scheme(uri)
-    return [scheme + str(each) for each in PurePosixPath(path).parents]
+    root, path = _split_root(uri)
+    return [root + str(each) for each in PurePosixPath(path).parents]
 
 
 def _joined(folder: str, path: str) -> str:
     path = path.replace("\\", "/")
     if not uris.is_local(path):
         return path.rstrip("/")
-    scheme, start = _split_scheme("" if path.startswith("/") else folder)
-    return scheme + posixpath.normpath(posixpath.join(start, path))
+    root, start = _split_root("" if path.startswith("/") else folder)
+    return root + posixpath.normpath(posixpath.join(start, path))
 
 
-def _split_scheme(uri: str) -> tuple[str, str]:
-    start = 0 if uris.is_local(uri) else uri.index("://") + 3
-    return uri[:start], uri[start:]
+def _split_root(uri: str) -> tuple[str, str]:
+    """A bucket is no part of the path, so that `..` never leads to another."""
+    root = found[0] if (found := re.match(f"{uris.S3}[^/]+|{uris.STORE[:-1]}", uri)) else ""
+    return root, uri.removeprefix(root) or "/"
 
 
 def _label_file(picture: str) -> str:

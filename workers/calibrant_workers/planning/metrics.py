@@ -24,6 +24,7 @@ from calibrant_workers.evaluation.labels.lists import OrderedList
 from calibrant_workers.evaluation.labels.yolo import OwnClasses, YoloBoxes
 from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError, PlannedMetric, Signature
 from calibrant_workers.evaluation.metrics.choosing import scorer_for
+from calibrant_workers.evaluation.metrics.ranking import ranks_vectors
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.planning.class_labels import job_labels
@@ -76,6 +77,7 @@ class MetricSurvey:
         metrics = [
             self._fitted(metric, survey.signature.as_run(runs[0]), runs[0]) for metric in limits.metrics
         ]
+        self._require_pairs_read_right(runs[0])
         places = dict(self._places(metrics, [batch for _, batch in tried], runs[0]))
         plan = self._with_every_label(plan.replace(places=plan.places | places))
         labels = Labels(plan, self._sources, self._scratch)
@@ -122,6 +124,17 @@ class MetricSurvey:
             raise CalibrantError(
                 "invalid_spec", f'metric {twice[0]} is given twice for output "{twice[1]}"; keep one'
             )
+
+    def _require_pairs_read_right(self, run: ReferenceBatch) -> None:
+        """They were joined or parted by the width that the output declares."""
+        signature, steps = self._survey.signature, self._survey.preprocess
+        declared, real = (
+            ranks_vectors(self._spec.quality.metrics, each.outputs)
+            for each in (signature, signature.as_run(run))
+        )
+        if steps and steps.tokenizer and steps.column[1:] and declared != real:
+            cause = "the output's width is not declared, so it is ambiguous whether the model reads pairs"
+            raise CalibrantError("metric_mismatch", f"metric ranking: {cause}; export it with that width")
 
     def _first_batches(self) -> Iterator[tuple[SourceFile, Batch]]:
         shards = self._data.shards

@@ -140,14 +140,11 @@ class RawData:
         return made
 
     def _has_numbers(self, file: SourceFile) -> bool:
-        steps, is_flat = (
-            self.preprocess or Preprocess(),
-            all(len(each.shape or ()) < 3 for each in self._inputs),
-        )
-        is_table = _suffix(file) in NUMBER_SUFFIXES or (_suffix(file) == ".parquet" and is_flat)
-        return is_table and not (
-            steps.tokenizer or steps.sample_rate or any(each.tokens for each in self._inputs)
-        )
+        steps = self.preprocess or Preprocess()
+        if steps.tokenizer or steps.sample_rate or any(each.tokens for each in self._inputs):
+            return False
+        is_flat = all(len(each.shape or ()) < 3 for each in self._inputs)  # Or Parquet holds pictures.
+        return _suffix(file) in NUMBER_SUFFIXES or (_suffix(file) == ".parquet" and is_flat)
 
     def _loose(
         self,

@@ -37,15 +37,8 @@ class RawReader:
     ) -> None:
         """With `parts_pairs`, a query and its texts are samples of their own, for an embedding model."""
         steps, quality = spec.preprocess or Preprocess(), spec.quality
-        self.kind = (
-            "text"
-            if tokenizer
-            else "audio"
-            if steps.sample_rate
-            else "numbers"
-            if has_numbers
-            else "pictures"
-        )
+        media = "audio" if steps.sample_rate else "pictures"
+        self.kind = "text" if tokenizer else "numbers" if has_numbers else media
         self.seen, self.left_out = 0, list[str]()
         others = [*filter(None, (quality.group, *(each.label_key for each in quality.metrics)))]
         self._columns = Columns(steps.column, _USUAL_COLUMNS.get(self.kind, ()), spec.label_key, others)
@@ -128,13 +121,13 @@ def _check_count(samples: int) -> None:
 
 
 def _parted(pairs: Iterable[tuple[Row, Any]], key: str) -> Iterator[tuple[Row, Any]]:
-    """Each group's query comes before its first text."""
+    """Each group's query comes before its first text, whose label it has and does not use."""
     seen: set[int] = set()
     for row, (query, text) in pairs:
         group = row.others.get(key, query)
         if (mark := hash(str(group))) not in seen:
             seen.add(mark)
-            yield Row(f"the query in {row.place}", others={key: row.others.get(key)}), query
+            yield replace(row, place=f"the query in {row.place}"), query
         yield row, text
 
 

@@ -77,6 +77,8 @@ def _scores(results: Array) -> Array:
 def ranks_vectors(metrics: Sequence[Metric], outputs: Sequence[OutputSpec]) -> bool:
     """Whether the model embeds each text alone, where a reranker reads a pair."""
     named = [each.output or outputs[0].name for each in metrics if each.type == "ranking"]
+    ranked = [each for each in outputs if each.name in named and len(each.shape or ()) > 1]
     return any(
-        each.name in named and len(each.shape or ()) > 1 and each.size(-1) > _MOST_SCORES for each in outputs
+        each.size(-1) > _MOST_SCORES or (not each.size(-1) and each.is_named("embed|hidden|pool"))
+        for each in ranked
     )
