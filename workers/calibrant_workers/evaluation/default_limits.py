@@ -15,7 +15,7 @@ _ON_FLOAT = {
     "ctc": 10,
     "tokens": 15,
     "detection": 25,
-    "ranking": 3,
+    "ranking": 4,
 }
 _WITHOUT_TASK_DB = 20
 
