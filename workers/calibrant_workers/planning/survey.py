@@ -1,6 +1,7 @@
 """Everything that can be known of a job from its model, its spec and a few of its shards."""
 
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,17 @@ from calibrant_workers.graph.rewrites.decided_branches import pinned_inputs
 from calibrant_workers.graph.rewrites.opset import opset_of, was_converted
 from calibrant_workers.graph.rewrites.shapes import declare_ranks, forget_axis_names
 from calibrant_workers.graph.runtime import RuntimeRefusalError
-from calibrant_workers.graph.support import Refusal, find_nested_ifs, find_refusals, is_already_quantized
+from calibrant_workers.graph.support import Refusal, find_refusals, is_already_quantized
 from calibrant_workers.graph.tensors import all_values, float_activations, random_nodes
 from calibrant_workers.graph.text_inputs import with_tokens
 from calibrant_workers.graph.trial_shapes import try_profiles
 from calibrant_workers.graph.validity import check_loads
-from calibrant_workers.planning.data import Data, DataSurvey
+from calibrant_workers.planning.data import Data, DataSurvey, is_picture
+from calibrant_workers.planning.data_files import find_data
 from calibrant_workers.planning.imported_cache import ImportedCache, import_cache
 from calibrant_workers.planning.raw_data import Converted, Keep, RawData
 from calibrant_workers.planning.source_model import SourceModel
+from calibrant_workers.planning.ultralytics import own_preprocess
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.rewriter import name_of
@@ -48,6 +51,8 @@ from calibrant_workers.signature import OutputSpec, TensorSpec, join_spans
 from calibrant_workers.wording import listing
 
 _ACTIVATIONS_PER_INPUT = 64  # In bytes: generous for what one run holds at a time.
+_FIRST_WITH_BFLOAT16 = 80
+_MOST_METADATA = 1 << 17  # Characters of one entry.
 _READING = set(DataOptions.model_fields) - {"inputs"}
 
 
@@ -66,6 +71,8 @@ class Survey:
     eval_data: Data = field(default_factory=Data)
     preprocess: Preprocess | None = None  # With what its config says.
     cache: ImportedCache | None = None
+    profiles: list[Profile] = field(default_factory=list)  # As far as the shards that were tried show them.
+    was_parsed: bool = False  # TensorRT-RTX itself has been asked.
     label_files: dict[str, list[SourceFile]] = field(default_factory=dict)  # By a metric's `labels`.
     warnings: list[Problem] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
@@ -107,26 +114,25 @@ def runtimes(spec: JobSpec, default: Runtime) -> set[Runtime]:
     return {target.runtime or spec.runtime or default for target in spec.targets} or {spec.runtime or default}
 
 
-def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
+def survey_model(source: SourceModel, spec: JobSpec, *, expects_data: bool = False) -> Survey:
+    """With `expects_data`, layers are placed as they will be once the job has some."""
     model = source.load()
     source_opset = opset_of(model)
     allowance = memory_allowance(model, sum(file["size"] for file in source.files))
     must_run = bool(spec.data or spec.eval_data)
-    widened = bfloat16_interface(model) if must_run else []
+    widens = _widens_bfloat16(spec)
+    widened = bfloat16_interface(model) if widens else []
     with refusing_beyond(allowance):
         with blaming_the_model(source.load):
             float_inputs = compact_inputs(model, spec.inputs)
             keeps_all = observes_all(spec) or bool(spec.calib)
-            normalize(model, keep_activations=keeps_all, must_run=must_run, profiles=spec.profiles)
+            normalize(model, keep_activations=keeps_all, without_bfloat16=widens, profiles=spec.profiles)
             check_constants(model, allowance)
             unseen = beyond_plugins(model) if must_run else []
             part = runnable_part(model) if unseen else model
             check_loads(part if find_layers(part) else model, must_run=must_run)
         inputs, outputs, refusals = input_specs(model), output_specs(model), find_refusals(model)
-        ranges = [each.min != each.max for profile in spec.profiles for each in profile.values()]
-        if any(ranges or (tensor.is_dynamic for tensor in inputs)):
-            refusals += find_nested_ifs(model)
-        if spec.data and quantizes(spec) and not (spec.calib or unseen):
+        if (spec.data or expects_data) and quantizes(spec) and not (spec.calib or unseen):
             lift_layers(model)
     check_profiles(spec.profiles, inputs)
     placement = place(
@@ -149,7 +155,8 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
         allowance,
         warnings=_nan_weights(model, placement),
         provenance={"model": source.provenance | {"opset": source_opset}, "opset": opset_of(model)}
-        | ({"float_inputs": float_inputs} if float_inputs else {}),
+        | ({"float_inputs": float_inputs} if float_inputs else {})
+        | ({"metadata": metadata} if (metadata := _metadata(model)) else {}),
     )
     if widened:
         message = (
@@ -167,6 +174,13 @@ def survey_model(source: SourceModel, spec: JobSpec) -> Survey:
     return survey
 
 
+def _widens_bfloat16(spec: JobSpec) -> bool:
+    """ONNX Runtime could not run it on data, and a GPU before Ampere lacks the type."""
+    return bool(spec.data or spec.eval_data) or any(
+        each.capability < _FIRST_WITH_BFLOAT16 for each in spec.targets
+    )
+
+
 def describe_pinning(survey: Survey) -> str | None:
     shapes = [f"{t.name} {t.shown_shape}" for t in survey.inputs if t.name in pinned_inputs(survey.model)]
     message = (
@@ -176,18 +190,16 @@ def describe_pinning(survey: Survey) -> str | None:
     return message if shapes else None
 
 
-def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, keep: Keep) -> None:
-    survey.label_files = {m.labels: sources.expand([m.labels]) for m in spec.quality.metrics if m.labels}
-    # They may lie among the shards.
-    labels = {file.sha256 or file.uri for files in survey.label_files.values() for file in files}
-    places = spec.data, spec.eval_data
-    found = [
-        [file for file in files if (file.sha256 or file.uri) not in labels] or files
-        for files in map(sources.expand, places)
-    ]
+def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, keep: Keep) -> JobSpec:
+    """Return the spec with what a dataset and the model's metadata add to it."""
+    found = find_data(spec, sources, survey.model.metadata_props)
+    spec, survey.label_files = found.spec, found.labels
+    places, steps = (spec.data, spec.eval_data), spec.preprocess
     survey.inputs = with_tokens(survey.model, survey.inputs, scratch)
-    raw = RawData(sources, survey.inputs, spec, scratch, keep)
-    survey.preprocess, converted = raw.preprocess, raw.convert(found)
+    if not steps and any(map(is_picture, chain(*found.sets))):
+        steps = own_preprocess(spec, survey.model.metadata_props, survey.inputs)
+    raw = RawData(sources, survey.signature, spec.reading_with(steps), scratch, keep)
+    survey.preprocess, converted = raw.preprocess, raw.convert(found.sets)
     reader = ShardReader(survey.inputs, spec.reading_with(raw.preprocess))
     shards = DataSurvey(sources, reader, scratch)
     survey.data, survey.eval_data = (
@@ -204,9 +216,10 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
         message = f"batch_size is not used, since the model takes batches of {fixed} only"
         survey.warnings.append(Problem(code="option_ignored", message=message))
     survey.warnings += [warning for each in converted for warning in each.warnings]
-    survey.warnings += [*survey.data.warnings, *survey.eval_data.warnings]
+    survey.warnings += [*found.warnings, *survey.data.warnings, *survey.eval_data.warnings]
     survey.provenance |= raw.described(has_pictures=survey.data.has_pictures or survey.eval_data.has_pictures)
     _check_labels(spec, survey.eval_data if spec.eval_data else survey.data)
+    return spec
 
 
 def _kinds_of_data(survey: Survey, made: list[Converted]) -> list[str]:
@@ -216,6 +229,7 @@ def _kinds_of_data(survey: Survey, made: list[Converted]) -> list[str]:
         "sound": made and steps.sample_rate,
         "text": made and steps.tokenizer,
         "tables": any(not each.packed for each in made),
+        "label lists": survey.label_files,
     }
     return [kind for kind, is_there in found.items() if is_there]
 
@@ -244,6 +258,16 @@ def survey_job(survey: Survey, source: SourceModel, spec: JobSpec, sources: Sour
     if was_converted(survey.model):
         with blaming_the_model(source.load):
             _compare_with_original(survey, source, spec, scratch)
+
+
+def _metadata(model: ir.Model) -> dict[str, str]:
+    """An engine keeps none of it, so the manifest does."""
+    entries = model.metadata_props.items()
+    return {
+        key: text
+        for key, text in entries
+        if isinstance(key, str) and isinstance(text, str) and len(text) <= _MOST_METADATA
+    }
 
 
 def _nan_weights(model: ir.Model, placement: Placement) -> list[Problem]:
@@ -279,9 +303,9 @@ def _check_shapes(survey: Survey, spec: JobSpec) -> None:
         renamed = zip(survey.inputs, input_specs(survey.model), strict=True)
         survey.inputs = [new.replace(tokens=old.tokens) for old, new in renamed]
         survey.outputs = output_specs(survey.model)
-    if not (spec.targets or spec.profiles) or ((spec.data or spec.eval_data) and not spans):
+    if not (spec.targets or spec.profiles or spans) or ((spec.data or spec.eval_data) and not spans):
         return
-    profiles = resolve_profiles(spec.profiles, survey.inputs, spans)
+    profiles = survey.profiles = resolve_profiles(spec.profiles, survey.inputs, spans)
     if spec.profiles:
         try_profiles(survey.model, profiles, {tensor.name for tensor in survey.inputs if tensor.is_shape})
     elif profiles and not spans:
@@ -302,7 +326,7 @@ def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, s
     # What the original declares is no part of what it computes.
     original.ir_version = max(min(original.ir_version, survey.model.ir_version), 4)
     compact_inputs(original, spec.inputs)
-    if spec.data or spec.eval_data:
+    if _widens_bfloat16(spec):
         widen_bfloat16(original)
     try:
         if random_nodes(survey.model):

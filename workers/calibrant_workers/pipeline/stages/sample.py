@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
+from calibrant.artifacts.figures import metric_title
 from calibrant.errors import CalibrantError
+from calibrant.manifest import QualityReport
 from calibrant_workers.evaluation.batches import (
     DEFAULT_BYTES,
     ReferenceBatch,
@@ -12,6 +15,7 @@ from calibrant_workers.evaluation.batches import (
     write_batches,
 )
 from calibrant_workers.evaluation.gate import judge
+from calibrant_workers.evaluation.metrics.base import PlannedMetric
 from calibrant_workers.evaluation.probing import Probe
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.graph.default_spans import DefaultSpans, Shapes
@@ -30,16 +34,17 @@ def run(task: Task, state: FlowState) -> FlowState:
         return state
     model, limits = float_model(task, state), task.spec.quality
     probe, path = Probe(model, task.settings, task.scratch), task.scratch / "reference.batches"
-    samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if limits.metrics else DEFAULT_BYTES
+    samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if state.plan.metrics else DEFAULT_BYTES
     if not limits.samples:
         samples = fitting(next(probe.run(read_shards(task, state, source, 1))), samples, size)
     drawn = probe.run(read_shards(task, state, source, samples, state.plan.labels))
-    batches = take(drawn, samples, None if limits.samples else 2 * size)
+    batches = take(drawn, source.samples, None if limits.samples else 2 * size)
     first, signature = next(batches), metric_config(task, state).signature
     implied = ImpliedMetrics(task.spec, signature, model.metadata_props, state.plan.label_facts, first)
     with_itself = Comparison(MetricConfig(signature, limits, implied.candidates(state.plan.metrics)))
     shapes: list[Shapes] = []
     faults: list[str] = []
+    sides: list[bool] = []
 
     def checked() -> Iterator[ReferenceBatch]:
         """The float model against itself shows whether each label fits, and each limit has a figure."""
@@ -47,6 +52,7 @@ def run(task: Task, state: FlowState) -> FlowState:
             with_itself.add(batch, batch.outputs)
             shapes.append({name: each.shape for name, each in batch.inputs.items()})
             faults.extend(filter(None, [batch.label_fault]))
+            sides.extend([] if batch.side is None else [batch.side])
             yield batch
 
     counts = write_batches(path, checked())
@@ -61,7 +67,7 @@ def run(task: Task, state: FlowState) -> FlowState:
     has_rival = bool(find_champion(task, state.plan, task.spec.baseline))
     settled = implied.settle(with_itself.tallies, next(iter(faults), None), has_rival=has_rival)
     judge(report, limits)
-    described = [each.described for each in settled.metrics if not each.figure]
+    described = [_described(task, each, report) for each in settled.metrics if not each.figure]
     plan = state.plan.replace(
         metrics=settled.metrics,
         default_limits=settled.defaults,
@@ -73,5 +79,16 @@ def run(task: Task, state: FlowState) -> FlowState:
         reference=task.save(path.name, path),
         reference_drawn=samples,
         reference_samples=counts,
+        reference_sides=sides,
         activation_profile=task.save("activations.json", profile),
     )
+
+
+def _described(task: Task, metric: PlannedMetric, of_float: QualityReport) -> dict[str, Any]:
+    """With the figure that people compare with their own. The gate's may rest on half of the samples."""
+    result = of_float.result_of(metric.spec.type, metric.output, "labels")
+    if not result or metric.implied == "float":
+        return metric.described
+    title, samples = metric_title(result.type), of_float.samples
+    task.log(f"the float model has {result.float_value:.2f}% {title} on all {samples:,} samples")
+    return metric.described | {"float_value": result.float_value, "samples": samples}
