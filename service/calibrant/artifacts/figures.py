@@ -12,6 +12,7 @@ _TITLES = {
     "embedding": "cosine similarity",
     "tokens": "top-1 by token",
     "ctc": "character accuracy",
+    "ranking": "NDCG@10",
     "agreement": "top-1 agreement",
 }
 _TRUTHS = {

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from calibrant.cli.terminal import plain, print_json
+from calibrant.cli.terminal import plain, print_json, say
 from calibrant.client import Client
 from calibrant.embedded.places import attach
 from calibrant.embedded.redis_server import RedisServer
@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
     healthy = all(finding.state == "ok" for finding in findings)
     if args.json:
         print_json({"ok": healthy, "checks": findings})
+    if not healthy:
+        say(f"error: these checks failed: {', '.join(each.check for each in findings if each.state != 'ok')}")
     return 0 if healthy else 1
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from calibrant.spec.data import CompactInput, Preprocess
 
 # Where the samples come from, and how they are batched, is nothing to a caller.
-_INCIDENTAL = {"column", "max_length", "padding"}
+_INCIDENTAL = {"column", "encoding", "max_length", "padding"}
 _AS_THE_MODEL_HAS = {"size", "layout"}
 
 

@@ -22,7 +22,7 @@ from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.evaluation.simulation import Simulation
 from calibrant_workers.evaluation.switches import FP16_SWITCHES, switchable_rounding
 from calibrant_workers.inference.session import batches_and_threads
-from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
+from calibrant_workers.quantization.layers import ALL_PRODUCTS, CONVOLUTIONS
 from calibrant_workers.quantization.rewriter import name_of
 from calibrant_workers.quantization.scheme import narrow_to_fp16
 from calibrant_workers.quantization.thresholds import Thresholds
@@ -73,7 +73,7 @@ class Fp16Trial:
         worst = partial(on_one, by_batch.index(min(by_batch)))
         groups = _halve((min(by_batch), 0, len(nodes)), lambda some: in_order(worst, some, at_once), wanted)
         alone = {index: db for db, start, stop in groups for index in range(start, stop)}  # The worst first.
-        products = {index for index in alone if nodes[index].op_type in (*CONVOLUTIONS, *TENSOR_PRODUCTS)}
+        products = {index for index in alone if nodes[index].op_type in (*CONVOLUTIONS, *ALL_PRODUCTS)}
         ruinous = {
             start for db, start, stop in groups if stop - start == 1 and db < self._ruinous_db
         } & products

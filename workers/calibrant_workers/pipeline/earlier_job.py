@@ -33,6 +33,7 @@ _INHERITED = (
     "calibration",
     "calibration_cache",
     "float_inputs",
+    "metadata",
     "metrics",
     "tokenizer_sha256",
     COMPARISONS,

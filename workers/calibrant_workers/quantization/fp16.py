@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from calibrant_workers.graph.tensors import all_values, is_op
+from calibrant_workers.graph.tensors import all_values, is_foreign, is_op
 from calibrant_workers.quantization.grids import FP16_MAX
-from calibrant_workers.quantization.layers import TENSOR_PRODUCTS
+from calibrant_workers.quantization.layers import ALL_PRODUCTS
 from calibrant_workers.quantization.rewriter import Array, Rewriter, is_constant, name_of, peak
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -37,7 +37,7 @@ def fp32_products(model: ir.Model) -> list[str]:
     return [
         name_of(node)
         for node in model.graph.all_nodes()
-        if node.op_type in TENSOR_PRODUCTS and any(v and v.dtype == FLOAT for v in node.inputs)
+        if node.op_type in ALL_PRODUCTS and any(v and v.dtype == FLOAT for v in node.inputs)
     ]
 
 
@@ -45,7 +45,7 @@ def convert_to_fp16(model: ir.Model, fp32_nodes: Collection[str]) -> None:
     """Inside control flow, where nothing is measured, only the matrix products turn: sm75 needs that."""
     editor, opset = Rewriter(model), model.opset_imports[""]
     for graph in reversed(list(model.graphs())):
-        nodes = [node for node in graph if graph is model.graph or node.op_type in TENSOR_PRODUCTS]
+        nodes = [node for node in graph if graph is model.graph or node.op_type in ALL_PRODUCTS]
         _convert(editor, graph, [node for node in nodes if node.name not in fp32_nodes], opset)
     editor.finish()
 
@@ -126,7 +126,13 @@ def _saturate(array: Array) -> Array:
 def convertible(node: ir.Node, opset: int) -> tuple[list[int], list[ir.Value]]:
     """The inputs that may turn to FP16, and the outputs that then do."""
     has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
-    if node.domain or has_subgraph or node.op_type in _NEVER or "Sequence" in node.op_type:
+    if (
+        node.domain
+        or is_foreign(node)
+        or has_subgraph
+        or node.op_type in _NEVER
+        or "Sequence" in node.op_type
+    ):
         return [], []
     input_types, output_types = _half_type_names(node.op_type, opset)
     if node.op_type in _FIRST_INPUT_ONLY:

@@ -13,7 +13,7 @@ from calibrant_workers.graph.coordinates import MOVING_OPS, coordinate_nodes
 from calibrant_workers.graph.rewrites.branch_layers import idle_nodes
 from calibrant_workers.graph.tensors import FLOAT_TYPES, with_inner
 from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
-from calibrant_workers.quantization.layers import CONVOLUTIONS, TENSOR_PRODUCTS
+from calibrant_workers.quantization.layers import ALL_PRODUCTS, CONVOLUTIONS
 from calibrant_workers.quantization.rewriter import (
     constant_of,
     constant_peak,
@@ -25,7 +25,7 @@ from calibrant_workers.quantization.rewriter import (
 
 OVERFLOW_MARGIN = 4
 _EXTREME = "it has a constant that FP16 cannot hold"
-_PRODUCTS = (*CONVOLUTIONS, *TENSOR_PRODUCTS)
+_PRODUCTS = (*CONVOLUTIONS, *ALL_PRODUCTS)
 # Their results can leave FP16's range, or its precision, on ordinary input.
 _WIDENING = {"CumSum", "Exp", "Pow", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 # They pass an extreme value on, where Softmax, a comparison or a normalisation absorbs it.
@@ -39,7 +39,7 @@ CARRYING = {
 
 def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, str]:
     """Return the reason by node name. `peaks` holds greatest finite magnitudes, where they were measured."""
-    unmeasured = (node for node in idle_nodes(graph, peaks) if node.op_type not in TENSOR_PRODUCTS)
+    unmeasured = (node for node in idle_nodes(graph, peaks) if node.op_type not in ALL_PRODUCTS)
     reasons = dict.fromkeys(map(name_of, unmeasured), "no sample took its branch")
     suspect: set[ir.Value | None] = set()
     from_integers: set[ir.Value] = set()  # Computed from sizes, positions and indices alone.

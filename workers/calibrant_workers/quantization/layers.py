@@ -21,6 +21,7 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
 RECURRENT = ("GRU", "LSTM", "RNN")
 TENSOR_PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
+ALL_PRODUCTS = (*TENSOR_PRODUCTS, *RECURRENT)  # TensorRT-RTX refuses them in FP32 for sm75.
 
 
 @dataclass(frozen=True)
