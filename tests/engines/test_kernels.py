@@ -31,7 +31,7 @@ def test_a_log_gives_counts_bytes_and_the_layers_that_lost_their_precision():
     kernels = from_log(LINES)
     counts = {"total": 3, "products": {"int8": 1, "fp16": 1}, "attention": {"fp16": 1}, "other": 0}
     assert summary(kernels) == counts | {"mib_moved": 14}
-    assert not_quantized(["q[0]", "k", "o", "never named"], kernels) == ["o"]
+    assert not_quantized(["q[0]", "k", "o", "never named"], kernels, "int8") == ["o"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from calibrant_workers.engines.kernels import from_inspector, not_quantized, summary
 from calibrant_workers.engines.products import completed, products_of
-from calibrant_workers.engines.roofline import card_for, eight_bit_share, estimate_seconds, multiply_adds
+from calibrant_workers.engines.roofline import card_for, estimate_seconds, multiply_adds, quantized_share
 from calibrant_workers.graph.normalize import normalize
 from tests.support.classic.inspected import FP16, FP32, INT8, INT32, layer
 from tests.support.lowering_cases import ASSERTED
@@ -34,9 +34,9 @@ def test_an_opaque_layer_that_names_no_node_makes_everything_unknown(products):
         layer("Myelin", [], [((64, 64), INT32)], [((64, 64, 384), "Row major linear FP16 format")]),
         layer("Reformat", [], [((64, 64, 384), FP16)], [((64, 64, 384), FP32)]),
     )
-    assert (summary(kernels), eight_bit_share(kernels)) == ("unknown", None)
+    assert (summary(kernels), quantized_share(kernels, "int8")) == ("unknown", None)
     assert estimate_seconds(kernels, card_for("t4")) is None
-    assert not_quantized(["a_node", "c_node"], kernels) == []
+    assert not_quantized(["a_node", "c_node"], kernels, "int8") == []
 
 
 def test_an_opaque_layer_that_names_its_nodes_gives_their_count_and_no_bytes(products):
@@ -54,7 +54,7 @@ def test_products_without_weights_or_in_a_generated_kernel_are_counted(products)
     )
     assert summary(kernels)["products"] == {"int8": 2, "fp16": 1}
     assert list(map(multiply_adds, kernels)) == [4 * 64 * 32 * 32] * 3
-    assert eight_bit_share(kernels) == pytest.approx(2 / 3)
+    assert quantized_share(kernels, "int8") == pytest.approx(2 / 3)
 
 
 def test_a_real_engine_with_two_profiles_and_a_uint8_input_is_counted():

@@ -4,12 +4,14 @@ import re
 from typing import Literal
 
 Runtime = Literal["tensorrt", "tensorrt-rtx"]
-Precision = Literal["int8", "fp8", "fp16", "fp32"]
-WantedPrecision = Literal["int8", "fp8", "fp16", "fp32", "auto"]  # Only a spec has `auto`.
+Precision = Literal["int8", "fp8", "int4", "fp16", "fp32"]
+WantedPrecision = Literal["int8", "fp8", "int4", "fp16", "fp32", "auto"]  # Only a spec has `auto`.
 
 RUNTIME_NAMES: dict[Runtime, str] = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX"}
 BUILD_QUEUE = "build"  # Every build queue's name starts with this and a dot.
-FIRST_FP8_CAPABILITY = 89
+QUANTIZED: frozenset[Precision] = frozenset({"int8", "fp8", "int4"})
+# For the precisions that not every GPU has, the first compute capability that does.
+FIRST_CAPABILITY: dict[Precision, int] = {"fp8": 89, "int4": 80}
 FIRST_SHARED_PLANS = (10, 9)  # The classic TensorRT from which a plan can serve a whole compute capability.
 
 _RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
@@ -28,7 +30,7 @@ def version_numbers(version: str) -> tuple[int, ...]:
 
 
 def is_weakly_typed(runtime: Runtime, version: str | None) -> bool:
-    """TensorRT 8.6 chooses each layer's type itself, and has no FP8."""
+    """TensorRT 8.6 chooses each layer's type itself, and has neither FP8 nor INT4."""
     return runtime == "tensorrt" and version_numbers(version or "")[:1] == (8,)
 
 
@@ -38,7 +40,8 @@ def candidates(precision: WantedPrecision | None, capability: int) -> list[Preci
         return ["int8", "fp16"]
     if precision != "auto":
         return [precision]
-    return ["fp8", "int8", "fp16"] if capability >= FIRST_FP8_CAPABILITY else ["int8", "fp16"]
+    every: list[Precision] = ["fp8", "int8", "int4", "fp16"]
+    return [each for each in every if capability >= FIRST_CAPABILITY.get(each, 0)]
 
 
 def old_driver(library: str, built_for: str | None, driver: str) -> str | None:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from calibrant.errors import SpecError
 from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.hardware.targets import (
-    FIRST_FP8_CAPABILITY,
+    FIRST_CAPABILITY,
     Runtime,
     WantedPrecision,
     incompatibility,
@@ -18,6 +18,8 @@ from calibrant.hardware.targets import (
 from calibrant.record import Options
 
 TacticSource = Literal["cublas", "cublas_lt", "cudnn", "edge_mask_convolutions", "jit_convolutions"]
+# For a precision that not every target has, the error's code and some GPUs that do.
+_NEWER = {"fp8": ("fp8_unsupported", "RTX 40, L4, H100"), "int4": ("int4_unsupported", "RTX 30, A10, A100")}
 
 
 def _as_text(value: Any) -> Any:
@@ -88,21 +90,19 @@ def check_targets(
     """Refuse what the spec alone shows to be wrong. A GPU that the runtime lacks fails later, and alone."""
     for target in targets:
         label = f'target "{target.gpu}" (sm{target.capability})'
-        if (target.precision or precision) == "fp8" and target.capability < FIRST_FP8_CAPABILITY:
-            raise SpecError(
-                "fp8_unsupported",
-                f"{label} has no FP8, which needs sm{FIRST_FP8_CAPABILITY} or later (RTX 40, L4, H100); "
-                "give it precision int8 or fp16",
-            )
+        chosen = target.runtime or runtime
+        if (wanted := target.precision or precision) in ("fp8", "int4"):
+            code, cards = _NEWER[wanted]
+            if target.capability < (first := FIRST_CAPABILITY[wanted]):
+                cause = f"{label} has no {wanted.upper()}, which needs sm{first} or later ({cards})"
+                raise SpecError(code, f"{cause}; give it precision int8 or fp16")
+            if is_weakly_typed(chosen or "tensorrt", target.version):  # No TensorRT-RTX has that version.
+                cause = f"{label}: TensorRT 8.6 has no {wanted.upper()}"
+                raise SpecError(code, f"{cause}; use int8 or fp16, or 10.4 or later")
         if builder.hardware_compatibility == "ampere_plus" and target.capability < 80:
             raise SpecError(
                 "invalid_target",
                 f"{label} is older than Ampere, so hardware_compatibility cannot be ampere_plus",
-            )
-        chosen = target.runtime or runtime
-        if (target.precision or precision) == "fp8" and chosen and is_weakly_typed(chosen, target.version):
-            raise SpecError(
-                "fp8_unsupported", f"{label}: TensorRT 8.6 has no FP8; use int8 or fp16, or 10.4 or later"
             )
         if (
             target.version

@@ -59,7 +59,9 @@ class Kernel:
 
     @property
     def dtype(self) -> str:
-        """That of its largest input."""
+        """That of its largest input, or of a product's INT4 weight."""
+        if self.kind == "product" and any(each.dtype == "int4" for each in self.tensors):
+            return "int4"
         return max(
             self.inputs or self.tensors, key=lambda each: (abs(each.size), each.dtype in EIGHT_BIT)
         ).dtype
@@ -68,6 +70,10 @@ class Kernel:
     def is_eight_bit(self) -> bool:
         """A residual that is added in FP16 may be larger than the operands."""
         return self.kind in ("product", "attention") and any(each.dtype in EIGHT_BIT for each in self.inputs)
+
+    def is_in(self, precision: str) -> bool:
+        """Whether it multiplies in that quantized precision."""
+        return self.dtype == "int4" if precision == "int4" else self.is_eight_bit
 
 
 def type_named(words: str) -> str | None:
@@ -164,10 +170,10 @@ def summary(kernels: list[Kernel] | None) -> dict[str, Any] | str:
     }
 
 
-def not_quantized(layers: list[str], kernels: list[Kernel]) -> list[str]:
+def not_quantized(layers: list[str], kernels: list[Kernel], precision: str) -> list[str]:
     """Those of these layers that the account shows to run in float."""
-    narrow = {name for kernel in kernels if kernel.is_eight_bit for name in kernel.layers}
-    if is_whole(kernels) and not any(kernel.is_eight_bit for kernel in kernels):
+    narrow = {name for kernel in kernels if kernel.is_in(precision) for name in kernel.layers}
+    if is_whole(kernels) and not any(kernel.is_in(precision) for kernel in kernels):
         return layers
     wide = {name for kernel in kernels if kernel.kind != "opaque" for name in kernel.layers} - narrow
     return [name for name in layers if name in wide]

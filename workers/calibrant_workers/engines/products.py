@@ -14,16 +14,16 @@ _UNKNOWN_SIZES = (-1,)
 
 
 class Product(NamedTuple):
-    dtype: str  # What the graph multiplies in.
+    dtype: str  # What the graph multiplies in, or that of an INT4 weight.
     weight: Tensor | None
 
 
 def products_of(model: ir.Model) -> dict[str, Product]:
     def product(node: ir.Node) -> Product:
         operands = [_before_pair(input_of(node, index)) for index in (0, 1)]
-        dtype = _type_of(operands[0])
-        weights = (each.const_value for each in operands if is_constant(each))
-        return Product(dtype, next((Tensor((*each.shape.numpy(),), dtype) for each in weights if each), None))
+        constants = ((each.const_value, _type_of(each)) for each in operands if is_constant(each))
+        weight = next((Tensor((*each.shape.numpy(),), dtype) for each, dtype in constants if each), None)
+        return Product("int4" if weight and weight.dtype == "int4" else _type_of(operands[0]), weight)
 
     nodes = (node for node in model.graph.all_nodes() if is_op(node, *CONVOLUTIONS, *MATRIX_PRODUCTS))
     return {name_of(node): product(node) for node in nodes}

@@ -61,15 +61,15 @@ def estimate_seconds(kernels: list[Kernel] | None, card: Card) -> float | None:
     return seconds
 
 
-def eight_bit_share(kernels: list[Kernel] | None) -> float | None:
+def quantized_share(kernels: list[Kernel] | None, precision: str) -> float | None:
     """Of the engine's multiply-adds, where its account shows it."""
     if kernels is None or not is_whole(kernels):
         return None
-    if not any(kernel.is_eight_bit for kernel in kernels):
+    if not any(kernel.is_in(precision) for kernel in kernels):
         return 0
     products = [kernel for kernel in kernels if kernel.kind != "other"]
     total = sum(map(multiply_adds, products)) if has_sizes(products) else 0
-    return sum(multiply_adds(each) for each in products if each.is_eight_bit) / total if total else None
+    return sum(multiply_adds(each) for each in products if each.is_in(precision)) / total if total else None
 
 
 def multiply_adds(kernel: Kernel) -> float:
@@ -84,7 +84,8 @@ def multiply_adds(kernel: Kernel) -> float:
         return 2 * result.size * keys
     # Beside the second operand there may be scales, a bias, and a residual of the result's own shape.
     right = max(others, key=lambda each: (each.shape != result.shape or len(others) == 1, each.size))
-    if len(right.shape) > 2 and (right in kernel.constants or len(right.shape) > 3):
+    is_matrix = right.shape == (1, *left.shape[-1:], result.shape[-1])
+    if len(right.shape) > 2 and not is_matrix and (right in kernel.constants or len(right.shape) > 3):
         for side in (result, left):  # A transposed convolution's weight starts with its input channels.
             if side.shape[1:2] == right.shape[:1]:
                 return side.size * right.size / right.shape[0]

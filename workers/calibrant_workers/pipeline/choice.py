@@ -5,7 +5,7 @@ from typing import Any
 
 from calibrant.artifacts.figures import speed_words
 from calibrant.errors import CalibrantError, TransientError
-from calibrant.hardware.targets import Precision
+from calibrant.hardware.targets import QUANTIZED, Precision
 from calibrant.manifest import Engine
 from calibrant.record import Problem, Record, StoredFile
 from calibrant.spec import JobSpec
@@ -20,7 +20,7 @@ from calibrant_workers.quantization.baseline import quantized_layers
 from calibrant_workers.wording import listing
 
 _LEAST_GAIN = 1.02  # Neither a timing nor an estimate can tell a smaller one from none.
-_LEAST_SHARE = 0.1  # Of an engine's multiply-adds, for it to be called INT8 or FP8.
+_LEAST_SHARE = 0.1  # Of an engine's multiply-adds, for it to be called by a quantized precision.
 
 
 class BuildResult(Record):
@@ -92,10 +92,10 @@ def _merit(request: EngineRequest, precision: Precision, contender: Contender) -
 
 
 def _barely_quantized(precision: Precision, contender: Contender) -> str | None:
-    share = contender.eight_bit_share if precision in kernels.EIGHT_BIT else None
+    share = contender.quantized_share if precision in QUANTIZED else None
     if share is None or share >= _LEAST_SHARE:
         return None
-    return f"only {math.floor(share * 100)}% of the engine's multiply-adds are in 8 bits"
+    return f"only {math.floor(share * 100)}% of the engine's multiply-adds are in {4 if precision == 'int4' else 8} bits"
 
 
 def _with_reason(result: BuildResult, request: EngineRequest, precision: Precision, each: str) -> BuildResult:
@@ -154,7 +154,7 @@ def _engine(site: Site, precision: Precision, contender: Contender) -> BuildResu
         details["int32_tensors"] = narrowed
         message = f"TensorRT 8.6 has no int64, so its engines have {listing(narrowed)} as int32"
         warnings.append(Problem(code="int64_narrowed", message=message))
-    if precision in kernels.EIGHT_BIT:
+    if precision in QUANTIZED:
         warnings += _disappointments(site, request, contender, details)
     if shortfall and is_named:
         causes = "".join(f": {each.message}" for each in warnings if each.code == "not_quantized_in_engine")
@@ -201,7 +201,7 @@ def _disappointments(
     account = contender.logged or contender.kernels
     in_float = {
         *graph.float_layers,
-        *(kernels.not_quantized(layers, account) if account else ()),
+        *(kernels.not_quantized(layers, account, graph.quality.precision) if account else ()),
     }
     if lost := [layer for layer in layers if layer in in_float]:
         details["not_quantized"] = lost

@@ -17,7 +17,7 @@ from calibrant_workers.engines.builder import Built, build_engine
 from calibrant_workers.engines.kernels import Kernel, is_whole
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.products import Product, completed, products_of
-from calibrant_workers.engines.roofline import card_for, eight_bit_share, estimate_seconds
+from calibrant_workers.engines.roofline import card_for, estimate_seconds, quantized_share
 from calibrant_workers.engines.runner import execution_obstacle, inspect_engine
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.pipeline.execution import time_in_turn
@@ -149,10 +149,10 @@ class Contender:
         return products_of(load_model(self.path))
 
     @property
-    def eight_bit_share(self) -> float | None:
+    def quantized_share(self) -> float | None:
         """Of the multiply-adds. Where the builder does not tell, the graph's share is the most it can be."""
         assert self.graph is not None
-        share = eight_bit_share(self.kernels or self.logged)
+        share = quantized_share(self.kernels or self.logged, self.graph.quality.precision)
         return self.graph.quality.quantized_share if share is None else share
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from calibrant.artifacts.ranges import Ranges
+from calibrant.hardware.targets import QUANTIZED
 from calibrant.manifest import QualityReport
 from calibrant.record import Problem, Record, StoredFile
 from calibrant_workers.graph.files import save_model
@@ -12,6 +13,7 @@ from calibrant_workers.graph.rewrites.branch_layers import idle_nodes, restore_b
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState
 from calibrant_workers.pipeline.task import StoredModel, Task
 from calibrant_workers.quantization.fp16 import fp32_products
+from calibrant_workers.quantization.grids import FORMATS
 from calibrant_workers.quantization.layers import find_layer
 from calibrant_workers.report.search_record import record_search
 from calibrant_workers.search.bench import Bench
@@ -36,11 +38,11 @@ class Saved(Record):
 
 def save_result(task: Task, state: FlowState, bench: Bench, result: Result) -> Saved:
     graph, verdict = result.graph, result.graph.verdict
-    precision, has_qdq = verdict.quality.precision, verdict.quality.precision in ("int8", "fp8")
+    precision, has_qdq = verdict.quality.precision, verdict.quality.precision in QUANTIZED
     built = f"{precision}-fp16" if has_qdq else precision
     variants = {each.name: each for each in result.variants.values()}
     models = {built: graph.model} | {f"{built}.{name}": each.model for name, each in variants.items()}
-    if has_qdq and not verdict.missed:
+    if has_qdq and FORMATS[precision].activations and not verdict.missed:  # No builder fuses INT4 in FP32.
         models[precision] = graph.candidate.quantizer.graph() if graph.candidate else bench.model.clone()
         restore_branches(models[precision])
 
@@ -118,7 +120,7 @@ def _doubts(state: FlowState, bench: Bench, graph: Graph) -> Iterator[Problem]:
         )
         yield Problem(code="branch_not_taken", message=message)
     if bench.notes.recovery and (kept := best.recipe.float_layers):
-        message = f"to meet the gate, {len(kept)} of the layers stay in FP16; the report names them"
+        message = f"to meet the gate, {len(kept)} of the layers stay in {best.recipe.format.wider}; the report names them"
         yield Problem(code="layers_kept_float", message=message)
 
 

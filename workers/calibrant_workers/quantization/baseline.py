@@ -12,13 +12,14 @@ from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.tensors import is_op
 from calibrant_workers.quantization.algorithms.padding import pad_within
 from calibrant_workers.quantization.algorithms.smoothing import is_smoothing
+from calibrant_workers.quantization.grids import INT4
 from calibrant_workers.quantization.layers import CONVOLUTIONS, MATRIX_PRODUCTS
 from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant, name_of
 from calibrant_workers.quantization.scheme import narrow_to_fp16
 
 
 def quantized_layers(model: ir.Model) -> list[str]:
-    """The products that read a constant and an activation, each through a DequantizeLinear."""
+    """The products that read a constant and an activation, each through a DequantizeLinear, or INT4."""
 
     def source(value: ir.Value | None) -> ir.Value | None:
         node = value.producer() if value else None
@@ -28,7 +29,12 @@ def quantized_layers(model: ir.Model) -> list[str]:
 
     products = [node for node in model.graph.all_nodes() if is_op(node, *CONVOLUTIONS, *MATRIX_PRODUCTS)]
     sources = {name_of(node): [source(value) for value in node.inputs[:2]] for node in products}
-    return [name for name, both in sources.items() if all(both) and any(map(is_constant, both))]
+    return [
+        name
+        for name, both in sources.items()
+        if (all(both) and any(map(is_constant, both)))
+        or any(each and each.dtype == INT4.dtype for each in both)
+    ]
 
 
 def to_baseline(model: ir.Model, peaks: Mapping[str, float]) -> None:

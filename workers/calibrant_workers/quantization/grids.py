@@ -1,4 +1,4 @@
-"""The 8-bit number formats, scales that are safe in the type they are stored in, and weights on them."""
+"""The number formats, scales that are safe in the type they are stored in, and weights on them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,14 +20,15 @@ class Grid:
     dtype: ir.DataType
     limit: float
     nearest: Callable[[Array], Array]
+    lowest: float
 
     def snap(self, scaled: Array) -> Array:
         """Round values that are already divided by their scale."""
-        return self.nearest(np.minimum(np.maximum(scaled, -self.limit), self.limit))
+        return self.nearest(np.minimum(np.maximum(scaled, self.lowest), self.limit))
 
     def rounding_errors(self, values: Array, scale: float) -> Array:
         """What rounding takes from each value, with clipping left aside."""
-        scaled = (values / np.float32(max(scale, 1e-37))).clip(-self.limit, self.limit)
+        scaled = (values / np.float32(max(scale, 1e-37))).clip(self.lowest, self.limit)
         errors: Array = scaled - self.nearest(scaled)
         errors *= np.float32(scale)
         return errors
@@ -37,9 +38,26 @@ def _nearest_e4m3(values: Array) -> Array:
     return values.astype(ir.DataType.FLOAT8E4M3FN.numpy()).astype(values.dtype)
 
 
-INT8 = Grid("int8", ir.DataType.INT8, 127, np.rint)
-FP8 = Grid("fp8", ir.DataType.FLOAT8E4M3FN, 448, _nearest_e4m3)
-GRIDS = {grid.name: grid for grid in (INT8, FP8)}
+INT8 = Grid("int8", ir.DataType.INT8, 127, np.rint, -127)
+FP8 = Grid("fp8", ir.DataType.FLOAT8E4M3FN, 448, _nearest_e4m3, -448)
+INT4 = Grid("int4", ir.DataType.INT4, 7, np.rint, -8)  # It cannot spare a level for symmetry.
+
+
+@dataclass(frozen=True)
+class Format:
+    weights: Grid
+    activations: Grid | None  # None leaves them in FP16.
+    block: int = 0  # So many of an output channel's weights share a scale; with 0, all do.
+
+    @property
+    def wider(self) -> str:
+        """What a layer gets that is too sensitive for it."""
+        return "FP16" if self.activations else "INT8"
+
+
+# Blocks of 128 would have to be padded in many small decoders, and cost them more than they save.
+FORMATS = {"int8": Format(INT8, INT8), "fp8": Format(FP8, FP8), "int4": Format(INT4, None, 64)}
+GRIDS = {name: each.activations for name, each in FORMATS.items() if each.activations}
 
 
 def storable(scales: Array, dtype: ir.DataType) -> Array:

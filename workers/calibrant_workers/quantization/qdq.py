@@ -88,7 +88,7 @@ def insert_qdq(
     for layer in placement.layers:
         node, weight, dtype = editor.nodes[layer.name], weights[layer.name], dtypes[layer.name]
         single = None
-        if layer.name in scaled_after and dtype == ir.DataType.FLOAT16 and _can_scale_after(layer, node):
+        if layer.name in scaled_after and dtype == ir.DataType.FLOAT16 and can_scale_after(layer, node):
             single = _single_scale(layer, weight, scales[layer.input] * factors.get(layer.name, 1), grid)
         if (weight, dtype, single) not in restored:
             name = name_of(node.inputs[layer.weight_index])
@@ -102,11 +102,11 @@ def insert_qdq(
             )
         node.replace_input_with(layer.weight_index, restored[weight, dtype, single])
         if single:
-            _scale_after(editor, layer, weight.scales / single)
+            scale_after(editor, layer, weight.scales / single)
     editor.finish()
 
 
-def _can_scale_after(layer: Layer, node: ir.Node) -> bool:
+def can_scale_after(layer: Layer, node: ir.Node) -> bool:
     has_plain_bias = (
         all(map(is_constant, filter(None, node.inputs[2:]))) and node.attributes.get_float("beta", 1) == 1
     )
@@ -124,7 +124,7 @@ def _single_scale(layer: Layer, weight: QuantizedWeight, input_scale: float, gri
     return scale if scale >= FP16_SMALLEST_NORMAL and top / scale <= FP16_MAX else None
 
 
-def _scale_after(editor: Rewriter, layer: Layer, scales: Array) -> None:
+def scale_after(editor: Rewriter, layer: Layer, scales: Array) -> None:
     node = editor.nodes[layer.name]
     result = value = node.outputs[0]
     readers = list(result.uses())

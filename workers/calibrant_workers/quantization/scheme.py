@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -23,7 +24,7 @@ from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_sm
 from calibrant_workers.quantization.bias import add_bias, bias_of
 from calibrant_workers.quantization.fp16 import convert_to_fp16, is_fp16
 from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes, is_outside_fp16
-from calibrant_workers.quantization.grids import FP8, Grid, QuantizedWeight, round_layers, weight_scales
+from calibrant_workers.quantization.grids import FP8, Format, QuantizedWeight, round_layers, weight_scales
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.placement import Placement, place
@@ -51,7 +52,7 @@ class TunedLayer:
 class Scheme:
     """Tensors go by their names in the model as it was before smoothing."""
 
-    grid: Grid
+    format: Format
     ranges: Mapping[str, float]  # amax after smoothing. A tensor without one stays in float.
     keep_float: Sequence[str] = ()
     float_tensors: Mapping[str, str] = field(default_factory=dict)
@@ -59,6 +60,7 @@ class Scheme:
     rescalings: Mapping[str, Rescaling] = field(default_factory=dict)  # By region.
     tuned: Mapping[str, TunedLayer] = field(default_factory=dict)
     pads: bool = False  # Whether to shift before padding too, where a Pad makes that right.
+    blocks: Mapping[str, Path] = field(default_factory=dict)  # By layer: its tuned weight, in blocks.
     scaled_after: Collection[str] = ()  # Layers whose weights' scales by channel go after the product.
     centres_in_fp32: bool = False  # FP16 moves a centred tensor's many zeros across a step of the grid.
 
@@ -66,7 +68,7 @@ class Scheme:
 class Quantizer:
     def __init__(self, model: ir.Model, scheme: Scheme) -> None:
         self.model, self.scheme = model.clone(), scheme  # The float model, smoothed.
-        self.grid = scheme.grid
+        self.grid = scheme.format.weights
         self.renamed: dict[str, str] = {}
         self.ranges = ranges = dict(scheme.ranges)
         self.padded: dict[str, float] = {}  # By layer: a shift of its input that tuning did not know of.
@@ -84,7 +86,9 @@ class Quantizer:
         self.shifts = {name: by for each in self._rescalings.values() for name, by in each.shifts.items()}
         self._floors = _clips(self.model) - _clips(model)
         self.placement = self._place(ranges, scheme.float_layers)
-        self.scales = activation_scales(self.placement, ranges, scheme.grid)
+        self.scales = (
+            activation_scales(self.placement, ranges, grid) if (grid := scheme.format.activations) else {}
+        )
         self._nodes = nodes_by_name(self.model)
         self._weights: dict[str, QuantizedWeight] = {}
         self._lost: dict[str, Array] = {}
@@ -200,7 +204,7 @@ class Quantizer:
             placement,
             self.scales,
             weights,
-            scheme.grid,
+            self.grid,
             factors or {},
             scheme.scaled_after,
             read_in_fp32,
@@ -229,11 +233,11 @@ class Quantizer:
             self.scheme.keep_float,
             float_layers=float_layers,
             float_tensors=float_tensors,
-            fp8=self.scheme.grid is FP8,
+            fp8=self.grid is FP8,
         )
 
     def _weights_of(self, layers: list[Layer]) -> dict[str, QuantizedWeight]:
-        grid, tuned = self.scheme.grid, self.scheme.tuned
+        grid, tuned = self.grid, self.scheme.tuned
         missing = [layer for layer in layers if layer.name not in self._weights]
         self._weights |= round_layers(
             self.model, [layer for layer in missing if layer.name not in tuned], grid

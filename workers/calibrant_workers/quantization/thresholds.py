@@ -31,6 +31,15 @@ class Thresholds:
     overshoots_together = 4, 1
     bias_standard_errors = 3  # A mean error within these is the sample's, and correcting it adds a bias.
 
+    # INT4.
+    block_strengths: tuple[float, ...] = (0.1, 0.2, 0.3, 0.4, 0.5)
+    block_clippings: tuple[float, ...] = (1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7)
+    block_rows, block_band = 32_768, 2048
+    worth_a_mul_db = 0.2
+    # `auto` tries it up to so many rows a matrix. At 78 an RTX 3080 computes for as long as it reads INT8.
+    most_int4_rows = 64
+    least_int4_weights = 1 << 16  # In the mean matrix. Fewer are read in under 2% of a kernel's launch.
+
     # Mixed precision.
     noisy_db = 28  # Above it, little is left to gain for the time that ranking the layers takes.
     least_quantized_share = 0.9  # Of the multiply-adds.
@@ -41,6 +50,7 @@ class Thresholds:
     ranking_multiply_adds, ranking_samples = 1e12, (2, 16)
     ranking_doubt = 3  # The factor by which a few samples may misjudge a layer's noise.
     recovery_samples = 16, 128
+    most_ranking = 5e12  # Multiply-adds. Past them, INT4 layers are ranked by the noise at their own outputs.
     recovery_near_db = 3  # Of the best number of float layers, for a pass within the noise to count.
 
     # Refitting, which gains most on wav2vec2's filter bank.

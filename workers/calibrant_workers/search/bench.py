@@ -20,6 +20,7 @@ from calibrant_workers.evaluation.simulation import Simulation, activations
 from calibrant_workers.inference.gpu_memory import within_gpu_memory
 from calibrant_workers.quantization.activation_profile import ActivationProfile
 from calibrant_workers.quantization.scheme import Quantizer
+from calibrant_workers.quantization.weight_only import WeightQuantizer
 from calibrant_workers.resources import return_memory
 from calibrant_workers.search.recipe import Recipe, Trial
 from calibrant_workers.stats.histogram import Statistics
@@ -91,6 +92,7 @@ class Bench:
     imported_ranges: Mapping[str, float] | None = None
     has_own_qdq: bool = False
     growth: tuple[float, float] = 1, 1  # How much shorter and longer than the data's an engine's inputs get.
+    opt_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # The first profile's, by input.
     missed: Sequence[str] = ()  # The keys of the figures that recovery works toward.
     notes: Notes = field(default_factory=Notes)
 
@@ -111,7 +113,8 @@ class Bench:
         return self.evaluation
 
     def quantizer(self, recipe: Recipe) -> Quantizer:
-        return Quantizer(self.model, recipe.scheme(self.spec.keep_float))
+        kind = Quantizer if recipe.format.activations else WeightQuantizer
+        return kind(self.model, recipe.scheme(self.spec.keep_float))
 
     def simulate(self, model: ir.Model) -> Simulation:
         return Simulation(model, self.settings, self.scratch)

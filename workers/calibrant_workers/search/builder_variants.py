@@ -204,7 +204,7 @@ class Adapter:
         assert calibration is not None
         statistics = {name: calibration.statistics[name] for name in names}
         plain = Recipe.from_statistics("int8", self.recipe.method, statistics)
-        unsmoothed = load_tuned(notes.unsmoothed, scheme.grid).layers
+        unsmoothed = load_tuned(notes.unsmoothed, scheme.format.weights).layers
         readers = {layer.name for region in regions for layer in region.readers}
         return replace(
             scheme,

@@ -1,4 +1,4 @@
-"""Which layers stay in FP16: the noisiest for their work, and after a missed gate as many as it takes."""
+"""Which layers stay wider: the noisiest for their work, and after a missed gate as many as it takes."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -44,9 +44,13 @@ def _shares(bench: Bench, layers: Collection[str]) -> dict[str, float]:
     return {name: bench.profile.multiply_adds.get(name, 0) / total for name in layers}
 
 
+def _ranking_work(bench: Bench, layers: int) -> float:
+    """For one sample. Each layer takes a run of the whole model."""
+    return layers * bench.profile.all_multiply_adds / sum(bench.samples.sizes)
+
+
 def _ranking_samples(bench: Bench, layers: int) -> int:
-    """Each layer takes a run of the whole model."""
-    work = layers * bench.profile.all_multiply_adds / sum(bench.samples.sizes)
+    work = _ranking_work(bench, layers)
     return int(np.clip(Thresholds.ranking_multiply_adds / max(work, 1), *Thresholds.ranking_samples))
 
 
@@ -86,21 +90,31 @@ def _best_first(powers: Mapping[str, float], shares: Mapping[str, float]) -> lis
 
 
 def recover(bench: Bench, graph: Graph) -> Graph:
-    """Keep the fewest layers in FP16 that meet the gate, the most sensitive first."""
+    """Keep the fewest layers wider that meet the gate, the most sensitive first."""
     assert graph.candidate is not None
     base, missed, log = graph.candidate.recipe, graph.verdict.missed, bench.monitor.log
-    log(f"{'; '.join(graph.verdict.misses)}: looking for the layers to keep in FP16")
+    log(f"{'; '.join(graph.verdict.misses)}: looking for the layers to keep in {base.format.wider}")
     bench = replace(bench, missed=list(dict.fromkeys(check.key for check in missed)))
     least = (
         Thresholds.recovery_samples[0]
         if all(check.is_sqnr for check in missed)
         else Thresholds.recovery_samples[1] // 2
     )
-    sensitivity = rank_layers(bench, graph.candidate.quantizer, Thresholds.recovery_samples[1], least)
+    reason, quantizer = (
+        "recovery: quantized alone, it leaves the output at {:.1f} dB",
+        graph.candidate.quantizer,
+    )
+    if (
+        base.blocks
+        and _ranking_work(bench, len(quantizer.placement.layers)) * least > Thresholds.most_ranking
+    ):
+        reason = "recovery: quantized, it leaves its own output at about {:.1f} dB"
+        sensitivity = dict(sorted(base.layer_db.items(), key=lambda each: each[1]))
+    else:
+        sensitivity = rank_layers(bench, quantizer, Thresholds.recovery_samples[1], least)
     ranked, tried = _may_stay_float(bench, sensitivity), dict[int, Trial]()
     while counts := next_counts(trusted(tried), len(ranked)):
         for count in counts:
-            reason = "recovery: quantized alone, it leaves the output at {:.1f} dB"
             added = {name: reason.format(sensitivity[name]) for name in ranked[:count]}
             recipe = replace(base, float_layers={**base.float_layers, **added})
             tried[count] = trial_in_fp16(bench, recipe, graph.profile)
@@ -114,7 +128,7 @@ def recover(bench: Bench, graph: Graph) -> Graph:
     best = max(tried.values(), key=lambda trial: trial.rank)
     fewest = next((tried[count] for count, passes in sorted(trusted(tried).items()) if passes), best)
     if (recovered := write(fewest)).verdict.missed and fewest is not best:
-        log(f"{'; '.join(recovered.verdict.misses)}: keeping more layers in FP16")
+        log(f"{'; '.join(recovered.verdict.misses)}: keeping more layers in {base.format.wider}")
         return write(best)
     return recovered
 

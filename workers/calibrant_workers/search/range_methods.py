@@ -5,6 +5,7 @@ from dataclasses import replace
 from calibrant.hardware.targets import Precision
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.plugins import runnable_part
+from calibrant_workers.quantization.grids import FORMATS
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step
 from calibrant_workers.search.race import run_trials
@@ -15,7 +16,9 @@ from calibrant_workers.thread_pool import side_by_side
 
 
 def first_ranges(bench: Bench, precision: Precision) -> Candidate:
-    if bench.imported_ranges is not None:
+    if not FORMATS[precision].activations:
+        recipe = Recipe(precision, "nearest", {})
+    elif bench.imported_ranges is not None:
         recipe = Recipe(precision, "imported", bench.imported_ranges)
     else:
         method = Thresholds.methods[0] if bench.spec.method == "auto" else bench.spec.method

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import QualityReport
-from calibrant_workers.quantization.grids import GRIDS
+from calibrant_workers.quantization.grids import FORMATS, Format
 from calibrant_workers.quantization.scheme import Quantizer, Scheme
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.tuned_file import load_tuned
@@ -23,6 +23,7 @@ class Recipe:
     float_tensors: Mapping[str, str] = field(default_factory=dict)  # The reason, by name.
     float_layers: Mapping[str, str] = field(default_factory=dict)
     tuned: tuple[Path, ...] = ()  # On disk, since the weights of all recipes would fill the memory.
+    blocks: Mapping[str, Path] = field(default_factory=dict)  # By layer: its tuned weight, in blocks.
     refitted: tuple[str, ...] = ()  # Layers whose weights make up for the noise before them.
     pads: bool = False  # Shifts before padding too.
     smoothed: tuple[str, ...] = ()  # The tensors.
@@ -46,24 +47,36 @@ class Recipe:
         return cls(precision, method, ranges, float_tensors)
 
     @property
+    def format(self) -> Format:
+        return FORMATS[self.precision]
+
+    @property
     def label(self) -> str:
         parts = [self.method]
         if self.smoothed:
             parts.append(f"smoothing with {self.smoothed_method}")
-        if self.tuned:
+        if self.tuned and self.format.activations:
             parts.append("tuned weights and biases")
         if self.pads:
             parts.append("shifts before padding")
-        for layers, how in ((self.float_layers, "kept in FP16"), (self.refitted, "refitted")):
+        for layers, how in ((self.float_layers, f"kept in {self.format.wider}"), (self.refitted, "refitted")):
             if count := len(layers):
                 parts.append(f"{count} layer{'s' * (count > 1)} {how}")
         return ", ".join(parts)
 
     def scheme(self, keep_float: Sequence[str]) -> Scheme:
-        grid = GRIDS[self.precision]
-        tuned = load_tuned(self.tuned, grid)
+        tuned = load_tuned(self.tuned, self.format.weights)
         floats = self.float_tensors, self.float_layers
-        return Scheme(grid, self.ranges, keep_float, *floats, tuned.rescalings, tuned.layers, self.pads)
+        return Scheme(
+            self.format,
+            self.ranges,
+            keep_float,
+            *floats,
+            tuned.rescalings,
+            tuned.layers,
+            self.pads,
+            self.blocks,
+        )
 
 
 class Standing(NamedTuple):

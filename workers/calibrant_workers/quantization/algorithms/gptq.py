@@ -1,7 +1,7 @@
 """Error-compensated rounding (GPTQ, Frantar et al. 2022).
 
 A layer's inputs are correlated, so the error of rounding one weight can mostly be cancelled by moving the
-weights that are still to be rounded. The result is ordinary 8-bit weights, and costs nothing at inference.
+weights that are still to be rounded. The result is ordinary weights, and costs nothing at inference.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 
 from calibrant_workers.arrays import library_of, on_host
 from calibrant_workers.quantization.algorithms.observations import Moments
-from calibrant_workers.quantization.grids import INT8, Grid
+from calibrant_workers.quantization.grids import FP8, Grid
 from calibrant_workers.quantization.rewriter import Array
 
 DAMPING = 0.01
@@ -39,9 +39,11 @@ class Gptq:
     def round(self, weights: Array, steps: Array, divisors: Array, grid: Grid) -> Array:
         """Return codes for [groups, outputs, K] weights, whose inputs are to be divided by `divisors`.
 
-        `steps` has the scale of each output channel, for the weights multiplied by those divisors.
+        `steps` has the scale of each output channel, for the weights multiplied by those divisors. These
+        are [groups, K], or have the weights' shape where scales change along a channel.
         """
-        codes = [band.round(weights[..., its], steps, divisors[:, its], grid) for its, band in self._bands]
+        factors = divisors.reshape(len(weights), -1, weights.shape[2])
+        codes = [band.round(weights[..., its], steps, factors[..., its], grid) for its, band in self._bands]
         return np.concatenate(codes, 2)
 
 
@@ -58,17 +60,18 @@ class _Band:
     def round(self, weights: Array, steps: Array, divisors: Array, grid: Grid) -> Array:
         xp, feedback = library_of(weights), self._feedback
         if feedback is None:
-            scaled = on_host(weights) * divisors[:, None] / steps[..., None]
+            scaled = on_host(weights) * on_host(divisors) / steps[..., None]
             return grid.snap(scaled).astype(grid.dtype.numpy())
         # Columns first, so that each step works on contiguous memory.
         errors = xp.ascontiguousarray(weights.swapaxes(1, 2).take(xp.asarray(self._order), 1))
         errors /= xp.asarray(steps[:, None], np.float32)
-        divisors = xp.asarray(np.ascontiguousarray(divisors[:, self._order], np.float32))
-        codes = xp.empty(errors.shape, np.int8 if grid is INT8 else np.float16)
+        divisors = xp.asarray(divisors, np.float32).swapaxes(1, 2).take(xp.asarray(self._order), 1)
+        codes = xp.empty(errors.shape, np.float16 if grid is FP8 else np.int8)
         for start in range(0, errors.shape[1], _BLOCK):
             block = slice(start, start + _BLOCK)
             pulls = feedback[:, block, :start] @ errors[:, :start]
-            _inner_loop(xp)(errors, pulls, feedback, divisors, start, grid.limit, grid is not INT8)
+            own = xp.broadcast_to(divisors[:, block], pulls.shape).copy()
+            _inner_loop(xp)(errors, pulls, feedback, own, start, grid.lowest, grid.limit, grid is FP8)
             codes[:, block] = pulls
         codes = codes.take(xp.asarray(np.argsort(self._order)), 1)
         return on_host(codes).astype(grid.dtype.numpy(), copy=False).swapaxes(1, 2)
@@ -115,67 +118,90 @@ def _inner_loop(xp: ModuleType) -> Callable[..., None]:
     kernel = xp.RawKernel(_ROUND_BLOCK_IN_CUDA, "round_block")
 
     def launch(
-        errors: Any, pulls: Any, feedback: Any, divisors: Any, start: int, limit: float, is_e4m3: bool
+        errors: Any,
+        pulls: Any,
+        feedback: Any,
+        divisors: Any,
+        start: int,
+        lowest: float,
+        limit: float,
+        is_e4m3: bool,
     ) -> None:
         groups, width, outputs = errors.shape
         sizes = np.array([groups, width, outputs, start, pulls.shape[1]], np.int32)
-        arguments = errors, pulls, feedback, divisors, *sizes, np.float32(limit), np.int32(is_e4m3)
+        arguments = (
+            errors,
+            pulls,
+            feedback,
+            divisors,
+            *sizes,
+            np.float32(lowest),
+            np.float32(limit),
+            np.int32(is_e4m3),
+        )
         kernel((-(-groups * outputs // _CUDA_THREADS),), (_CUDA_THREADS,), arguments)
 
     return launch
 
 
 def _round_block(
-    errors: Any, pulls: Any, feedback: Any, divisors: Any, start: int, limit: float, is_e4m3: bool
+    errors: Any,
+    pulls: Any,
+    feedback: Any,
+    divisors: Any,
+    start: int,
+    lowest: float,
+    limit: float,
+    is_e4m3: bool,
 ) -> None:
     """Round the columns from `start`, of [groups, K, outputs], one after another.
 
     In those columns `errors` comes with the weights and leaves with what rounding took from them. `pulls`
-    comes with what earlier blocks' errors ask of them, and leaves with their codes.
+    comes with what earlier blocks' errors ask of them, and leaves with their codes. `divisors` has its shape.
     """
-    high = np.float32(limit)
+    low, high = np.float32(lowest), np.float32(limit)
     for group in range(pulls.shape[0]):
         for offset in range(pulls.shape[1]):
             column = start + offset
-            pull, own, divisor = pulls[group, offset], errors[group, column], divisors[group, column]
+            pull, own, divisor = pulls[group, offset], errors[group, column], divisors[group, offset]
             for earlier in range(start, column):
                 share, error = feedback[group, column, earlier], errors[group, earlier]
                 for output in range(pull.size):
                     pull[output] += share * error[output]
             for output in range(pull.size):
                 wanted = own[output] + pull[output] * np.float32(own[output] != 0)  # A pruned one stays 0.
-                pull[output] = min(max(wanted * divisor, -high), high)
+                pull[output] = min(max(wanted * divisor[output], low), high)
             if is_e4m3:
                 for output in range(pull.size):
                     step = math.ldexp(1.0, max(math.frexp(pull[output])[1] - 4, -9))
                     pull[output] = np.rint(pull[output] / step) * step
             else:
                 np.rint(pull, pull)
-            inverse = np.float32(1) / divisor
             for output in range(pull.size):
-                own[output] -= pull[output] * inverse
+                own[output] -= pull[output] * (np.float32(1) / divisor[output])
 
 
 # With a thread for each output channel.
 _ROUND_BLOCK_IN_CUDA = """
 extern "C" __global__ void round_block(float* errors, float* pulls, const float* feedback,
-        const float* divisors, int groups, int width, int outputs, int start, int count, float limit,
-        int is_e4m3) {
+        const float* divisors, int groups, int width, int outputs, int start, int count, float lowest,
+        float limit, int is_e4m3) {
     const size_t thread = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
     const size_t group = thread / outputs, output = thread % outputs;
     if (group >= groups) return;
     float lost[64];
     for (int offset = 0; offset < count; offset++) {
         const size_t column = group * width + start + offset;
-        float& pull = pulls[(group * count + offset) * outputs + output];
+        const size_t place = (group * count + offset) * outputs + output;
+        float& pull = pulls[place];
         float& own = errors[column * outputs + output];
         float value = pull;
         for (int earlier = 0; earlier < offset; earlier++)
             value += feedback[column * width + start + earlier] * lost[earlier];
-        value = own == 0 ? 0.0f : fminf(fmaxf((own + value) * divisors[column], -limit), limit);
+        value = own == 0 ? 0.0f : fminf(fmaxf((own + value) * divisors[place], lowest), limit);
         const float step = is_e4m3 ? ldexpf(1, max(ilogbf(value), -6) - 3) : 1;
         pull = value = rintf(value / step) * step;
-        own = lost[offset] = own - value / divisors[column];
+        own = lost[offset] = own - value / divisors[place];
     }
 }
 """

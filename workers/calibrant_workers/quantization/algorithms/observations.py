@@ -78,15 +78,22 @@ class Channels:
 
 
 class Moments:
-    """The mean of the vectors that a layer multiplies by its weight, and their covariance in bands."""
+    """The mean of the vectors that a layer multiplies by its weight, and their covariance in bands.
 
-    def __init__(self, layer: Layer, xp: ModuleType = np) -> None:
+    Unless it is `centred`, the mean counts as zero, for a layer whose bias will not make up for it.
+    """
+
+    def __init__(
+        self, layer: Layer, xp: ModuleType = np, widest: int = _WIDEST_BAND, *, centred: bool = True
+    ) -> None:
         width = layer.size // layer.output_channels
         self.rows = 0
-        self._xp = xp
+        self._xp, self._centred = xp, centred
         self._origin: Array | None = None
         self._sum = np.zeros((layer.groups, width))
-        self._products = [(band, xp.zeros(_square(layer, band), np.float32)) for band in _bands(layer)]
+        self._products = [
+            (band, xp.zeros(_square(layer, band), np.float32)) for band in _bands(layer, widest)
+        ]
         self._waiting: list[Array] = []
 
     def add(self, rows: Array) -> None:
@@ -132,19 +139,20 @@ class Moments:
             return
         rows = self._xp.concatenate(waiting, axis=1)
         if self._origin is None:  # Sums about a point near the mean lose little to cancellation.
-            self._origin = rows.sum(1, keepdims=True) / np.float32(rows.shape[1])
-        rows -= self._origin
-        self._sum += on_host(rows.sum(1))
+            self._origin = rows.sum(1, keepdims=True) / np.float32(rows.shape[1]) * np.float32(self._centred)
+        if self._centred:
+            rows -= self._origin
+            self._sum += on_host(rows.sum(1))
         for band, products in self._products:
             own = rows[..., band]
             for block in self._blocks(products):  # Only those on and below the diagonal.
                 products[:, block, : block.stop] += own[..., block].swapaxes(1, 2) @ own[..., : block.stop]
 
 
-def _bands(layer: Layer) -> list[slice]:
+def _bands(layer: Layer, widest: int) -> list[slice]:
     """A wide covariance costs the square of its width, and a few thousand rows leave most of it to chance."""
     width = layer.size // layer.output_channels
-    count = -(-width // _WIDEST_BAND)
+    count = -(-width // widest)
     return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]
 
 
@@ -152,5 +160,5 @@ def _square(layer: Layer, band: slice) -> tuple[int, int, int]:
     return layer.groups, band.stop - band.start, band.stop - band.start
 
 
-def covariance_bytes(layer: Layer) -> int:
-    return 4 * sum(math.prod(_square(layer, band)) for band in _bands(layer))
+def covariance_bytes(layer: Layer, widest: int = _WIDEST_BAND) -> int:
+    return 4 * sum(math.prod(_square(layer, band)) for band in _bands(layer, widest))
