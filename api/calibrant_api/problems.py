@@ -25,7 +25,7 @@ _STATUSES = {
     409: (
         *("idempotency_conflict", "job_publishing", "ambiguous_runtime"),
         *("not_promotable", "interface_changed", "alias_moved", "nothing_to_roll_back", "job_in_use"),
-        *("targets_dropped", "profiles_changed", "quality_unproven"),
+        *("targets_dropped", "profiles_changed", "quality_unproven", "not_verified", "verification_failed"),
     ),
     413: ("too_large",),
     415: ("unsupported_media_type",),

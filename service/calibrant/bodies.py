@@ -86,6 +86,7 @@ class AliasMove(AliasChange):
 
 class AliasTarget(AliasMove):
     job: str = Field(max_length=100)
+    require_verified: bool = Field(False, description="Refuse unless each engine has passed on a GPU")
 
 
 class AliasReturn(AliasMove):

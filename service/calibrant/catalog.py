@@ -4,16 +4,51 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, get_args
 
+from pydantic import ConfigDict, Field
+
 from calibrant.errors import CalibrantError
 from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Precision, Runtime, version_numbers
 from calibrant.manifest import ManifestFile, QualityReport
-from calibrant.record import Open, Record
+from calibrant.record import Open, Record, Sha256
 
 INDEX_FORMAT = 1
 _MOST_LISTED = 20
 _AMPERE = 80
 _COMPARED_VERSIONS = 3
+
+
+class Verification(Record):
+    """How an engine did on a GPU, after it was published."""
+
+    model_config = ConfigDict(str_max_length=10_000, allow_inf_nan=False)
+
+    job: str
+    sha256: Sha256  # The engine's.
+    gpu: str = Field(max_length=200)  # The card, as its driver names it.
+    driver: str | None = Field(None, max_length=100)
+    runtime: Open[Runtime]
+    runtime_version: str = Field(max_length=100)
+    passed: bool
+    misses: list[str] = Field([], max_length=1000)
+    samples: int = 0  # Of reference.npz. With none, it is only shown to run.
+    sqnr_db: float | None = None
+    latency_ms: float | None = None  # At the first profile's `opt` shapes.
+    speedup: float | None = None  # Over FP16.
+    no_speedup_because: str | None = None
+    time: datetime | None = None  # The server sets these two.
+    submitted_by: str | None = None
+
+    def __str__(self) -> str:
+        facts = [
+            f"{'passed' if self.passed else 'failed'} on {self.gpu}",
+            self.driver and f"driver {self.driver}",
+            f"{self.runtime} {self.runtime_version}",
+            self.sqnr_db is not None and f"{self.sqnr_db:.1f} dB on {self.samples} samples",
+            self.latency_ms is not None and f"{self.latency_ms:.3g} ms",
+            self.speedup and f"{self.speedup:.2f} times FP16's speed",
+        ]
+        return ", ".join(each for each in facts if isinstance(each, str))
 
 
 class PublishedEngine(ManifestFile):
@@ -65,6 +100,12 @@ class Version(IndexEntry):
     quality: QualityReport | None = None  # Without its figures for each output.
     aliases: list[str] = []
     withdrawn: bool = False
+    verifications: list[Verification] = []  # Of its engines, newest first.
+
+    def verdicts(self, engine: PublishedEngine) -> list[Verification]:
+        """The latest on each card."""
+        own = (each for each in reversed(self.verifications) if each.sha256 == engine.sha256)
+        return list({each.gpu: each for each in own}.values())
 
 
 class ModelSummary(Record):

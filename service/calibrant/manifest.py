@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision, Runtime
 from calibrant.record import Open, Problem, Record
 
@@ -142,3 +143,17 @@ class Manifest(Record):
     baseline: BaselineReport | None = None
     warnings: list[Problem]
     provenance: dict[str, Any]
+
+    def file(self, path: str) -> ManifestFile:
+        for file in self.files:
+            if file.path == path:
+                return file
+        raise CalibrantError(
+            "not_found", f"job {self.job} has no file {path[:200]!r}; its manifest lists what it has"
+        )
+
+    def quality_of(self, engine: Engine) -> QualityReport:
+        """Of the graph that it was built from."""
+        if own := engine.details.get("quality"):
+            return QualityReport.model_validate(own)
+        return self.quality_by_precision.get(engine.precision, self.quality)

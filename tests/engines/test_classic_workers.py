@@ -1,38 +1,10 @@
 """Real worker processes on a pretended V100: a driver that only names the card, and the stand-in TensorRT."""
 
-import os
-import subprocess
-
 from calibrant.manifest import Manifest
 from calibrant.sources.boundary import Boundary
-from tests.support.fleet import ROOT
-from tests.support.kubernetes import program
+from tests.support.classic.machines import v100_with
 from tests.support.messages import lacks
 from tests.support.servers import wait_for
-
-DRIVER = """
-    #include <string.h>
-    int cuInit(int flags) { return 0; }
-    int cuDeviceGetCount(int *count) { *count = 1; return 0; }
-    int cuDeviceGet(int *device, int number) { *device = 0; return 0; }
-    int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Tesla V100-SXM2-16GB"); return 0; }
-    int cuDeviceGetAttribute(int *value, int which, int device) { *value = which == 75 ? 7 : 0; return 0; }
-    int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = (size_t)16 << 30; return 0; }
-    int cuDriverGetVersion(int *version) { *version = 12060; return 0; }
-"""
-SHIM = "import sys\nfrom tests.support.classic.{} as Thing\nsys.modules[__name__] = Thing({})\n"
-
-
-def v100_with(folder, version):
-    """Return the environment of such a machine."""
-    (folder / "pycuda").mkdir(parents=True)
-    (folder / "pycuda" / "__init__.py").touch()
-    (folder / "pycuda" / "driver.py").write_text(SHIM.format("host_cuda import HostCuda", ""))
-    (folder / "tensorrt.py").write_text(SHIM.format("stand_in import TensorRT", repr(version)))
-    compile_driver = [program("cc"), "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
-    subprocess.run(compile_driver, input=DRIVER.encode(), check=True)
-    paths = [str(folder), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def test_a_v100_worker_with_tensorrt_10_5_does_not_start(fleet, tmp_path):

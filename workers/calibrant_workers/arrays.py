@@ -8,6 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
+
 
 def library_of(array: Any) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else sys.modules["cupy"]

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from calibrant.artifacts.out_folder import MANIFEST_NAME, parse_manifest
 from calibrant.bodies import Link
 from calibrant.errors import CalibrantError
-from calibrant.manifest import Manifest, ManifestFile
+from calibrant.manifest import Manifest
 from calibrant.spec.job_ids import JOB_ID
 from calibrant.spec.names import tidy_name
 from calibrant.store.published import artifact_key, published_name, read_manifest_bytes
@@ -47,7 +47,7 @@ def get_artifact(
         return Response(content, media_type="application/json", headers=headers)
     manifest = parse_manifest(content)
     filename = _filename(manifest, path) if save else posixpath.basename(path)
-    return send_file(request, service, id, _listed(manifest, path), filename, in_place=not save)
+    return send_file(request, service, id, manifest.file(path), filename, in_place=not save)
 
 
 @router.get("/links/{path:path}", dependencies=READ)
@@ -56,18 +56,9 @@ def get_link(service: Served, caller: Reader, id: str, path: str) -> Link:
     """An address of one file for a browser, which cannot send a token with a download."""
     manifest = parse_manifest(_manifest(service, caller, id))
     if path != MANIFEST_NAME:
-        find_file(service, id, _listed(manifest, path))
+        find_file(service, id, manifest.file(path))
     signed = caller.issue_pass(LINK_SECONDS, artifact_key(id, path))
     return Link(url=f"v1/jobs/{id}/artifacts/{quote(path)}?pass={signed}", filename=_filename(manifest, path))
-
-
-def _listed(manifest: Manifest, path: str) -> ManifestFile:
-    for file in manifest.files:
-        if file.path == path:
-            return file
-    raise CalibrantError(
-        "not_found", f"job {manifest.job} has no file {path[:200]!r}; its manifest lists what it has"
-    )
 
 
 def _filename(manifest: Manifest, path: str) -> str:

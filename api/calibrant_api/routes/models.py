@@ -6,14 +6,16 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from calibrant.bodies import ModelHistory, ModelList, ReleasePage
-from calibrant.catalog import ChosenEngine, EngineQuery, choose_engine
+from calibrant.catalog import ChosenEngine, EngineQuery, Verification, choose_engine
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.hardware.gpu_names import card_of, parse_gpu
 from calibrant.hardware.targets import Precision, Runtime, usual_architecture, version_numbers
 from calibrant.spec.names import split_reference
 from calibrant.store.registry import Model
-from calibrant_api.access import READ, Reader
+from calibrant.store.verifications import record_verification
+from calibrant_api.access import READ, SUBMIT, Reader
 from calibrant_api.files import FILE_RESPONSES, has_already, send_file
+from calibrant_api.request_body import Document, described_as, parse_body
 from calibrant_api.service import Served, Service
 from calibrant_api.threads import on_store
 from calibrant_api.tokens import Caller
@@ -61,6 +63,22 @@ def list_releases(
         releases=model.releases(numbers[:limit]),
         next_cursor=str(numbers[limit - 1]) if len(numbers) > limit else None,
     )
+
+
+@router.post(
+    "/{name}/verifications",
+    status_code=201,
+    dependencies=SUBMIT,
+    openapi_extra=described_as(Verification.model_json_schema()),
+)
+@on_store
+def add_verification(service: Served, caller: Reader, name: str, document: Document) -> Verification:
+    """Record what `calibrant verify` found."""
+    model, result = _model(service, caller, name), parse_body(Verification, document)
+    entries = model.entries([model.require(result.job)])
+    if not any(engine.sha256 == result.sha256 for entry in entries for engine in entry.engines):
+        raise CalibrantError("no_engine", f"job {result.job} has no engine with that SHA-256")
+    return record_verification(service.store, name, result, caller.name)
 
 
 @router.get("/{name}/engine", response_model=ChosenEngine, responses=FILE_RESPONSES)

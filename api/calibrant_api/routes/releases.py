@@ -44,7 +44,8 @@ def _taking(kind: type[Change]) -> dict[str, Any]:
 def promote(releaser: Releasing, alias: str, document: OptionalDocument) -> Release:
     body = parse_body(AliasTarget, document)
     job, guard = body.job.strip().removeprefix("job://"), expecting(body.previous)
-    return _logged(releaser.noting(body.note).promote(check_alias(alias), job, guard, force=body.force))
+    terms = body.model_dump(include={"force", "require_verified"})
+    return _logged(releaser.noting(body.note).promote(check_alias(alias), job, guard, **terms))
 
 
 @router.post("/aliases/{alias}/rollback", openapi_extra=_taking(AliasReturn))

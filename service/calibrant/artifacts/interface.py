@@ -20,8 +20,8 @@ def changed_tensors(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iter
                 yield f'{kind} "{name}" was {_shown(old[name])} and is {_shown(new[name])}'
 
 
-def profiles_of(manifest: Manifest) -> Profiles:
-    return next((each.details["profiles"] for each in manifest.engines if "profiles" in each.details), [])
+def profiles_of(engines: Sequence[Engine]) -> Profiles:
+    return next((each.details["profiles"] for each in engines if "profiles" in each.details), [])
 
 
 def narrowed_profiles(before: Profiles, after: Profiles) -> Iterator[str]:

@@ -9,7 +9,7 @@ import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,19 +61,24 @@ def check_out_folder(out: Path) -> None:
 
 
 def write_verified(chunks: Iterable[bytes], file: ManifestFile, destination: Path) -> None:
-    digest, size = hashlib.sha256(), 0
     with destination.open("wb") as sink:
-        for chunk in chunks:
-            size += len(chunk)
-            if size > file.size:
-                break
-            digest.update(chunk)
-            sink.write(chunk)
+        sink.writelines(checked(chunks, file))
+
+
+def checked(chunks: Iterable[bytes], file: ManifestFile) -> Iterator[bytes]:
+    """Pass them on, and raise at their end unless they were that file."""
+    digest, size = hashlib.sha256(), 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size > file.size:
+            break
+        digest.update(chunk)
+        yield chunk
     if (size, digest.hexdigest()) != (file.size, file.sha256):
         found = (
             f"has {size:,} of its {file.size:,} bytes" if size < file.size else "does not match its SHA-256"
         )
-        raise CalibrantError("checksum_mismatch", f"{file.path} {found}, so it was not saved; try again")
+        raise CalibrantError("checksum_mismatch", f"{file.path} {found}, so it was not kept; try again")
 
 
 def save_artifacts(

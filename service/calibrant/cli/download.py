@@ -105,7 +105,7 @@ def _list(client: Client, args: argparse.Namespace) -> None:
     else:
         versions = [model.latest for model in client.models()]
     rows = [
-        [*(cell * (number == 0) for cell in _version_cells(version)), *_engine_cells(engine)]
+        [*(cell * (number == 0) for cell in _version_cells(version)), *_engine_cells(version, engine)]
         for version in versions
         for number, engine in enumerate(version.engines)
     ]
@@ -122,6 +122,7 @@ def _list(client: Client, args: argparse.Namespace) -> None:
             "LABELS",
             "GPU",
             "SPEED-UP",
+            "VERIFIED",
             "ENGINE",
         ]
         print(format_table([heading, *rows]) if rows else "nothing has been published")
@@ -140,10 +141,12 @@ def _version_cells(version: Version) -> list[str]:
     ]
 
 
-def _engine_cells(engine: PublishedEngine) -> list[str]:
+def _engine_cells(version: Version, engine: PublishedEngine) -> list[str]:
     speedup = engine.speedup or {}
+    cards = [f"{'' if each.passed else 'FAILED on '}{each.gpu}" for each in version.verdicts(engine)]
     return [
         engine.gpu,
         f"{speedup['value']:.2f} {speedup['basis']}" if speedup.get("value") else "",
+        ", ".join(cards) or ("when built" if engine.executed else "no"),
         engine.kind,
     ]

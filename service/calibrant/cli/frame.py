@@ -24,6 +24,7 @@ COMMANDS = {
     "logs": "Print a job's events",
     "cancel": "Stop a job",
     "download": "Fetch the engine that fits a GPU, or all of a job's files",
+    "verify": "Run an engine on this machine's GPU, hold it to its job's limits, and time it",
     "promote": "Point a model's alias at a job",
     "rollback": "Point an alias back at the job that it named before",
     "withdraw": "Stop offering a job's engines to deployers",

@@ -9,7 +9,8 @@ from typing import Any, Self, TypeVar
 
 from calibrant.artifacts.out_folder import check_out_folder, holds, write_verified
 from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList, ReleasePage, SubmittedJob
-from calibrant.catalog import ChosenEngine, ModelSummary, PublishedEngine, Version
+from calibrant.catalog import ChosenEngine, ModelSummary, PublishedEngine, Verification, Version
+from calibrant.client.deadline import Deadline
 from calibrant.client.handle import DEFAULT_WAIT_SECONDS, JobFailedError, JobHandle
 from calibrant.client.transport import ApiError, Transport, segment
 from calibrant.client.uploader import HttpUploader
@@ -25,6 +26,7 @@ from calibrant.spec.names import DEFAULT_ALIAS, check_alias, split_reference
 from calibrant.spec.parsing import check_structure, parse_spec
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+VERIFYING_SECONDS = 60  # Time for an idle worker to do it.
 _PAGE_SIZE = 200
 
 StrPath = str | os.PathLike[str]
@@ -140,10 +142,34 @@ class Client:
             yield from page.releases
 
     def promote(
-        self, name: str, job: str, alias: str = DEFAULT_ALIAS, *, note: str | None = None, force: bool = False
+        self,
+        name: str,
+        job: str,
+        alias: str = DEFAULT_ALIAS,
+        *,
+        note: str | None = None,
+        force: bool = False,
+        require_verified: bool = False,
+        timeout: float = VERIFYING_SECONDS,
     ) -> Release:
-        """Point the alias at a job. Without `force`, it has to be shown safe for those who pull the alias."""
-        return self._release("PUT", _alias_path(name, alias), job=job, note=note, force=force)
+        """Point the alias at a job. Without `force`, it has to be shown safe for those who pull the alias.
+
+        With `require_verified`, wait up to `timeout` seconds for each engine to have passed on a GPU.
+        """
+        terms, deadline = {"require_verified": True} if require_verified else {}, Deadline(job, timeout)
+        while True:
+            try:
+                return self._release(
+                    "PUT", _alias_path(name, alias), job=job, note=note, force=force, **terms
+                )
+            except ApiError as error:
+                if error.code != "not_verified" or not deadline.seconds_left:
+                    raise
+            deadline.sleep(1)
+
+    def record_verification(self, name: str, result: Verification) -> Verification:
+        path = _model_path(name, "verifications")
+        return self._transport.call("POST", path, Verification, json=result.model_dump(mode="json"))
 
     def rollback(
         self, name: str, alias: str = DEFAULT_ALIAS, *, note: str | None = None, force: bool = False

@@ -4,13 +4,13 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from calibrant.artifacts.out_folder import parse_manifest, save_artifacts
+from calibrant.artifacts.out_folder import checked, parse_manifest, save_artifacts
 from calibrant.bodies import EventPage
 from calibrant.client.deadline import Deadline
 from calibrant.client.transport import Transport, segment
 from calibrant.errors import CalibrantError
 from calibrant.jobs.records import Event, Job
-from calibrant.manifest import Manifest
+from calibrant.manifest import Manifest, ManifestFile
 from calibrant.record import Problem
 
 DEFAULT_WAIT_SECONDS = 86_400
@@ -77,9 +77,9 @@ class JobHandle:
     def manifest(self) -> Manifest:
         return parse_manifest(self._manifest_bytes())
 
-    def read(self, path: str) -> bytes:
-        """Return one of the job's files, such as ranges.json."""
-        return b"".join(self.stream(path))
+    def read(self, path: str, listed: ManifestFile | None = None) -> bytes:
+        """Return one of the job's files, such as ranges.json. It has to match `listed`, if that is given."""
+        return b"".join(checked(self.stream(path), listed) if listed else self.stream(path))
 
     def stream(self, path: str) -> Iterator[bytes]:
         return self._transport.download(f"{self._path}/artifacts/{'/'.join(map(segment, path.split('/')))}")

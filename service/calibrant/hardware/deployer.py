@@ -6,7 +6,7 @@ import re
 from importlib import metadata
 from typing import Any
 
-from calibrant.errors import SpecError
+from calibrant.errors import CalibrantError, SpecError
 from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Runtime, usual_architecture
 
@@ -44,6 +44,27 @@ def local_gpu() -> str:
         has = f"GPUs of several kinds ({', '.join(kinds)})" if kinds else "no NVIDIA GPU"
         raise SpecError("no_local_gpu", f"this machine has {has}; name one, as in --gpu t4")
     return (len(gpus) == 1 and gpus.pop()[1]) or kinds[0]
+
+
+def driver_version() -> str | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
+def lacking(error: ImportError) -> CalibrantError:
+    """Why no engine can run here. Without a driver, no package would help."""
+    if driver_version() is None:
+        return CalibrantError("no_gpu", "this machine has no NVIDIA GPU, or no driver, to run an engine on")
+    advice = "pip install 'calibrant[runtime]'"
+    return CalibrantError("missing_dependency", f"engines cannot be run here ({error}); install: {advice}")
 
 
 def installed_runtimes() -> dict[Runtime, str]:

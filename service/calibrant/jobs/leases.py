@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from calibrant.jobs.database import Database, encode_step
+from calibrant.jobs.database import Database, encode_step, key
 from calibrant.jobs.fleet_store import fleet_identity
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import (
@@ -64,6 +64,13 @@ class Leases:
 
     def leave(self, worker: Worker) -> None:
         self._announce(worker)
+
+    def take_turn(self, chore: str) -> bool:
+        """True for one worker in each lease, so that a large fleet does not all look for the same thing."""
+        with self._database.connection() as redis:
+            return bool(
+                redis.set(key("turn", chore), 1, nx=True, px=int(1000 * self._settings.lease_seconds))
+            )
 
     def claim(
         self, worker: str, queues: Sequence[str], ticket: str, store: str | None = None

@@ -17,7 +17,8 @@ from calibrant.store.published import published_name
 from calibrant.system.settings import Settings
 
 # All that Calibrant writes at the top of a store.
-_OWN = {"jobs", "models", "uploads", "work", "statistics", "timing-caches", "holds", ".staging", "store.json"}
+_OWN = {"jobs", "models", "uploads", "work", "statistics", "timing-caches", "holds", "unverified"}
+_OWN |= {".staging", "store.json"}
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _THREADS = 16
 

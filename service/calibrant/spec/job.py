@@ -72,6 +72,7 @@ class JobSpec(DataOptions):
     profiles: Annotated[list[Profile], Field(max_length=limits.MAX_PROFILES), AsList] = []
     builder: BuilderOptions = BuilderOptions()
     exports: Annotated[list[Annotated[Export, AnyCase]], AsWords] = []
+    reference: bool = Field(True, description="Publish a few evaluation samples, to verify engines on")
     labels: dict[LabelKey, LabelValue] = Field({}, max_length=limits.MAX_LABELS)
     webhook: Annotated[str, Field(max_length=2048), AfterValidator(_check_webhook)] | None = None
     deadline_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
@@ -102,7 +103,8 @@ class JobSpec(DataOptions):
     def precisions(self) -> set[Precision]:
         """Every precision that the job may write a graph for."""
         wanted = [(each.precision or self.precision, each.capability) for each in self.targets]
-        return {each for pair in wanted or [(self.precision, 0)] for each in candidates(*pair)}
+        built = {each for pair in wanted or [(self.precision, 0)] for each in candidates(*pair)}
+        return built | {"fp16"} if self.named_precisions & {None, "int8"} else built
 
     @property
     def required_precisions(self) -> set[Precision]:
@@ -124,8 +126,8 @@ class JobSpec(DataOptions):
 
     @property
     def writes_fp16_in_reserve(self) -> bool:
-        """Whether its FP16 graph is only for a default target to fall back on, now or in a later job."""
-        return None in self.named_precisions and not self.named_precisions & {"fp16", "auto"}
+        """Whether its FP16 graph is only for a default target to fall back on, or for a later job."""
+        return bool(self.named_precisions & {None, "int8"}) and not self.named_precisions & {"fp16", "auto"}
 
     @property
     def yields_to_fp16(self) -> bool:

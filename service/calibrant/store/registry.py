@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from itertools import chain
+from operator import attrgetter
 from typing import TypeVar
 
 from calibrant.catalog import IndexEntry, ModelSummary, Version
@@ -21,6 +22,7 @@ from calibrant.store.index import BUILT_FILE, ENTRY_FILE, INDEX, read_entry
 from calibrant.store.published import read_manifest
 from calibrant.store.release_log import LOG_FILE, Standing, read_standing
 from calibrant.store.succession import lineage
+from calibrant.store.verifications import VERIFIED_FILE, read_verification
 
 _CACHED_ENTRIES = 20_000
 _CACHED_STANDINGS = 2000
@@ -32,13 +34,14 @@ Visible = Callable[[str], bool]
 
 
 class Registry:
-    """No file under models/ ever changes, so each is fetched once; only listings go to the store."""
+    """Each file under models/ is fetched once, unless a listing shows that it has changed."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.entry = functools.lru_cache(_CACHED_ENTRIES)(functools.partial(read_entry, store))
         self.version = functools.lru_cache(_CACHED_ENTRIES)(self._version)
         self.lineage = functools.lru_cache(_CACHED_ENTRIES)(self._lineage)
+        self.verification = functools.lru_cache(_CACHED_ENTRIES)(functools.partial(read_verification, store))
         # By its ETag too, since a store that is restored from a backup gives out the later numbers again.
         self.standing = functools.lru_cache(_CACHED_STANDINGS)(self._standing)
 
@@ -105,12 +108,15 @@ class Model:
         self._registry = registry
         self._log: dict[int, ObjectInfo] = {}
         self.built: set[tuple[str, str]] = set()  # Runtimes and targets.
+        self.verified: dict[str, list[ObjectInfo]] = defaultdict(list)  # By an engine's SHA-256.
         entries = []
         for file, info in files.items():
             if found := LOG_FILE.fullmatch(file):
                 self._log[int(found[1])] = info
             elif found := BUILT_FILE.fullmatch(file):
                 self.built.add((found[1], found[2]))
+            elif found := VERIFIED_FILE.fullmatch(file):
+                self.verified[found[1]].append(info)
             elif found := ENTRY_FILE.fullmatch(file):
                 with suppress(ValueError):
                     entries.append(
@@ -163,9 +169,14 @@ class Model:
         return filter(None, (self._registry.entry(self.keys[job]) for job in jobs))
 
     def version(self, job: str) -> Version | None:
-        version, standing = self._registry.version(self.keys[job]), self.standing
-        return version and version.replace(
-            aliases=standing.aliases_of(job), withdrawn=bool(self.withdrawn_with(job))
+        if (version := self._registry.version(self.keys[job])) is None:
+            return None
+        files = {info for engine in version.engines for info in self.verified.get(engine.sha256, ())}
+        results = filter(None, map(self._registry.verification, files))
+        return version.replace(
+            aliases=self.standing.aliases_of(job),
+            withdrawn=bool(self.withdrawn_with(job)),
+            verifications=sorted(results, key=attrgetter("time"), reverse=True),
         )
 
     def versions(self, jobs: list[str]) -> list[Version]:

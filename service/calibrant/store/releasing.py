@@ -3,7 +3,7 @@
 import hashlib
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -12,13 +12,14 @@ from typing import Any, Self
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.manifest import Manifest
+from calibrant.record import Problem
 from calibrant.releases import Release
 from calibrant.spec.job_ids import JOB_ID
 from calibrant.store.index import INDEX, entry_key
 from calibrant.store.published import read_manifest
 from calibrant.store.registry import Model, Registry, Visible
 from calibrant.store.release_log import log_file
-from calibrant.store.succession import obstacles
+from calibrant.store.succession import failures, obstacles, require_proof
 
 MAX_ALIASES = 100
 _ATTEMPTS = 100
@@ -55,7 +56,9 @@ class Releaser:
     def noting(self, note: str | None) -> Self:
         return replace(self, note=note)
 
-    def promote(self, alias: str, job: str, guard: Guard, *, force: bool = False) -> Release:
+    def promote(
+        self, alias: str, job: str, guard: Guard, *, force: bool = False, require_verified: bool = False
+    ) -> Release:
         manifest = self._promotable(job)
 
         def decide(model: Model) -> Release | None:
@@ -67,7 +70,10 @@ class Releaser:
                 raise self._withdrawn(job, cause)
             if previous is None and len(model.standing.aliases) >= MAX_ALIASES:
                 raise CalibrantError("not_promotable", f"a model may have {MAX_ALIASES} aliases; remove one")
-            return self._move("promote", model, alias, job, force)
+            version = model.version(job)
+            if require_verified and version:
+                require_proof(version)
+            return self._move("promote", model, alias, job, force, failures(version) if version else ())
 
         release = self._append(decide) or self._release("promote", alias=alias, job=job, previous=job)
         # gc removes the entry and then looks at the aliases, so one of the two sees the other.
@@ -133,10 +139,15 @@ class Releaser:
 
         return self._append(decide) or release
 
-    def _move(self, action: str, model: Model, alias: str, job: str, force: bool) -> Release:
+    def _move(
+        self, action: str, model: Model, alias: str, job: str, force: bool, known: Iterable[Problem] = ()
+    ) -> Release:
         previous, earlier = model.standing.named.get(alias), model.standing.aliases.get(alias, [])
         before, after = (each and read_manifest(self.registry.store, each) for each in (previous, job))
-        found = list(obstacles(before, after, served_before=job in earlier)) if before and after else []
+        found = [
+            *known,
+            *(obstacles(before, after, served_before=job in earlier) if before and after else ()),
+        ]
         if found and not force:
             raise CalibrantError(
                 found[0].code,

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from calibrant.artifacts.interface import changed_tensors, dropped_engines, narrowed_profiles, profiles_of
+from calibrant.catalog import Version
+from calibrant.errors import CalibrantError
 from calibrant.manifest import Manifest
 from calibrant.record import Problem
 from calibrant.store.preprocessing import changed_preprocessing
@@ -21,11 +23,30 @@ def obstacles(before: Manifest, after: Manifest, *, served_before: bool) -> Iter
         yield Problem(code="interface_changed", message=f"it is not called as {before.job} is: {changed}")
     if dropped := ", ".join(dropped_engines(before, after)):
         yield Problem(code="targets_dropped", message=f"it has no engine for {dropped}")
-    if narrowed := "; ".join(narrowed_profiles(profiles_of(before), profiles_of(after))):
+    if narrowed := "; ".join(narrowed_profiles(profiles_of(before.engines), profiles_of(after.engines))):
         yield Problem(code="profiles_changed", message=narrowed)
     if not (served_before or are_kin) and (doubt := _doubt(before, after)):
         yield Problem(
             code="quality_unproven", message=f"it is not shown to be as good as {before.job}: {doubt}"
+        )
+
+
+def failures(version: Version) -> Iterator[Problem]:
+    for engine in version.engines:
+        for result in (each for each in version.verdicts(engine) if not each.passed):
+            message = f"its engine for {engine.gpu} failed on {result.gpu}: {'; '.join(result.misses)[:500]}"
+            yield Problem(code="verification_failed", message=message)
+
+
+def require_proof(version: Version) -> None:
+    """Each engine has to have passed on a GPU, when it was built or since."""
+    if failed := "; ".join(each.message for each in failures(version)):
+        raise CalibrantError("verification_failed", f"job {version.job} is not promoted, since {failed}")
+    if waiting := [each.gpu for each in version.engines if not (each.executed or version.verdicts(each))]:
+        raise CalibrantError(
+            "not_verified",
+            f"job {version.job} is not verified on {', '.join(dict.fromkeys(waiting))} yet; "
+            f"on each such GPU, run `calibrant verify {version.name}@{version.job}` or a worker",
         )
 
 

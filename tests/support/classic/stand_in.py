@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import json
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -43,7 +44,12 @@ class TensorRT:
         self.on_run = lambda model: None
         self.Builder = lambda logger: Builder(self, logger)
         self.OnnxParser = Parser
-        self.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda plan: Engine(self, plan))
+        self.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=partial(self._load, logger))
+
+    def _load(self, logger, plan):
+        if bytes(plan[:1]) == b"[":
+            return Engine(self, plan)
+        return logger.log(Severity.ERROR, "Serialization assertion magicTagRead == kMAGIC_TAG failed")
 
     @staticmethod
     def nptype(dtype):
@@ -176,7 +182,7 @@ class Engine:
         self.inputs = {tensor.name: tensor for tensor in _tensors(self.model.graph.input, self.model)}
         self.outputs = {tensor.name: tensor for tensor in _tensors(self.model.graph.output, self.model)}
         self.tensors = self.inputs | self.outputs
-        self.num_io_tensors = len(self.tensors)
+        self.num_io_tensors, self.num_optimization_profiles = len(self.tensors), len(self.profiles) or 1
         for tensor in self.tensors.values():
             tensor.in_model = tensor.dtype
             if trt.__version__.startswith("8.") and tensor.dtype == np.int64:
@@ -190,6 +196,15 @@ class Engine:
 
     def get_tensor_location(self, name):
         return TensorRT.TensorLocation["HOST" if self.tensors[name].is_shape_tensor else "DEVICE"]
+
+    def get_tensor_shape(self, name):
+        return self.tensors[name].shape
+
+    def get_tensor_profile_shape(self, name, index):
+        return self.profiles[index][name]
+
+    def get_tensor_profile_values(self, index, name):
+        return self.profiles[index][name]
 
     def get_tensor_dtype(self, name):
         dtype = self.tensors[name].dtype.name
@@ -228,7 +243,7 @@ class Context:
         self.known = None, None
 
     def set_optimization_profile_async(self, index, stream):
-        self.profile = index
+        self.profile, self.shapes = index, {}
         return True
 
     def set_input_shape(self, name, shape):
@@ -241,7 +256,17 @@ class Context:
 
     def set_tensor_address(self, name, address):
         self.addresses[name] = address
-        return address != 0
+        return address != 0 and (self.engine.tensors[name].is_shape_tensor or address % 256 == 0)
+
+    def get_tensor_address(self, name):
+        return self.addresses[name]
+
+    def infer_shapes(self):
+        try:
+            self._compute()
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise RuntimeError("infer_shapes error code: -1") from error
+        return []
 
     def set_output_allocator(self, name, allocator):
         self.allocators[name] = allocator

@@ -1,20 +1,25 @@
 """Making evaluation batches fit an optimization profile."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calibrant.spec.shapes import Profile
+from calibrant.spec.shapes import Profile, ShapeRange
 from calibrant_workers.evaluation.batches import ReferenceBatch
-from calibrant_workers.signature import TensorSpec
+from calibrant_workers.signature import OutputSpec, TensorSpec
 
 Feeds = dict[str, NDArray[Any]]
 
 
-def fit(batch: ReferenceBatch, profile: Profile, inputs: Sequence[TensorSpec]) -> Iterator[ReferenceBatch]:
-    """Yield the batch, or its samples batched anew and so without outputs, or nothing if they cannot fit."""
+def fit(
+    batch: ReferenceBatch, profile: Profile, inputs: Sequence[TensorSpec], outputs: Sequence[OutputSpec]
+) -> Iterator[ReferenceBatch]:
+    """Yield the batch, or its samples batched anew and so perhaps without outputs, or nothing."""
+    fixed = (each for each in inputs if not (each.is_dynamic or each.is_shape))
+    profile = {each.name: ShapeRange.model_validate(each.shape) for each in fixed} | profile
     if _fits(batch.inputs, profile, inputs):
         yield batch
         return
@@ -33,7 +38,27 @@ def fit(batch: ReferenceBatch, profile: Profile, inputs: Sequence[TensorSpec]) -
         filled = np.resize(chosen, max(len(chosen), least))
         feeds = batch.inputs | {name: batch.inputs[name][filled] for name in batched}
         if _fits(feeds, profile, inputs):
-            yield batch.rebatched(feeds, chosen.tolist(), padding=len(filled) - len(chosen))
+            kept = rows_of(batch, filled).outputs if is_by_rows(batch, inputs, outputs) else {}
+            yield replace(batch.rebatched(feeds, chosen.tolist(), len(filled) - len(chosen)), outputs=kept)
+
+
+def is_by_rows(batch: ReferenceBatch, inputs: Sequence[TensorSpec], outputs: Sequence[OutputSpec]) -> bool:
+    """Whether each sample has a row of every tensor to itself."""
+    arrays = [*(each for each in batch.inputs.values() if each.ndim), *batch.outputs.values()]
+    return (
+        all(each.shape[:1] == (batch.rows,) for each in arrays)
+        and not any(each.is_shape or each.mixes_rows or each.named_batch_axis for each in (*inputs, *outputs))
+        and not any(each.entries_axis == 0 for each in outputs)
+    )
+
+
+def rows_of(batch: ReferenceBatch, rows: NDArray[Any]) -> ReferenceBatch:
+    """Of a batch that is by rows, with none of its names or labels."""
+    inputs, outputs = (
+        {name: each[rows] if each.ndim else each for name, each in arrays.items()}
+        for arrays in (batch.inputs, batch.outputs)
+    )
+    return ReferenceBatch(inputs, len(rows), outputs=outputs, parts=batch.parts)
 
 
 def at_optimum(profile: Profile, inputs: Sequence[TensorSpec], example: Feeds | None) -> Feeds:

@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Runtime, incompatibility
+from calibrant.runtime.device import device_memory
+from calibrant.runtime.runner import EngineRunner
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import ShapeRange
 from calibrant_workers.engines.builder import build_engine
-from calibrant_workers.engines.device_memory import device_memory
+from calibrant_workers.engines.inspection import execution_obstacle
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.probe import this_host
-from calibrant_workers.engines.runner import EngineRunner, execution_obstacle
 from calibrant_workers.evaluation.noise import decibels
 
 _MODEL = """

@@ -9,14 +9,15 @@ import numpy as np
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import MetricResult, OutputQuality
 from calibrant.record import Record
+from calibrant.runtime.runner import EngineRunner
 from calibrant.spec.quality import Gate, Quality
 from calibrant.spec.shapes import Profile
 from calibrant_workers.engines.feeds import Feeds, at_optimum, fit
-from calibrant_workers.engines.runner import EngineRunner
+from calibrant_workers.engines.inspection import layer_precisions
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.gate import Verdict, checks_of, judge
+from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
-from calibrant_workers.signature import TensorSpec
 
 # The gate is for all samples together. One profile's few may be this much worse by chance.
 _PROFILE_ALLOWANCE_DB = 3
@@ -34,7 +35,7 @@ class ProfileRun(Record):
     latency_ms: float  # At the `opt` shapes.
 
 
-class Verification(Record):
+class Execution(Record):
     profiles: list[ProfileRun]
     sqnr_db: float | None
     outputs: dict[str, OutputQuality]
@@ -49,7 +50,7 @@ def verify_engine(
     metric_config: MetricConfig,
     precision: Precision,
     reference: Reference,
-) -> Verification:
+) -> Execution:
     """With no batches, the engine is only shown to run, and to give finite results."""
     overall, inputs = Comparison(metric_config), metric_config.signature.inputs
     eased = MetricConfig(metric_config.signature, _for_one_profile(metric_config.limits))
@@ -57,7 +58,7 @@ def verify_engine(
     for index, profile in enumerate(profiles or [{}]):
         runner.use_profile(index)
         own = Comparison(eased)
-        example = _compare(runner, profile, inputs, reference, [own, overall])
+        example = _compare(runner, profile, metric_config.signature, reference, [own, overall])
         missed = Verdict(report := own.report(precision), checks_of(report, eased.limits)).misses
         misses += [f"in profile {index + 1}, {miss}" for miss in missed]
 
@@ -69,12 +70,12 @@ def verify_engine(
             own.add(ReferenceBatch(feeds, 1, outputs=reference.float_model(feeds)), actual)
         runs.append(ProfileRun(samples=report.samples, sqnr_db=own.sqnr_db, latency_ms=latency))
     report = overall.report(precision)
-    return Verification(
+    return Execution(
         profiles=runs,
         sqnr_db=report.sqnr_db,
         outputs=report.outputs,
         metrics=report.metrics,
-        layer_precisions=runner.layer_precisions(),
+        layer_precisions=layer_precisions(runner),
         misses=(judge(report, metric_config.limits).misses if report.measured else []) or misses,
     )
 
@@ -82,7 +83,7 @@ def verify_engine(
 def _compare(
     runner: EngineRunner,
     profile: Profile,
-    inputs: Sequence[TensorSpec],
+    signature: Signature,
     reference: Reference,
     comparisons: Sequence[Comparison],
 ) -> Feeds | None:
@@ -90,7 +91,7 @@ def _compare(
     example = None
     for whole in reference.batches() if reference.batches else ():
         example = example or whole.inputs
-        for batch in fit(whole, profile, inputs):
+        for batch in fit(whole, profile, signature.inputs, signature.outputs):
             example = batch.inputs
             batch = replace(batch, outputs=batch.outputs or reference.float_model(batch.inputs))
             actual = runner.run(batch.inputs)

@@ -19,7 +19,7 @@ from calibrant.store import Store, open_store
 from calibrant.system.settings import Settings
 from calibrant_workers.fleet.checkup import examine
 from calibrant_workers.fleet.faults import LONGEST_LINE, explain
-from calibrant_workers.fleet.protocol import Assignment, Checkup, Report, Request
+from calibrant_workers.fleet.protocol import Assignment, Checkup, Report, Request, Verifying
 from calibrant_workers.pipeline.driver import load_stage, run_step
 from calibrant_workers.pipeline.file_cache import FileCache
 from calibrant_workers.pipeline.task import Task
@@ -52,12 +52,14 @@ class RequestHandler:
                 gc.freeze()  # Numba and others load late, and would slow the collection after every task.
             self._send(report)
 
-    def _answer(self, subject: Assignment | Checkup | str) -> Report:
+    def _answer(self, subject: Assignment | Checkup | Verifying | str) -> Report:
         try:
             if isinstance(subject, Assignment):
                 return self._run(subject)
             if isinstance(subject, Checkup):
                 return examine(subject, self._settings, self._store)
+            if isinstance(subject, Verifying):
+                return self._verify(subject)
             if subject == "device":
                 return self._check_device()
             _release_session()
@@ -78,6 +80,14 @@ class RequestHandler:
         if "reason" in found:
             print(f"calibrating on the CPU: {found['reason']}")
         return Report(device=found.get("device"), problem=found.get("error"))
+
+    def _verify(self, order: Verifying) -> Report:
+        from calibrant_workers.fleet.verifying import find_unverified, verify_job
+
+        if order.note is None:
+            return Report(note=find_unverified(order.machine, self._store))
+        verify_job(order, self._settings, self._store, lambda: self._progress(0))
+        return Report()
 
     def _run(self, assignment: Assignment) -> Report:
         self._submission = submission = assignment.submission or self._submission

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from calibrant.hardware.machine import Machine
 from calibrant.jobs.records import Submission
 from calibrant.jobs.steps import Activity, Cause, Handover, Outcome, Step, StepResult
 from calibrant.record import Problem
@@ -31,10 +32,18 @@ class Checkup(Handover):
     code: str | None = None
 
 
-class Request(Handover):
-    """A task to run, a checkup, or a question: which device works, or to let go of the warm session."""
+class Verifying(Handover):
+    """Verify the engines of this note or, without one, find a note of some that this machine can run."""
 
-    subject: Assignment | Checkup | Literal["device", "tidy"]
+    machine: Machine
+    worker: str
+    note: str | None = None
+
+
+class Request(Handover):
+    """Work to do, a checkup, or a question: which device works, or to let go of the warm session."""
+
+    subject: Assignment | Checkup | Verifying | Literal["device", "tidy"]
 
 
 class Report(Handover):
@@ -46,6 +55,7 @@ class Report(Handover):
     device: Literal["cpu", "cuda"] | None = None
     store: str = ""  # Its identity, after a checkup.
     published: bool = False  # Whether a checkup found the job's manifest.
+    note: str | None = None  # Of unverified engines.
     outcome: Outcome | None = None
     problem: Problem | None = None
     fault: Fault = "job"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from calibrant.errors import SpecError
+from calibrant.hardware.machine import Machine
 from calibrant.jobs.database import LedgerUnavailableError
 from calibrant.jobs.fleet_store import FleetStore, fleet_store
 from calibrant.jobs.leases import Lease, Leases, OtherStoreError, new_ticket
@@ -20,7 +21,7 @@ from calibrant.system.settings import MIB
 from calibrant_workers.fleet.child import POLL_SECONDS, Child
 from calibrant_workers.fleet.child_pool import ChildPool
 from calibrant_workers.fleet.presence import Presence
-from calibrant_workers.fleet.protocol import Assignment, Checkup, Fault, Report, Request
+from calibrant_workers.fleet.protocol import Assignment, Checkup, Fault, Report, Request, Verifying
 from calibrant_workers.fleet.supervision import Supervisor, Unsent
 
 _NAMED_TASKS = 25
@@ -50,6 +51,7 @@ class Runner:
         self._queues = list(presence.worker.queues)
         self._checkup = Checkup(scratch=str(self._scratch))
         self._own_store = ""
+        self._has_backlog = False
         self._fleet_store: FleetStore | None = None
 
     def drain(self) -> list[str]:
@@ -79,6 +81,34 @@ class Runner:
         else:
             self._health.doubt()
         return report
+
+    def verify(self) -> None:
+        """Verify one job's engines that have never run, if this GPU can."""
+        worker = self._presence.worker
+        order = Verifying(machine=Machine.model_validate(worker.details), worker=worker.host)
+        if not order.machine.gpu or self._queues == [CONTROL_QUEUE]:
+            return
+        kind = f"{order.machine.gpu.capability} {order.machine.tensorrt} {order.machine.tensorrt_rtx}"
+        if not self._has_backlog and not self._persist(
+            partial(self._leases.take_turn, f"verify {kind}"), None
+        ):
+            return
+        self._has_backlog = False
+        if (found := self._ask(order)) and found.note:
+            self._children.retire()  # The runtimes cannot share a process, and timing needs the whole GPU.
+            self._has_backlog = bool(self._ask(order.replace(note=found.note)))
+            self._children.retire()
+
+    def _ask(self, order: Verifying) -> Report | None:
+        (child := self._children.warm()).send(Request(subject=order), {})
+        report = self._supervisor.wait(child, None, Unsent())
+        if report and not report.problem:
+            return report
+        self._children.retire()
+        if report and report.problem:
+            details = {"chore": "verify", "note": order.note, "error": report.problem.message}
+            logger.warning("chore_failed", extra=details | {"traceback": report.traceback})
+        return None
 
     def _compare_stores(self, identity: str, lease: Lease | None) -> Problem | None:
         # The last one known stands in while Redis has lost it.

@@ -108,7 +108,7 @@ def _serve(worker: Worker, settings: Settings, children: ChildPool, folder: Path
     logger.info(
         "worker_started", extra={"worker": worker.id, "queues": worker.queues, "device": worker.device}
     )
-    last_task = time.monotonic()
+    last_task = last_look = time.monotonic()
     try:
         while not stopping():
             # Announcing also shows ready tasks, so a broker connection that is down only slows the worker.
@@ -124,6 +124,9 @@ def _serve(worker: Worker, settings: Settings, children: ChildPool, folder: Path
                 last_task = time.monotonic()
             if token:
                 token.set_result(tasks)
+            elif time.monotonic() - max(last_task, last_look) > settings.lease_seconds / 3:
+                runner.verify()
+                last_look = time.monotonic()
             if time.monotonic() - last_task > _REST_SECONDS:
                 children.rest()
     finally:

@@ -16,6 +16,7 @@ from calibrant.store.preprocessing import compact_inputs_of, preprocess_of
 from calibrant.store.published import artifact_key, read_manifest
 from calibrant.store.registry import Registry
 from calibrant.store.succession import COMPARISONS, lineage
+from calibrant_workers.engines.reference import REFERENCE_NAME
 from calibrant_workers.evaluation.gate import judge
 from calibrant_workers.evaluation.noise import is_categorical
 from calibrant_workers.graph.files import load_model
@@ -61,6 +62,7 @@ def inherit(task: Task) -> FlowState:
     forms = {precision: _forms(task, earlier, precision) for precision in qualities}
     wanted = {f"model.{precision}.onnx" for precision in names} | {*names.values(), "ranges.json"}
     wanted |= {form["graph"] for each in forms.values() for form in each.values()}
+    wanted |= {REFERENCE_NAME} if spec.reference else set()
     if ranges_failed(earlier.quality_by_precision.values()):
         wanted.remove("ranges.json")
     files = _adopt(task, earlier, wanted | {f"{name}.data" for name in wanted})

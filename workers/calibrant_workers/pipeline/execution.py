@@ -1,27 +1,35 @@
 """The part of a build that needs the target's own GPU: running the engine, gating it and timing it."""
 
 import functools
-import statistics
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from calibrant.artifacts.interface import profiles_of
 from calibrant.hardware.targets import Precision
 from calibrant.record import Problem
+from calibrant.runtime.device import device_memory
+from calibrant.runtime.runner import EngineRunner, latencies_in_turn
 from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile
-from calibrant_workers.engines.device_memory import device_memory
 from calibrant_workers.engines.feeds import Feeds, at_optimum
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.runner import EngineRunner
-from calibrant_workers.engines.verification import Reference, Verification, verify_engine
+from calibrant_workers.engines.reference import (
+    REFERENCE_NAME,
+    choose_samples,
+    dump_reference,
+    limits_for,
+    load_reference,
+)
+from calibrant_workers.engines.verification import Execution, Reference, verify_engine
 from calibrant_workers.evaluation.rounding import round_if_quantized
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.pipeline.samples import evaluation_samples, metric_config
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
-
-_ROUNDS = 5
 
 
 def execute(
@@ -31,15 +39,31 @@ def execute(
     plan: memoryview,
     profiles: list[Profile],
     precision: Precision,
-) -> Verification:
+) -> Execution:
+    config, reference = metric_config(task, state), _reference(task, state)
+    if inherited := state.artifacts.get(REFERENCE_NAME):  # All that a job:// has of the samples.
+        few = load_reference(task.store.read(inherited.key))
+        config = replace(config, limits=limits_for(state.graphs[precision].quality, few))
+        reference = replace(reference, batches=lambda: few)
     with device_memory() as memory, EngineRunner(library, plan, memory) as runner:
-        return verify_engine(runner, profiles, metric_config(task, state), precision, _reference(task, state))
+        return verify_engine(runner, profiles, config, precision, reference)
+
+
+def with_reference_file(task: Task, state: FlowState) -> FlowState:
+    """Set a few samples aside for whoever runs the engines later."""
+    reference, plan = _reference(task, state), state.plan
+    if state.error or not (task.spec.reference and reference.batches):
+        return state
+    profiles = TypeAdapter(list[Profile]).validate_python(profiles_of(state.engines))
+    few = choose_samples(reference.batches, profiles, plan.inputs, plan.outputs, reference.float_model)
+    saved = {REFERENCE_NAME: task.save(REFERENCE_NAME, dump_reference(few))} if few else {}
+    return state.replace(artifacts=state.artifacts | saved)
 
 
 def time_in_turn(
     task: Task, state: FlowState, library: Library, plans: list[memoryview], profiles: list[Profile]
 ) -> list[float]:
-    """Each engine's latency at the first `opt` shapes. Taking turns evens out the GPU's clock."""
+    """Each engine's latency at the first `opt` shapes."""
     example = next(iter(evaluation_samples(task, state))).inputs if state.reference else None
     feeds = at_optimum(next(iter(profiles), {}), state.plan.inputs, example)
     with ExitStack() as stack:
@@ -49,11 +73,10 @@ def time_in_turn(
                 stack.enter_context(EngineRunner(library, plan, stack.enter_context(device_memory())))
             )
             runners[-1].run(feeds)
-        rounds = [[runner.latency_ms() for runner in runners] for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+        return latencies_in_turn(runners)
 
 
-def verification_warnings(request: EngineRequest, verification: Verification) -> list[Problem]:
+def verification_warnings(request: EngineRequest, verification: Execution) -> list[Problem]:
     warnings = []
     ungated = [str(number) for number, profile in enumerate(verification.profiles, 1) if not profile.samples]
     if ungated:

@@ -11,6 +11,7 @@ from calibrant.jobs.steps import Ending
 from calibrant.manifest import Manifest, ManifestFile
 from calibrant.record import Problem, StoredFile
 from calibrant_workers.pipeline.earlier_job import described_forms
+from calibrant_workers.pipeline.execution import with_reference_file
 from calibrant_workers.pipeline.exporting import write_exports
 from calibrant_workers.pipeline.samples import limits_of
 from calibrant_workers.pipeline.state import FlowState, Publication
@@ -21,7 +22,7 @@ from calibrant_workers.stats.record import load_statistics
 
 
 def run(task: Task, state: FlowState) -> Publication:
-    state = write_exports(task, state)
+    state = with_reference_file(task, write_exports(task, state))
     files, ending = dict(state.artifacts), _ending(state)
     search_record = task.load(state.search_record, SearchRecord) if state.search_record else SearchRecord()
     manifest = Manifest(

@@ -44,7 +44,7 @@ def _against_baseline(task: Task, state: FlowState, alias: str) -> FlowState:
     elif suspicion:  # Neither model does better than chance, so the labels are at fault.
         raise CalibrantError(suspicion.code, suspicion.message)
     built = [engine.details["profiles"] for engine in state.engines if engine.path]
-    if built and (narrowed := "; ".join(narrowed_profiles(profiles_of(champion), built[0]))):
+    if built and (narrowed := "; ".join(narrowed_profiles(profiles_of(champion.engines), built[0]))):
         misses.append(f"{narrowed} (give `profiles` that take at least those shapes)")
     report = BaselineReport(
         alias=alias,

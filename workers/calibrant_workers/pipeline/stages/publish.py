@@ -13,6 +13,7 @@ from calibrant.manifest import Manifest
 from calibrant.record import StoredFile
 from calibrant.store.index import add_entry
 from calibrant.store.published import artifact_key
+from calibrant.store.verifications import note_unverified
 from calibrant_workers.pipeline.state import Publication
 from calibrant_workers.pipeline.task import Order, Task
 from calibrant_workers.thread_pool import side_by_side
@@ -23,6 +24,7 @@ def run(task: Task, order: Publication) -> Ending | Order:
         _put_in_place(task, order)
     manifest = Manifest.model_validate_json(task.store.read(artifact_key(task.job)))
     add_entry(task.store, manifest)
+    note_unverified(task.store, manifest)
     return Order() if task.spec.promote else Ending(state=manifest.state, error=manifest.error)
 
 

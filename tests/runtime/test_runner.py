@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from calibrant.errors import CalibrantError
+from calibrant.runtime.device import device_memory
+from calibrant.runtime.runner import EngineRunner
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import ShapeRange
 from calibrant_workers.engines.builder import build_engine
-from calibrant_workers.engines.device_memory import device_memory
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.probe import find_gpu, probe_machine
-from calibrant_workers.engines.runner import EngineRunner
 from tests.support.classic.host_cuda import HostCuda
 from tests.support.classic.stand_in import TensorRT
 from tests.support.models import conv_model, normal, parse_model, run_model, write_model
@@ -85,7 +85,7 @@ def test_each_profile_runs_at_its_own_shapes(load):
     assert runner.latency_ms(runs=3) >= 0
     with pytest.raises(CalibrantError, match=r'"x".*\[1, 16, 8, 8\]') as raised:
         runner.run({"x": normal(1, 16, 8, 8)})
-    assert raised.value.code == "engine_failed"
+    assert raised.value.code == "input_mismatch"
 
 
 def test_an_output_sized_by_the_data_may_be_empty_and_then_grow(load):
