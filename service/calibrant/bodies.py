@@ -7,6 +7,7 @@ from calibrant.jobs.records import Event, Job, Queue, Worker
 from calibrant.record import Options, Problem, Record, Sha256
 from calibrant.releases import Release
 from calibrant.spec.engines import EngineRequest
+from calibrant.spec.rebuild import AliasRebuild
 
 MAX_HASHES = 1000
 
@@ -59,6 +60,7 @@ class ModelHistory(Record):
     name: str
     versions: list[Version]
     aliases: dict[str, str] = Field({}, description="The job that each names")
+    named: list[Version] = Field([], description="Those jobs, however old they are")
     rollbacks: dict[str, str] = Field({}, description="The job that each alias would roll back to")
     next_cursor: str | None = None
 
@@ -68,6 +70,10 @@ class ReleasePage(Record):
 
     releases: list[Release]
     next_cursor: str | None = None
+
+
+class RebuildPlan(Record):
+    rebuilds: list[AliasRebuild]
 
 
 class Change(Options):

@@ -8,9 +8,9 @@ from pydantic import ConfigDict, Field
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.gpu_names import card_of
-from calibrant.hardware.targets import Precision, Runtime, version_numbers
+from calibrant.hardware.targets import Precision, Runtime, is_of_version
 from calibrant.manifest import ManifestFile, QualityReport
-from calibrant.record import Open, Record, Sha256
+from calibrant.record import Open, Problem, Record, Sha256
 
 INDEX_FORMAT = 1
 _MOST_LISTED = 20
@@ -113,6 +113,7 @@ class ModelSummary(Record):
     versions: int
     latest: Version  # The newest that is not withdrawn, unless all are.
     aliases: dict[str, str] = {}  # The job that each names.
+    error: Problem | None = None  # Its releases cannot be read, so the aliases are not known.
 
 
 class EngineQuery(Record):
@@ -131,12 +132,11 @@ class EngineQuery(Record):
         return {f"sm{self.capability}", *["ampere_plus"] * (self.capability >= _AMPERE)}
 
     def fits(self, engine: PublishedEngine) -> bool:
-        numbers = version_numbers(self.version or "")
         return (
             not self.targets.isdisjoint([engine.target, *["ampere_plus"] * engine.is_portable])
             and self.runtime in (None, engine.runtime)
             and self.precision in (None, engine.precision)
-            and version_numbers(engine.runtime_version or "")[: len(numbers)] == numbers
+            and is_of_version(engine.runtime_version, self.version)
             and (self.os in (None, engine.os) or engine.runtime == "tensorrt-rtx")  # Those are portable.
             and (self.architecture is None or engine.architecture in (None, self.architecture))
         )

@@ -148,9 +148,13 @@ class Manifest(Record):
         for file in self.files:
             if file.path == path:
                 return file
-        raise CalibrantError(
-            "not_found", f"job {self.job} has no file {path[:200]!r}; its manifest lists what it has"
-        )
+        known = ", ".join(dict.fromkeys(file.path.partition("/")[0] for file in self.files))
+        raise CalibrantError("not_found", f"job {self.job} has no file {path[:200]!r}; it has {known}")
+
+    def files_under(self, folder: str) -> list[ManifestFile]:
+        if not (folder := folder.strip("/")):
+            return self.files
+        return [file for file in self.files if file.path.startswith(f"{folder}/")] or [self.file(folder)]
 
     def quality_of(self, engine: Engine) -> QualityReport:
         """Of the graph that it was built from."""

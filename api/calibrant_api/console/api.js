@@ -8,6 +8,11 @@ export class ApiError extends Error {
     super(message);
     Object.assign(this, { status, code });
   }
+
+  // Whatever a proxy answers in the server's place says nothing of what was asked for.
+  get mayPass() {
+    return !this.status || this.status === 429 || this.status >= 500 || this.code === "unexpected_answer";
+  }
 }
 
 export async function request(path, options = {}) {

@@ -3,7 +3,8 @@ import { card, el, region, svg } from "./dom.js";
 import { date } from "./format.js";
 import { figures } from "./quality.js";
 
-const [TOP, BOTTOM, HEIGHT] = [28, 188, 216];
+const [MARGIN, LANE, PLOT, FOOT] = [14, 16, 160, 28];
+const LONGEST_LABEL = 18; // What half of a phone's width holds.
 
 export function qualityChart() {
   let chosen;
@@ -24,26 +25,32 @@ function drawPlot(all, key) {
     .map(({ version, figures }, n) => ({ ...version, x: (100 * (n + 0.5)) / all.length, ...figures.find((each) => each.key === key) }))
     .filter((point) => point.key);
   const { ticks, digits } = roundTicks(points.flatMap((point) => [point.value, ...(point.interval ?? [])]), points[0].unit);
-  const y = (value) => BOTTOM - ((BOTTOM - TOP) * (value - ticks[0])) / (ticks.at(-1) - ticks[0]);
+  // Each alias has a lane of its own above the plot, so that no two can overprint at any width.
+  const lanes = points.flatMap((point) => point.aliases);
+  const bottom = MARGIN + LANE * lanes.length + PLOT;
+  const laneOf = (alias) => MARGIN + LANE * lanes.indexOf(alias);
+  const shortened = (alias) => (alias.length > LONGEST_LABEL ? `${alias.slice(0, LONGEST_LABEL - 1)}…` : alias);
+  const y = (value) => bottom - (PLOT * (value - ticks[0])) / (ticks.at(-1) - ticks[0]);
   const line = (kind, x1, from, x2, to) => svg(`line.${kind}`, { x1: `${x1}%`, y1: y(from), x2: `${x2}%`, y2: y(to) });
   const text = (kind, x, top, words) => svg(`text.${kind}`, { x, y: top }, words);
   const drawPoint = ({ x, value, interval, job, shown, aliases, withdrawn, submitted_at }) =>
     svg(
-      `a.${withdrawn ? "withdrawn" : aliases.length ? "named" : ""}`,
+      `a.${withdrawn ? "withdrawn" : ""}`,
       { href: `#/jobs/${encodeURIComponent(job)}` },
       svg("title", {}, `${shown} · ${job} · ${date(submitted_at)}${withdrawn ? " · withdrawn" : ""}`),
+      aliases.length > 0 && svg("line.leader", { x1: `${x}%`, y1: laneOf(aliases[0]) + 3, x2: `${x}%`, y2: y(value) }),
       interval && line("interval", x, interval[0], x, interval[1]),
       svg("circle", { cx: `${x}%`, cy: y(value), r: aliases.length ? 6 : 4 }),
-      aliases.length > 0 && text(x > 85 ? "end" : x < 15 ? "start" : "middle", `${x}%`, y(interval?.[1] ?? value) - 11, aliases.join(", ")),
     );
   const chart = svg(
     "svg",
-    { role: "img", "aria-label": `${key}, oldest version first`, width: "100%", height: HEIGHT },
+    { role: "img", "aria-label": `${key}, oldest version first`, width: "100%", height: bottom + FOOT },
     ticks.map((tick) => [line("grid", 0, tick, 100, tick), text("end", -8, y(tick) + 4, `${tick.toFixed(digits)}${points[0].unit}`)]),
     points.slice(1).map((point, n) => line("trend", points[n].x, points[n].value, point.x, point.value)),
     points.map(drawPoint),
-    text("start", 0, HEIGHT - 6, "older"),
-    text("end", "100%", HEIGHT - 6, "newer"),
+    points.map(({ x, aliases }) => aliases.map((alias) => text(`alias.${x > 50 ? "end" : "start"}`, `${x}%`, laneOf(alias), shortened(alias)))),
+    text("start", 0, bottom + FOOT - 6, "older"),
+    text("end", "100%", bottom + FOOT - 6, "newer"),
   );
   return el("div.chart", {}, chart);
 }

@@ -1,4 +1,5 @@
 // Elements are built, never parsed, so a user's text can only ever be text.
+import { date } from "./format.js";
 
 export const el = (...parts) => create("http://www.w3.org/1999/xhtml", ...parts);
 export const svg = (...parts) => create("http://www.w3.org/2000/svg", ...parts);
@@ -21,14 +22,25 @@ export function fill(element, ...children) {
 
 const present = (value) => value !== null && value !== undefined && value !== false;
 
-// A part of a page that is redrawn only when its data changes, so that polling keeps selections and focus.
+// A part of a page that is redrawn only when its data changes, so that polling keeps selections.
 export function region(draw) {
   const element = el("div.stack", {});
   let drawn;
   element.show = (...data) => {
-    if (drawn !== (drawn = JSON.stringify(data))) fill(element, draw(...data));
+    if (drawn !== (drawn = JSON.stringify(data))) keepingFocus(element, () => fill(element, draw(...data)));
   };
   return element;
+}
+
+// The focus goes to the control that reads the same, in the row that begins the same.
+function keepingFocus(parent, redraw) {
+  const focused = document.activeElement;
+  const key = (control) => [control.ariaLabel ?? control.textContent, control.href, control.closest("tr")?.querySelector("code, .pill")?.textContent].join();
+  const alike = () => [...parent.querySelectorAll(focused.localName)].filter((each) => key(each) === wanted);
+  const wanted = parent.contains(focused) && key(focused);
+  const place = wanted ? alike().indexOf(focused) : -1;
+  redraw();
+  if (wanted) alike()[place]?.focus({ preventScroll: true });
 }
 
 const TONES = { succeeded: "good", done: "good", running: "busy", partial: "warn", failed: "bad" };
@@ -37,6 +49,7 @@ export const tone = (state) => TONES[state] ?? "";
 export const pill = (text, color = tone(text)) => el(`span.pill.${color}`, {}, text);
 export const chip = (text) => el("span.chip", {}, text);
 export const soft = (...text) => el("span.soft", {}, text);
+export const when = (time) => el("time", { datetime: time }, date(time));
 export const code = (text) => el("code", {}, text);
 export const row = (...items) => el("div.row", {}, items);
 export const lines = (...items) => el("div.lines", {}, items);

@@ -7,7 +7,7 @@ export function fleetPage({ signal }) {
   const workers = region(drawWorkers);
   async function refresh() {
     const fleet = await request("v1/workers", { signal });
-    queues.show(fleet.queues);
+    queues.show(fleet.queues, fleet.queues.some(isUnserved) ? await readWaits(signal) : []);
     workers.show(fleet.workers.map(({ seen_at, ...worker }) => worker));
     return 2;
   }
@@ -17,13 +17,27 @@ export function fleetPage({ signal }) {
 // A worker also serves a queue for each version that a target could pin, which is mostly noise.
 const isPinned = (queue) => /\.\d+$/.test(queue);
 
-function drawQueues(queues) {
+const isUnserved = (queue) => queue.queued > 0 && !queue.workers;
+const LINKED_JOBS = 3;
+
+async function readWaits(signal) {
+  const pages = await Promise.all(["running", "queued"].map((state) => request(`v1/jobs?state=${state}&limit=200`, { signal })));
+  return pages.flatMap(({ jobs }) => jobs.flatMap(({ id, name, waiting_for }) => waiting_for.map((wait) => ({ id, name, ...wait }))));
+}
+
+function drawWaits(waits) {
+  const links = waits.slice(0, LINKED_JOBS).map(({ id, name }) => row(jobLink(id), soft(name)));
+  const others = waits.length > LINKED_JOBS && soft(`and ${plural(waits.length - LINKED_JOBS, "more job")}`);
+  return lines(row(pill("no worker", "warn")), waits.length > 0 && el("span", {}, `Waiting for ${waits[0].needs}`), links, others);
+}
+
+function drawQueues(queues, waits) {
   const shown = queues.filter((queue) => queue.queued || queue.running || !isPinned(queue.name));
   const rows = shown.map((queue) => [
     code(queue.name),
     count(queue.queued),
     count(queue.running),
-    queue.workers || !queue.queued ? count(queue.workers) : pill("no worker", "warn"),
+    isUnserved(queue) ? drawWaits(waits.filter((wait) => wait.queue === queue.name)) : count(queue.workers),
   ]);
   return card("Queues", table(["Queue", "Queued", "Running", "Workers"], rows));
 }

@@ -59,7 +59,7 @@ export function jobPage({ session, signal }, id) {
 
 // A job's files outlive its record, and a record may outlive the files.
 async function load(id, signal) {
-  const find = (path) => request(path, { signal }).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+  const find = (path) => request(path, { signal }).catch((error) => (error.status === 404 && !error.mayPass ? null : Promise.reject(error)));
   const job = await find(jobPath(id));
   if (job) return [job, job.published ? await find(`${jobPath(id)}/artifacts`) : null];
   const manifest = await request(`${jobPath(id)}/artifacts`, { signal });

@@ -5,7 +5,7 @@ import { jobPage, reportPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { modelPage } from "./model.js";
 import { modelsPage } from "./models.js";
-import { submitPage } from "./submit.js";
+import { forgetDrafts, submitPage } from "./submit.js";
 
 const PAGES = {
   jobs: [jobsPage, jobPage],
@@ -44,7 +44,7 @@ async function route() {
     } catch (error) {
       if (signal.aborted) return;
       if (error.status === 401) return askForToken();
-      if (!(error.status === 0 || error.status === 429 || error.status >= 500)) return showFailure(error);
+      if (!error.mayPass) return showFailure(error);
       trouble.textContent = `${error.message.replace(/\.?$/, ".")} Trying again…`;
       trouble.hidden = false;
     }
@@ -105,6 +105,7 @@ function askForToken() {
 
 account.lastChild.addEventListener("click", () => {
   signOut();
+  forgetDrafts();
   askForToken();
 });
 addEventListener("hashchange", route);

@@ -1,6 +1,6 @@
 import { request } from "./api.js";
-import { card, chip, el, empty, heading, modelAddress, pill, region, row, table } from "./dom.js";
-import { count, date } from "./format.js";
+import { card, chip, el, empty, heading, modelAddress, pill, region, row, table, when } from "./dom.js";
+import { count } from "./format.js";
 
 export function modelsPage({ signal }) {
   const list = region(drawModels);
@@ -12,12 +12,12 @@ export function modelsPage({ signal }) {
 }
 
 function drawModels(models) {
-  const rows = models.map(({ name, versions, latest, aliases }) => [
+  const rows = models.map(({ name, versions, latest, aliases, error }) => [
     el("a.name", { href: modelAddress(name) }, name),
-    row(Object.keys(aliases).map((alias) => pill(alias, "good"))),
-    row(latest.engines.map((engine) => chip(`${engine.gpu} · ${engine.precision}`))),
+    error ? el("span.error-text", {}, error.message) : row(Object.keys(aliases).map((alias) => pill(alias, "good"))),
+    latest.withdrawn ? pill("all withdrawn", "bad") : row(latest.engines.map((engine) => chip(`${engine.gpu} · ${engine.precision}`))),
     count(versions),
-    date(latest.created_at),
+    when(latest.created_at),
   ]);
   const none = empty("No engines yet", "A model appears here once a job with a target has published its engine.");
   return card(null, rows.length ? table(["Model", "Aliases", "Latest engines", "Versions", "Published"], rows) : none);

@@ -2,7 +2,7 @@
 import { card, code, el, jobLink, pill, row, soft, table } from "./dom.js";
 import { count } from "./format.js";
 
-const METRIC_TITLES = new Map([
+export const METRIC_TITLES = new Map([
   ["classification", "top-1"],
   ["detection", "mAP"],
   ["segmentation", "mean IoU"],
@@ -17,15 +17,22 @@ const truth = (against) => ({ labels: "on labels", baseline: "against the baseli
 // The task's own come first. Two figures can be compared if they have one `key`.
 export function figures(report) {
   if (!report?.measured) return [];
-  const { metrics = [], intervals = {} } = report;
+  const { metrics = [], intervals = {}, outputs = {}, limits } = report;
+  const onLabels = (value, ofFloat, type, output) => {
+    const given = [...(limits?.others?.metrics ?? []), ...(limits?.drops ?? [])];
+    const most = given.find((each) => each.type === type && (each.output ?? output) === output)?.max_drop;
+    const drop = `${value > ofFloat ? "a gain" : "a drop"} of ${Math.abs(ofFloat - value).toFixed(2)} points`;
+    return `${drop} from the float model's ${ofFloat.toFixed(2)}%${Number.isFinite(most) ? `, where it may drop ${most}` : ""}`;
+  };
+  const [scored, { float_accuracy } = {}] = Object.entries(outputs).find(([, each]) => each.accuracy === report.accuracy) ?? [];
   const plain = (name, title, unit, note) => ({ key: title, title, value: report[name], unit, interval: intervals[name], note });
   return [
     ...metrics.map(({ type, output, value, interval, against, float_value }) => {
-      const note = against === "labels" ? `float model ${float_value.toFixed(2)}%` : truth(against);
+      const note = against === "labels" ? onLabels(value, float_value, type, output) : truth(against);
       const title = metricTitle(type);
       return { key: `${title} of ${output}, ${truth(against)}`, title, value, unit: "%", interval, note, digits: 2 };
     }),
-    plain("accuracy", "accuracy", "%", "on the labels"),
+    plain("accuracy", "accuracy", "%", Number.isFinite(float_accuracy) ? onLabels(report.accuracy, float_accuracy, "accuracy", scored) : "on the labels"),
     plain("sqnr_db", "signal to noise", " dB"),
     plain("agreement", "top-1 agreement", "%", "with the float model"),
   ]

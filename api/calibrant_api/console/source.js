@@ -1,21 +1,28 @@
-// A field of the form for a model, for data or for one file: a typed address or picked files, whichever came last.
+// A field of the form for a model, for data or for one file: a typed address, or files that stay until they are removed.
 import { button, el, fill, row } from "./dom.js";
 import { plural, size } from "./format.js";
-import { folderOf, uploadData, uploadModel, uploadOne } from "./uploads.js";
+import { folderOf, uploadData, uploadLabels, uploadModel, uploadOne } from "./uploads.js";
 
-const UPLOADERS = { model: uploadModel, data: uploadData, eval_data: uploadData };
+const UPLOADERS = { model: uploadModel, data: uploadData, eval_data: uploadData, labels: uploadLabels };
 
-export function sourceField(name, label, placeholder, hint, { session, signal }) {
+export function sourceField(name, label, placeholder, hint, session) {
   const upload = UPLOADERS[name] ?? uploadOne;
   const status = el("small", { role: "status" }, hint);
   const progress = el("progress", { hidden: true, "aria-label": `Upload of ${label.toLowerCase()}` });
-  const text = el("input.grow", { id: name, placeholder, required: name === "model", oninput: () => choose(null, hint) });
+  const text = el("input.grow", { id: name, placeholder, required: name === "model" });
+  const remove = button("Remove", () => {
+    text.value = "";
+    choose(null, hint);
+    text.focus();
+    text.dispatchEvent(new Event("input", { bubbles: true }));
+  });
   let current = new AbortController();
   let chosen = null; // Gives the spec's fields, unless an address is typed.
 
   function choose(fields, words) {
     current.abort();
     chosen = fields;
+    [text.readOnly, remove.hidden] = [!!fields, !fields];
     progress.hidden = true;
     status.classList.remove("error-text");
     fill(status, words);
@@ -29,7 +36,7 @@ export function sourceField(name, label, placeholder, hint, { session, signal })
       Object.assign(progress, { hidden: false, max: total || 1, value: sent });
       fill(status, `Uploading: ${size(sent)} of ${size(total)}`);
     }
-    const context = { session, signal: AbortSignal.any([signal, own.signal]), onprogress };
+    const context = { session, signal: own.signal, onprogress };
     const sending = upload(name, files, context).then(
       (fields) => (own.signal.aborted ? value() : (choose(() => fields, "Uploaded"), fields)),
       (error) => {
@@ -62,10 +69,12 @@ export function sourceField(name, label, placeholder, hint, { session, signal })
     const addresses = [fields[name]].flat();
     const uploaded = addresses[0].match(/^store:\/\/uploads\/[0-9a-f]{64}\/(.+)/);
     text.value = addresses.length > 1 ? plural(addresses.length, "source") : (uploaded?.[1] ?? addresses[0]);
-    choose(() => fields, uploaded ? "Already uploaded" : hint);
+    const isTyped = !uploaded && addresses.length === 1 && !fields.model_files;
+    choose(isTyped ? null : () => fields, uploaded ? "Already uploaded" : hint);
   }
 
-  const pickers = [picker("files", "Upload…"), upload === uploadData && picker("folder", "Folder…", { webkitdirectory: true })];
-  const element = el("div.field.wide", {}, el("label", { for: name }, label), row(text, pickers), progress, status);
+  const pickers = [picker("files", "Upload…"), [uploadData, uploadLabels].includes(upload) && picker("folder", "Folder…", { webkitdirectory: true })];
+  const element = el("div.field.wide", {}, el("label", { for: name }, label), row(text, remove, pickers), progress, status);
+  choose(null, hint);
   return { name, element, value, keep };
 }

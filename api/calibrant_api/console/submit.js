@@ -1,28 +1,47 @@
 import { jobPath, newKey, request } from "./api.js";
-import { card, el, empty, field, fill, heading, lines, notice, row } from "./dom.js";
+import { announce, card, el, empty, field, fill, heading, lines, notice, row } from "./dom.js";
+import { METRIC_TITLES } from "./quality.js";
 import { sourceField } from "./source.js";
+import { readSpec, showFaults, takeUp } from "./spec.js";
 
 const MORE = "quality: {min_sqnr_db: 20}\nlabels: {team: vision}";
 // Other faults may be only a field that is half typed.
 const FORESEEN = ["fp8_unsupported", "invalid_target", "unknown_metric", "unsupported_export", "unsupported_target"];
-const OPTIONS = ["name", "targets", "runtime", "precision", "method", "baseline", "promote", "label_key"];
 const TYPING_PAUSE_MS = 300;
 
-export function submitPage(context) {
-  const { session, signal, query } = context;
+// Each form stays with its entry in the browser's history, and its uploads go on meanwhile.
+const drafts = new Map();
+export const forgetDrafts = () => drafts.clear();
+
+export function submitPage({ session, query }) {
   if (!session.scopes.includes("submit")) {
     const refusal = empty(`This token may only ${session.scopes.join(" and ")}`, "Sign in with one that may submit to start a job.");
     return { title: "New job", content: card(null, refusal) };
   }
-  const sources = [
-    sourceField("model", "Model", "s3://models/sst2/model.onnx", "An ONNX file, with any weight files, or job://ID", context),
-    sourceField("data", "Calibration data", "s3://datasets/sst2/calib/", "Shards, text, Parquet, pictures or clips: a prefix, a glob, files or a folder", context),
-    sourceField("eval_data", "Evaluation data", "", "Optional. Without it, quality is measured on calibration samples", context),
+  if (!drafts.has(history.state)) {
+    history.replaceState(newKey(), "");
+    drafts.set(history.state, newForm(session, query.get("from")));
+  }
+  return drafts.get(history.state);
+}
+
+function newForm(session, earlierJob) {
+  const source = (...parts) => sourceField(...parts, session);
+  const inputs = [
+    source("model", "Model", "s3://models/sst2/model.onnx", "An ONNX file, with any weight files, or job://ID or job://NAME@ALIAS"),
+    source("data", "Calibration data", "s3://datasets/sst2/calib/", "Shards, text, Parquet, pictures or clips: a prefix, a glob, files or a folder"),
+    source("eval_data", "Evaluation data", "", "Optional. Without it, quality is measured on calibration samples"),
   ];
   const preparers = [
-    sourceField("tokenizer", "Tokenizer", "", "For text: a Hugging Face tokenizer.json", context),
-    sourceField("config", "Preprocessor config", "", "For pictures or sound: a preprocessor_config.json", context),
+    source("tokenizer", "Tokenizer", "", "For text: a Hugging Face tokenizer.json"),
+    source("config", "Preprocessor config", "", "For pictures or sound: a preprocessor_config.json"),
   ];
+  const truths = [
+    source("labels", "Label file", "", "For the task metric: COCO JSON, a table, transcripts, an .npy file or a folder of masks"),
+    source("class_names", "Class names", "", "For labels that are words: one name a line, or a config.json"),
+  ];
+  const sources = [...inputs, ...preparers, ...truths];
+  const section = (title, group, ...before) => card(title, el("div.form", {}, before, group.map((each) => each.element)));
   const plan = el("div.wide.stack", { role: "status", "aria-label": "What will be built" });
   const outcome = el("div.stack", { role: "alert" });
   const go = el("button.primary", {}, "Submit job");
@@ -30,9 +49,10 @@ export function submitPage(context) {
     "form.stack.narrow",
     { onsubmit, oninput },
     heading("New job", "Name files in the store, or upload them from here"),
-    card(null, el("div.form", {}, sources.map((source) => source.element))),
-    card("Raw data", el("div.form", {}, preparers.map((source) => source.element), rawFields())),
-    card(null, el("div.form", {}, optionFields(session, plan))),
+    section(null, inputs),
+    section("Raw data", preparers, wide(field("Other preprocess fields", input("preprocess", "column: review, max_length: 128")))),
+    section("Quality", truths, qualityFields()),
+    section(null, [], optionFields(session, plan)),
     outcome,
     row(go),
   );
@@ -42,6 +62,7 @@ export function submitPage(context) {
 
   function oninput() {
     key = newKey();
+    controls.label_key.disabled = controls.folders.checked;
     clearTimeout(typing);
     typing = setTimeout(preview, TYPING_PAUSE_MS);
   }
@@ -50,13 +71,10 @@ export function submitPage(context) {
   async function preview() {
     const name = session.names[0].replaceAll("*", "x");
     const hasData = controls.data.value || controls.model.value.startsWith("job://");
-    const body = specText(controls, { model: "store://model.onnx", data: hasData ? "store://data/" : "", name, baseline: "", promote: "" });
-    const own = (asked = post("v1/jobs/preview", body).then(drawPlan, (error) => (FORESEEN.includes(error.code) ? notice("bad", error) : null)));
+    const spec = readSpec(controls, { model: "store://model.onnx", data: hasData ? "store://data/" : "", name, baseline: "", promote: "" });
+    const answer = spec.then((fields) => post("v1/jobs/preview", fields));
+    const own = (asked = answer.then(drawPlan, (error) => (FORESEEN.includes(error.code) ? notice("bad", error) : null)));
     if (await own.then(() => own === asked)) fill(plan, await own);
-  }
-
-  function post(path, body, headers) {
-    return request(path, { method: "POST", body, signal, headers: { "Content-Type": "application/yaml", ...headers } });
   }
 
   async function onsubmit(event) {
@@ -64,34 +82,42 @@ export function submitPage(context) {
     go.disabled = true;
     for (const fault of form.querySelectorAll(".fault")) fault.remove();
     fill(outcome, notice("busy", { message: "Submitting, once the files are uploaded" }));
+    const owners = [];
     try {
-      const body = specText(controls, await settled([...sources, ...preparers]));
-      location.hash = `#/jobs/${(await post("v1/jobs", body, { "Idempotency-Key": key })).id}`;
+      const { id } = await post("v1/jobs", await readSpec(controls, await settled(sources), owners), { "Idempotency-Key": key });
+      const done = { message: `Submitted as job ${id}.` };
+      fill(outcome, notice("good", done));
+      if (form.isConnected) location.hash = `#/jobs/${id}`;
+      else announce("good", done);
     } catch (error) {
-      fill(outcome, showFaults(controls, error));
-      go.disabled = false;
+      fill(outcome, showFaults(error, owners));
+      if (!form.isConnected) announce("bad", { message: `The new job was not submitted: ${error.message}` });
     }
+    go.disabled = false;
   }
 
   async function refresh() {
-    if (query.get("from")) fill(outcome, takeUp(await request(jobPath(query.get("from"), "spec"), { signal }), sources, preparers, controls));
+    if (earlierJob) fill(outcome, takeUp(await request(jobPath(earlierJob, "spec")), sources, controls));
+    earlierJob = null;
     await preview();
   }
 
   return { title: "New job", content: form, refresh };
 }
 
+const post = (path, spec, headers) => request(path, { method: "POST", body: JSON.stringify(spec), headers: { "Content-Type": "application/json", ...headers } });
 const input = (id, placeholder) => el("input", { id, placeholder });
+const select = (id, ...choices) => el("select", { id }, [...new Set(choices)].map((choice) => el("option", {}, choice)));
+const wide = (element) => (element.classList.add("wide"), element);
 
-const rawFields = () => [
-  field("Other preprocess fields", input("preprocess", "column: review, max_length: 128")),
-  field("Labels", input("label_key", "A column, or folder for class folders")),
+const qualityFields = () => [
+  field("Task metric", select("metric", "as the model shows", ...[...METRIC_TITLES.keys()].filter((type) => type !== "agreement"))),
+  field("Most it may drop", input("max_drop", "Points under the float model")),
+  field("Label column", input("label_key", "A column or an array")),
+  el("label.row.wide", {}, el("input", { id: "folders", type: "checkbox" }), "Each class has a folder of its own"),
 ];
 
 function optionFields(session, plan) {
-  const select = (id, ...choices) => el("select", { id }, [...new Set(choices)].map((choice) => el("option", {}, choice)));
-  const more = field("Other spec fields, in YAML", el("textarea", { id: "more", rows: 3, placeholder: MORE }));
-  more.classList.add("wide");
   return [
     field("Name", input("name", "From the model's file")),
     field("Target GPUs", input("targets", "Such as t4, rtx3080")),
@@ -100,7 +126,7 @@ function optionFields(session, plan) {
     field("Method", select("method", "auto", "max", "percentile:99.99", "mse", "entropy")),
     field("Baseline", input("baseline", "An alias to be as good as")),
     field("Promote to", input("promote", "An alias to move if it succeeds")),
-    more,
+    wide(field("Other spec fields, in YAML", el("textarea", { id: "more", rows: 3, placeholder: MORE }))),
     plan,
   ];
 }
@@ -110,16 +136,6 @@ async function settled(sources) {
   await Promise.all(sources.map((source) => source.value()));
   return Object.assign({}, ...(await Promise.all(sources.map((source) => source.value()))));
 }
-
-// JSON values are YAML too. The user's own lines go first, so that an error's line number is theirs.
-function specText(controls, { tokenizer = "", config = "", ...given }) {
-  const typed = OPTIONS.map((name) => [name, controls[name].selectedIndex === 0 ? "" : controls[name].value.trim()]);
-  const steps = [asYaml({ tokenizer, config }, ", "), controls.preprocess.value.trim()].filter(Boolean).join(", ");
-  return [controls.more.value, asYaml({ ...Object.fromEntries(typed), ...given }), steps && `preprocess: {${steps}}`].filter(Boolean).join("\n");
-}
-
-const asYaml = (fields, between = "\n") =>
-  Object.entries(fields).flatMap(([name, value]) => (value === "" ? [] : `${name}: ${JSON.stringify(value)}`)).join(between);
 
 function drawPlan({ engines, warnings }) {
   const describe = ({ gpu, also_for, folder, precision, is_default, runtime, version }) => {
@@ -131,49 +147,4 @@ function drawPlan({ engines, warnings }) {
     ? notice("busy", { message: lines(engines.map((engine) => el("span", {}, describe(engine)))) })
     : notice("warn", { message: "Without a target GPU, no engine is built: the job ends with the ONNX model and its report." });
   return [plan, ...warnings.map((warning) => notice("warn", warning))];
-}
-
-// Fills the form from an earlier job's spec. What no field can hold goes among the other fields.
-function takeUp({ model_files, webhook, ...spec }, sources, preparers, controls) {
-  for (const { name, keep } of sources) {
-    if (spec[name]?.length) keep({ [name]: spec[name], ...(name === "model" && model_files && { model_files }) });
-    delete spec[name];
-  }
-  if (Object.keys(spec.preprocess ?? {}).length) {
-    for (const { name, keep } of preparers) {
-      if (spec.preprocess[name]) keep({ [name]: spec.preprocess[name] });
-      delete spec.preprocess[name];
-    }
-    controls.preprocess.value = asYaml(spec.preprocess, ", ");
-    delete spec.preprocess;
-  }
-  if (spec.targets?.every((target) => Object.keys(target).length === 1)) spec.targets = spec.targets.map(({ gpu }) => gpu).join(", ");
-  for (const name of OPTIONS.filter((name) => typeof spec[name] === "string")) {
-    const choices = [...(controls[name].options ?? [])].map((option) => option.value);
-    if (choices.length && !choices.includes(spec[name])) controls[name].append(el("option", {}, spec[name]));
-    controls[name].value = spec[name];
-    delete spec[name];
-  }
-  controls.more.value = asYaml(spec);
-  return webhook && notice("warn", { message: "The earlier job's webhook is secret, so it is left out. Add it among the other fields." });
-}
-
-// The server's faults begin with a spec field's name, or quote the value. Each is shown under its control.
-function showFaults(controls, error) {
-  if (error.status !== 422) return notice("bad", error);
-  const own = ["model", "data", "eval_data", "tokenizer", "config", "preprocess", ...OPTIONS].map((name) => controls[name]);
-  const quotes = (text, { value }) => {
-    const typed = value.split(/[,\s]+/).flatMap((word) => [word, word.replace(/^(?!s3|store|job)(\w+:\/\/).*/, "$1")]);
-    return text.split(/[\s"']+/).some((word) => word && typed.includes(word));
-  };
-  const messages = error.message.split(/; (?=[a-z_]+[\w.[\]]*: |unknown field)/).map((fault) => {
-    const [lead, name] = fault.match(/^([a-z_]+)[\w.[\]]*: /) ?? [];
-    const named = own.find((control) => control.id === name);
-    const isOwnLine = lead || /^(line \d|unknown field)/.test(fault);
-    const control = named ?? (isOwnLine ? controls.more : own.find((each) => each.tagName === "INPUT" && quotes(fault, each)));
-    const words = named ? fault.slice(lead.length) : fault;
-    control?.closest(".field").append(el("small.fault.error-text", {}, words));
-    return control ? `${control.labels[0].textContent}: ${words}` : words;
-  });
-  return notice("bad", { code: error.code, message: messages.join("\n") });
 }

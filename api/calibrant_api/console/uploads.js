@@ -23,12 +23,20 @@ export async function uploadOne(field, picked, context) {
   return { [field]: uri };
 }
 
+// One file, or a folder with one for each sample.
+export const uploadLabels = (field, picked, context) =>
+  picked.length === 1 && !folderOf(picked) ? uploadOne(field, picked, context) : uploadFolder(field, picked.filter((file) => !isHidden(file)), context);
+
 export async function uploadData(field, picked, context) {
   const { shard_suffixes, raw_suffixes } = context.session;
   const hasArrays = picked.some((file) => !isHidden(file) && file.name.toLowerCase().endsWith(".npz")); // Then raw files are not read.
   const suffixes = hasArrays ? shard_suffixes : [...shard_suffixes, ...raw_suffixes];
   const files = picked.filter((file) => !isHidden(file) && suffixes.some((end) => file.name.toLowerCase().endsWith(end)));
   if (!files.length) throw new Error(`There is no shard or raw data among these files; give one of ${suffixes.join(", ")}.`);
+  return uploadFolder(field, files, context);
+}
+
+async function uploadFolder(field, files, context) {
   const uploads = [...(await uploadAll(files, context))].sort(([a], [b]) => (a < b ? -1 : 1));
   const listing = { format: 1, files: Object.fromEntries(uploads.map(([path, { sha256, size }]) => [path, { sha256, size }])) };
   return { [field]: `${(await upload(folderOf(files) || field, JSON.stringify(listing), context.signal)).uri}/` };

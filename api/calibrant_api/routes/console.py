@@ -1,5 +1,6 @@
 """The console's own files, and signing in to it."""
 
+import json
 from importlib import resources
 
 from fastapi import APIRouter, Response
@@ -9,7 +10,8 @@ from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Runtime
 from calibrant.record import Record
 from calibrant.spec.data import AUDIO_SUFFIXES, SHARD_SUFFIXES, TEXT_SUFFIXES
-from calibrant_api.access import Reader
+from calibrant_api.access import SUBMIT, Reader
+from calibrant_api.request_body import Document
 from calibrant_api.service import Served
 from calibrant_api.threads import on_machine
 from calibrant_api.token_file import Scope
@@ -52,6 +54,12 @@ def get_asset(name: str) -> Response:
                 file.read_bytes(), headers={"Content-Security-Policy": _POLICY}, media_type=media_type
             )
     raise CalibrantError("not_found", f"the console has no file {name[:200]!r}")
+
+
+@router.post("/console/yaml", dependencies=SUBMIT, include_in_schema=False)
+async def read_yaml(document: Document) -> dict[str, str]:
+    """The form has no parser, and reads each of its boxes alone, so that a fault's line is the box's own."""
+    return {"json": json.dumps(document)}
 
 
 @router.get("/v1/session")

@@ -1,45 +1,28 @@
 """Submitting, listing and cancelling jobs."""
 
 import json
-import logging
-from typing import Annotated, Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
 from calibrant.bodies import JobBatch, JobPreview, SubmittedJob
 from calibrant.errors import CalibrantError, SpecError
-from calibrant.jobs.admission import admit, reads_store
-from calibrant.jobs.confinement import confine
 from calibrant.jobs.records import Job, JobPage, JobState
-from calibrant.jobs.steps import CONTROL_QUEUE
-from calibrant.record import Problem
-from calibrant.sources.boundary import Boundary
-from calibrant.spec import JobSpec
 from calibrant.spec.engines import request_engines
-from calibrant.spec.outlook import foresee, plugin_metrics, without_data
-from calibrant.spec.parsing import parse_spec
 from calibrant_api.access import SUBMIT, Reader, VisibleId, VisibleJob
 from calibrant_api.problems import problem_response
 from calibrant_api.request_body import Document, IdempotencyKey, described_as
 from calibrant_api.service import Served, Service
-from calibrant_api.threads import on_machine, on_store
+from calibrant_api.submitting import Admitted, admit_job, masked, public, queue_job
 from calibrant_api.tokens import Caller
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-_log = logging.getLogger(__name__)
 
 _SPEC = {"$ref": "#/components/schemas/JobSpec"}
 _BATCH = {"type": "object", "required": ["jobs"], "properties": {"jobs": {"type": "array", "items": _SPEC}}}
 
 Filter = Annotated[str | None, Query(max_length=256)]
-
-
-class _Admitted(NamedTuple):
-    spec: JobSpec
-    boundary: Boundary | None
-    warnings: list[Problem]
 
 
 @router.post("", status_code=202, dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
@@ -50,8 +33,8 @@ async def submit_job(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> SubmittedJob:
-    admitted = await _admit(service, caller, document)
-    job, created = await run_in_threadpool(_submit, service, caller, admitted, idempotency_key or None)
+    admitted = await admit_job(service, caller, document)
+    job, created = await run_in_threadpool(queue_job, service, caller, admitted, idempotency_key or None)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     response.headers["Idempotent-Replayed"] = "false" if created else "true"
     return job
@@ -75,21 +58,23 @@ async def submit_batch(
     specs = []
     for number, fields in enumerate(document["jobs"]):
         try:
-            specs.append(await _admit(service, caller, fields))
+            specs.append(await admit_job(service, caller, fields))
         except CalibrantError as error:
             raise type(error)(error.code, f"jobs[{number}]: {error}") from None
     return await run_in_threadpool(_submit_all, service, caller, specs, idempotency_key)
 
 
 def _submit_all(
-    service: Service, caller: Caller, specs: list[_Admitted], idempotency_key: str | None
+    service: Service, caller: Caller, specs: list[Admitted], idempotency_key: str | None
 ) -> JobBatch | Response:
     jobs: list[SubmittedJob] = []
     for number, spec in enumerate(specs):
         try:
             # No header can hold a line break, so these keys never meet a single job's.
             jobs.append(
-                _submit(service, caller, spec, f"{idempotency_key}\n{number}" if idempotency_key else None)[0]
+                queue_job(service, caller, spec, f"{idempotency_key}\n{number}" if idempotency_key else None)[
+                    0
+                ]
             )
         except CalibrantError as error:
             return problem_response(error, submitted=[job.id for job in jobs])
@@ -99,7 +84,7 @@ def _submit_all(
 @router.post("/preview", dependencies=SUBMIT, openapi_extra=described_as(_SPEC))
 async def preview_job(service: Served, caller: Reader, document: Document) -> JobPreview:
     """Refuse a spec as submitting would, or say what it would build. Nothing is queued."""
-    spec, _, warnings = await _admit(service, caller, document)
+    spec, _, warnings, _ = await admit_job(service, caller, document)
     engines = request_engines(spec, service.settings.default_runtime)
     return JobPreview(name=spec.model_name, engines=engines, warnings=warnings)
 
@@ -129,61 +114,16 @@ def list_jobs(
 
 @router.get("/{id}")
 def get_job(service: Served, job_id: VisibleId) -> Job:
-    return _public(service.ledger.get(job_id))
+    return public(service.ledger.get(job_id))
 
 
 @router.get("/{id}/spec")
 def get_spec(service: Served, job: VisibleJob) -> dict[str, Any]:
     """Only the fields that were set, to be edited and submitted again."""
-    return _masked(json.loads(service.ledger.spec(job.id) or "{}"))
+    return masked(json.loads(service.ledger.spec(job.id) or "{}"))
 
 
 @router.post("/{id}/cancel", dependencies=SUBMIT)
 def cancel_job(service: Served, job: VisibleJob) -> Job:
     """A job that has already ended is returned as it is."""
-    return _public(service.ledger.cancel(job.id))
-
-
-async def _admit(service: Service, caller: Caller, fields: Any) -> _Admitted:
-    spec = await on_machine(parse_spec)(fields)
-    if spec.promote:
-        caller.require_scope("promote")
-    boundary = caller.boundary and await on_store(confine)(
-        spec, caller.boundary, service.ledger, service.store
-    )
-    # Whatever the process's own settings, a request never names the server's files.
-    settings = service.settings.replace(allow_local_paths=False)
-    pool = on_store if reads_store(spec) else on_machine
-    spec = await pool(admit)(spec, settings, service.store, caller.require_name)
-    warnings = [*foresee(spec, settings.default_runtime), *without_data(spec)]
-    if any(metric.is_plugin for metric in spec.quality.metrics):
-        warnings += plugin_metrics(spec, await run_in_threadpool(_fleets_metrics, service))
-    return _Admitted(spec, boundary, warnings)
-
-
-def _fleets_metrics(service: Service) -> set[str] | None:
-    planners = [each.metrics for each in service.ledger.workers() if CONTROL_QUEUE in each.queues]
-    return {name for each in planners for name in each or ()} if planners and None not in planners else None
-
-
-def _submit(
-    service: Service, caller: Caller, admitted: _Admitted, key: str | None
-) -> tuple[SubmittedJob, bool]:
-    spec, boundary, warnings = admitted
-    job, created = service.ledger.submit(
-        spec, submitted_by=caller.name, boundary=boundary, idempotency_key=key
-    )
-    if created:
-        _log.info("job_submitted", extra={"job": job.id, "model": job.name, "submitted_by": caller.name})
-    return SubmittedJob(**dict(_public(job)), warnings=warnings), created
-
-
-def _public(job: Job) -> Job:
-    return job.replace(spec=job.spec and _masked(job.spec))
-
-
-def _masked(spec: dict[str, Any]) -> dict[str, Any]:
-    """Leave out a webhook's path and query, which are often what authorises a post to it."""
-    if not spec.get("webhook"):
-        return spec
-    return spec | {"webhook": urlsplit(spec["webhook"])._replace(path="/***", query="", fragment="").geturl()}
+    return public(service.ledger.cancel(job.id))

@@ -1,16 +1,19 @@
 """Published engines by model name. Nothing here needs Redis."""
 
 import hashlib
+import posixpath
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
+from calibrant.artifacts.out_folder import MANIFEST_NAME
 from calibrant.bodies import ModelHistory, ModelList, ReleasePage
 from calibrant.catalog import ChosenEngine, EngineQuery, Verification, choose_engine
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.hardware.gpu_names import card_of, parse_gpu
 from calibrant.hardware.targets import Precision, Runtime, usual_architecture, version_numbers
 from calibrant.spec.names import split_reference
+from calibrant.store.published import artifact_key, require_manifest
 from calibrant.store.registry import Model
 from calibrant.store.verifications import record_verification
 from calibrant_api.access import READ, SUBMIT, Reader
@@ -46,6 +49,7 @@ def get_model(
         name=name,
         versions=model.versions(jobs[:limit]),
         aliases=model.standing.named,
+        named=model.versions([job for job in model.keys if job in model.standing.named.values()]),
         rollbacks={alias: job for alias in model.standing.aliases if (job := model.rollback_target(alias))},
         next_cursor=model.places[jobs[limit - 1]] if len(jobs) > limit else None,
     )
@@ -113,7 +117,7 @@ def get_engine(
         precision=precision or None,
     )
     name, alias, job = split_reference(name, alias, job)
-    engine = _choose(_model(service, caller, name), alias, job, query)
+    engine = _choose(_model(service, caller, name, alias), alias, job, query)
     if request.headers.get("accept", "").startswith("application/json"):
         response = _described(request, engine)
     else:
@@ -124,18 +128,41 @@ def get_engine(
     return response
 
 
-def _model(service: Service, caller: Caller, name: str) -> Model:
+@router.get("/{name}/artifacts/{path:path}", response_class=Response, responses=FILE_RESPONSES)
+@on_store
+def get_model_artifact(
+    request: Request, service: Served, caller: Reader, name: str, path: str, alias: Choice = None
+) -> Response:
+    """Any file of the job that the alias names, or else of the newest. `manifest.json` lists them."""
+    name, alias, job = split_reference(name, alias, None)
+    model = _model(service, caller, name, alias)
+    job = model.require(model.resolve(alias) if alias else job or _newest(model))
+    if path in (MANIFEST_NAME, ""):
+        response = Response(service.store.read(artifact_key(job)), media_type="application/json")
+    else:
+        file = require_manifest(service.store, job).file(path)
+        response = send_file(request, service, job, file, posixpath.basename(path))
+    response.headers["X-Calibrant-Job"] = job
+    return response
+
+
+def _newest(model: Model) -> str:
+    if (job := next(model.offered, None)) is None:
+        raise CalibrantError("no_engine", f'every version of "{model.name}" is withdrawn')
+    return job
+
+
+def _model(service: Service, caller: Caller, name: str, alias: str | None = None) -> Model:
     caller.require_name(name)
-    return service.registry.model(name, caller.sees)
+    return (service.registry.polled if alias else service.registry.model)(name, caller.sees)
 
 
 def _choose(model: Model, alias: str | None, job: str | None, query: EngineQuery) -> ChosenEngine:
     if job := model.resolve(alias) if alias else job:
         engine = choose_engine(f"{model.name}@{alias or job}", model.entries([model.require(job)]), query)
-    elif any(model.offered):
-        engine = choose_engine(model.name, model.entries(model.offered), query, model.built)
     else:
-        raise CalibrantError("no_engine", f'every version of "{model.name}" is withdrawn')
+        _newest(model)
+        engine = choose_engine(model.name, model.entries(model.offered), query, model.built)
     return ChosenEngine(**dict(engine), alias=alias, withdrawn=bool(model.withdrawn_with(engine.job)))
 
 

@@ -81,23 +81,46 @@ def checked(chunks: Iterable[bytes], file: ManifestFile) -> Iterator[bytes]:
         raise CalibrantError("checksum_mismatch", f"{file.path} {found}, so it was not kept; try again")
 
 
+def save_file(chunks: Iterable[bytes], file: ManifestFile, path: Path) -> bool:
+    """Replace `path` in one step, unless it is that file already. Return whether it was replaced."""
+    if path.exists() and not path.is_file():
+        raise SpecError("invalid_output", f"{path} is not a plain file, so {file.path} cannot replace it")
+    if holds(path, file):
+        return False
+    check_out_folder(path.parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=path.parent) as staging:
+        write_verified(chunks, file, staged := Path(staging, "file"))
+        with staged.open("rb+") as written:
+            os.fsync(written.fileno())
+        staged.replace(path)
+    return True
+
+
 def save_artifacts(
-    content: bytes, fetch: Callable[[str], Iterable[bytes]], out: Path, inputs: Collection[Path] = ()
+    content: bytes,
+    fetch: Callable[[str], Iterable[bytes]],
+    out: Path,
+    inputs: Collection[Path] = (),
+    under: str = "",
 ) -> Manifest:
-    """Save the manifest `content` and its files. Nothing in `out` changes until all have arrived intact."""
-    manifest = parse_manifest(content)
+    """Save the manifest `content` and its files, or those `under` one of its folders.
+
+    Nothing in `out` changes until all have arrived intact.
+    """
+    files = (manifest := parse_manifest(content)).files_under(under)
     check_out_folder(out)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=out) as staging:
         staged: dict[str, Path] = {}
-        for file in manifest.files:
+        for file in files:
             if not holds(out / file.path, file):
                 staged[file.path] = Path(staging, str(len(staged)))
                 write_verified(fetch(file.path), file, staged[file.path])
         staged[MANIFEST_NAME] = Path(staging, MANIFEST_NAME)
         staged[MANIFEST_NAME].write_bytes(content)
 
-        _remove_previous(out, {file.path for file in manifest.files} - staged.keys(), inputs)
+        _remove_previous(out, {file.path for file in files} - staged.keys(), inputs)
         for path, source in staged.items():
             _make_way(out, path)
             source.replace(out / path)

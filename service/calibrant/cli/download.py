@@ -3,10 +3,11 @@
 import argparse
 import os
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import get_args
 
 from calibrant.artifacts.figures import headline
+from calibrant.artifacts.out_folder import save_file
 from calibrant.catalog import PublishedEngine, Version
 from calibrant.cli.remote import add_server_option
 from calibrant.cli.terminal import (
@@ -18,7 +19,7 @@ from calibrant.cli.terminal import (
     print_json,
     say,
 )
-from calibrant.client import Client
+from calibrant.client import Client, JobHandle
 from calibrant.errors import SpecError
 from calibrant.hardware import deployer
 from calibrant.hardware.gpu_names import parse_gpu
@@ -39,13 +40,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", type=str.lower, choices=get_args(Precision))
     parser.add_argument("--alias", help="in place of @ALIAS")
     parser.add_argument("--job", metavar="JOB", help="this job's engine or, without a NAME, all of its files")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument(
+        "--all-files", action="store_true", help="all of the job's files, in place of one engine"
+    )
+    files.add_argument("--file", metavar="PATH", help="one of them, or a folder of them such as triton")
     parser.add_argument("--list", action="store_true", help="list what is published, and fetch nothing")
     parser.add_argument(
         "-o",
         "--out",
         "--output",
         metavar="PATH",
-        help="a file or a folder (./NAME.plan, or ./JOB/ for a job)",
+        help="a file or a folder (./NAME.plan, or ./NAME/ or ./JOB/ for several files)",
     )
     add_server_option(parser)
 
@@ -55,10 +61,14 @@ def run(args: argparse.Namespace) -> int:
         if args.list:
             _list(client, args)
         elif args.job and not args.name and args.alias is None:
-            _fetch_job(client, args.job, args)
+            _fetch_files(job := client.job(args.job), job.id, args)
+        elif args.name and ISSUED_JOB_ID.fullmatch(args.name) and not args.gpu:
+            _fetch_files(client.job(args.name), args.name, args)
+        elif args.name and (args.all_files or args.file):
+            job = client.find_job(args.name, alias=args.alias, job=args.job)
+            _fetch_files(job, args.name.partition("@")[0], args)
         elif args.name:
-            is_job = ISSUED_JOB_ID.fullmatch(args.name) and not args.gpu
-            (_fetch_job if is_job else _fetch_engine)(client, args.name, args)
+            _fetch_engine(client, args.name, args)
         else:
             raise SpecError(
                 "invalid_arguments", "give a model's NAME or --job JOB; --list shows what there is"
@@ -74,10 +84,7 @@ def _fetch_engine(client: Client, name: str, args: argparse.Namespace) -> None:
     engine = client.find_engine(
         name, gpu, alias=alias, job=job, **(wanted if args.gpu else deployer.complete(wanted))
     )
-    path = Path(args.out or ".")
-    if path.is_dir() or args.out.endswith(("/", os.sep)):
-        path /= f"{name}.plan"
-    changed = client.save_engine(engine, path)
+    changed = client.save_engine(engine, path := _file_path(args.out, f"{name}.plan"))
     if engine.withdrawn:
         say(f"warning: job {engine.job} is withdrawn; `calibrant history {name}` says why")
     if args.json:
@@ -88,14 +95,22 @@ def _fetch_engine(client: Client, name: str, args: argparse.Namespace) -> None:
         print(plain(f"{', '.join(facts)}\n{path}"))
 
 
-def _fetch_job(client: Client, job: str, args: argparse.Namespace) -> None:
-    handle = client.job(job)
-    out = Path(args.out or handle.id)
-    manifest = handle.download(out)
+def _fetch_files(job: JobHandle, folder: str, args: argparse.Namespace) -> None:
+    files = (manifest := job.manifest()).files_under(under := args.file or "")
+    if [file.path for file in files] == [under]:
+        out = _file_path(args.out, PurePosixPath(under).name)
+        save_file(job.stream(under), files[0], out)
+    else:
+        manifest = job.download(out := Path(args.out or folder), under)
     if args.json:
         print_json({"manifest": manifest, "out": str(out.absolute())})
     else:
-        print(plain(f"{len(manifest.files) + 1} files of job {manifest.job} ({manifest.state})\n{out}"))
+        print(plain(f"{under or f'{len(files) + 1} files'} of job {manifest.job} ({manifest.state})\n{out}"))
+
+
+def _file_path(out: str | None, name: str) -> Path:
+    is_folder = not out or Path(out).is_dir() or out.endswith(("/", os.sep))
+    return Path(out or ".", name if is_folder else "")
 
 
 def _list(client: Client, args: argparse.Namespace) -> None:

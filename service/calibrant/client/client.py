@@ -1,14 +1,13 @@
 """Submitting jobs, releasing what they published, and fetching it."""
 
 import os
-import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from calibrant.artifacts.out_folder import check_out_folder, holds, write_verified
-from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList, ReleasePage, SubmittedJob
+from calibrant.artifacts.out_folder import MANIFEST_NAME, check_out_folder, save_file
+from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList, RebuildPlan, ReleasePage, SubmittedJob
 from calibrant.catalog import ChosenEngine, ModelSummary, PublishedEngine, Verification, Version
 from calibrant.client.deadline import Deadline
 from calibrant.client.handle import DEFAULT_WAIT_SECONDS, JobFailedError, JobHandle
@@ -24,6 +23,7 @@ from calibrant.spec import JobSpec
 from calibrant.spec.files import read_spec_file
 from calibrant.spec.names import DEFAULT_ALIAS, check_alias, split_reference
 from calibrant.spec.parsing import check_structure, parse_spec
+from calibrant.spec.rebuild import AliasRebuild
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 VERIFYING_SECONDS = 60  # Time for an idle worker to do it.
@@ -113,6 +113,12 @@ class Client:
     def job(self, job_id: str) -> JobHandle:
         return JobHandle(self._transport, job_id.strip().removeprefix("job://"))
 
+    def find_job(self, name: str, *, alias: str | None = None, job: str | None = None) -> JobHandle:
+        """Return the job that NAME@ALIAS names now, or the newest of NAME, to read or download its files."""
+        name, alias, job = split_reference(name, alias, job)
+        path = _model_path("@".join(filter(None, [name, alias or job])), "artifacts", MANIFEST_NAME)
+        return self.job(self._transport.call("GET", path, Manifest).job)
+
     def jobs(
         self,
         *,
@@ -185,6 +191,14 @@ class Client:
         path = _model_path(name, "withdrawn", self.job(job).id)
         return self._release("DELETE" if undo else "PUT", path, note=note)
 
+    def rebuild(self, name: str | None = None, **changes: Any) -> list[AliasRebuild]:
+        """Queue a job that changes the targets of NAME@ALIAS, or with `all=True` one for each alias.
+
+        `changes` are the fields of `calibrant.spec.rebuild.Rebuild`, such as `add_targets` and `promote`.
+        """
+        check_structure(body := {"name": name, **changes})
+        return self._transport.call("POST", "/v1/rebuilds", RebuildPlan, json=body).rebuilds
+
     def fleet(self) -> Fleet:
         return self._transport.call("GET", "/v1/workers", Fleet)
 
@@ -233,20 +247,7 @@ class Client:
 
         A file that is this engine already is left alone. Return whether it was replaced.
         """
-        path = Path(out)
-        if path.exists() and not path.is_file():
-            raise SpecError("invalid_output", f"{path} is not a plain file, so an engine cannot replace it")
-        if holds(path, engine):
-            return False
-        check_out_folder(path.parent)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=path.parent) as staging:
-            staged = Path(staging, "engine")
-            write_verified(self.job(engine.job).stream(engine.path), engine, staged)
-            with staged.open("rb+") as file:
-                os.fsync(file.fileno())
-            staged.replace(path)
-        return True
+        return save_file(self.job(engine.job).stream(engine.path), engine, Path(out))
 
     def _pages(self, path: str, kind: type[Page], **filters: Any) -> Iterator[Page]:
         query = filters | {"limit": _PAGE_SIZE}

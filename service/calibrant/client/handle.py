@@ -84,9 +84,9 @@ class JobHandle:
     def stream(self, path: str) -> Iterator[bytes]:
         return self._transport.download(f"{self._path}/artifacts/{'/'.join(map(segment, path.split('/')))}")
 
-    def download(self, out: str | os.PathLike[str]) -> Manifest:
-        """Save all the job's files into a folder, checking each against its SHA-256."""
-        return save_artifacts(self._manifest_bytes(), self.stream, Path(out), self._inputs)
+    def download(self, out: str | os.PathLike[str], under: str = "") -> Manifest:
+        """Save the job's files, or those under a folder such as triton, checking each one's SHA-256."""
+        return save_artifacts(self._manifest_bytes(), self.stream, Path(out), self._inputs, under)
 
     def _manifest_bytes(self) -> bytes:
         return self._transport.send("GET", f"{self._path}/artifacts").content

@@ -27,6 +27,12 @@ def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, leading[0].split("."))) if leading else ()
 
 
+def is_of_version(version: str | None, wanted: str | None) -> bool:
+    """Whether it starts with those numbers."""
+    numbers = version_numbers(wanted or "")
+    return version_numbers(version or "")[: len(numbers)] == numbers
+
+
 def is_weakly_typed(runtime: Runtime, version: str | None) -> bool:
     """TensorRT 8.6 chooses each layer's type itself, and has no FP8."""
     return runtime == "tensorrt" and version_numbers(version or "")[:1] == (8,)

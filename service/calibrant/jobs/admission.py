@@ -6,10 +6,11 @@ from calibrant.errors import SpecError
 from calibrant.jobs.webhooks import check_webhook
 from calibrant.spec import JobSpec, uris
 from calibrant.spec.build import check_targets
+from calibrant.spec.names import split_reference
 from calibrant.spec.outlook import foresee
 from calibrant.store.base import Store
 from calibrant.store.published import read_manifest
-from calibrant.store.registry import Registry
+from calibrant.store.registry import Registry, Visible
 from calibrant.system.settings import Settings
 
 
@@ -20,6 +21,8 @@ def admit(
 
     `check_name` is given the model that the job would publish, before anything is said of it.
     """
+    if uris.names_alias(spec.model):
+        spec = with_alias_resolved(spec, Registry(store), check_name)
     if max(len(spec.data), len(spec.eval_data)) > settings.max_shards:
         raise SpecError(
             "too_many_shards", f"a job may have {settings.max_shards:,} shards; pack them into larger ones"
@@ -38,6 +41,18 @@ def admit(
     if spec.baseline and spec.baseline != spec.promote:  # A pipeline's first run makes its own alias.
         _check_baseline(name, spec.baseline, store)
     return spec.model_copy(update={"name": name, "runtime": runtime})
+
+
+def with_alias_resolved(
+    spec: JobSpec, registry: Registry, check_name: Callable[[str], None], visible: Visible = bool
+) -> JobSpec:
+    """The job is built from what job://NAME@ALIAS names now, wherever the alias goes later."""
+    name, alias, job = split_reference(spec.model.removeprefix(uris.JOB), None, None)
+    check_name(name)
+    model = registry.model(name, visible)
+    return spec.model_copy(
+        update={"model": uris.JOB + (model.resolve(alias) if alias else model.require(str(job)))}
+    )
 
 
 def reads_store(spec: JobSpec) -> bool:

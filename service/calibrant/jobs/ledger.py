@@ -58,6 +58,7 @@ class Ledger:
         submitted_by: str | None = None,
         boundary: Boundary | None = None,
         idempotency_key: str | None = None,
+        model_as_given: str | None = None,
         only_queues: Collection[str] | None = None,
     ) -> tuple[Job, bool]:
         """Record and queue a job. Return it, and whether it is new rather than the key's earlier job.
@@ -80,6 +81,7 @@ class Ledger:
             fields["only_queues"] = json.dumps(dict.fromkeys(only_queues, True))
         # Defaults are left out, so that a release which adds a field still knows a repeated request.
         chosen = spec.model_dump(mode="json", exclude_defaults=True)
+        chosen["model"] = model_as_given or spec.model  # An alias may have moved since, by this very job.
         digest = None if idempotency_key is None else _digest(idempotency_key)
         verdict, job_id = self.database.run(
             "submit",

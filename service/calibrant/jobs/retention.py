@@ -23,8 +23,10 @@ from calibrant.store.holds import HOLDS
 from calibrant.store.index import add_entry
 from calibrant.store.published import artifact_key, read_manifest
 from calibrant.store.registry import Model, Registry
+from calibrant.store.verifications import UNVERIFIED
 
 _DAY = 86_400
+_UNVERIFIED_DAYS = 90  # No worker has had the GPU.
 _THREADS = 8
 _BETWEEN_LOOKS = 64
 # People may keep their own files in the same bucket, so only keys of Calibrant's making are touched.
@@ -33,6 +35,7 @@ _FORMS = {
     "statistics/": r"[0-9a-f]{40}/[0-9a-f]{40}",
     "work/": f"{ISSUED_JOB_ID.pattern}/.+",
     "jobs/": f"{ISSUED_JOB_ID.pattern}/.+",
+    UNVERIFIED: rf"[\w-]+/[\d.]+/sm\d+/{ISSUED_JOB_ID.pattern}",
     HOLDS: ISSUED_JOB_ID.pattern,
     f"{STAGING}/": r"[0-9a-f]{32}",
 }
@@ -64,6 +67,7 @@ class GarbageCollector:
         uploads = self._older(uris.UPLOADS, policy.uploads)
         statistics = self._older("statistics/", policy.statistics)
         leftovers = [info for prefix in ("work/", HOLDS, f"{STAGING}/") for info in self._older(prefix, 1)]
+        leftovers += self._older(UNVERIFIED, _UNVERIFIED_DAYS)
         published: dict[str, list[ObjectInfo]] = {}
         for info in self._older("jobs/", None):
             published.setdefault(_job_of(info.key), []).append(info)
@@ -135,6 +139,11 @@ class GarbageCollector:
             if manifest := read_manifest(self._store, job):
                 add_entry(self._store, manifest)
             return False
+        if model and model.verified:
+            left = {each.sha256 for entry in model.entries(model.keys) for each in entry.engines}
+            self._delete(
+                info.key for sha256 in model.verified.keys() - left for info in model.verified[sha256]
+            )
         return True
 
     def _remove(

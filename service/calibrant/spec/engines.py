@@ -1,5 +1,8 @@
 """From a job's targets to the distinct engines that they ask for."""
 
+from itertools import chain, count
+from pathlib import PurePosixPath
+
 from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.hardware.targets import Precision, Runtime, WantedPrecision, candidates
 from calibrant.manifest import Engine
@@ -47,6 +50,7 @@ class EngineRequest(Record):
 def request_engines(spec: JobSpec, default_runtime: Runtime) -> list[EngineRequest]:
     """The first engine for a GPU gets the folder `sm86`; a later one adds whatever sets it apart."""
     requests: dict[tuple[int, str, str, str], EngineRequest] = {}
+    kept = {PurePosixPath(path).parent.name for path in spec.keep_engines or ()}
     for target in spec.targets:
         named = target.precision or spec.precision
         precision = named or "int8"
@@ -55,6 +59,10 @@ def request_engines(spec: JobSpec, default_runtime: Runtime) -> list[EngineReque
         first = next((other for other in requests if other[0] == target.capability), key)
         apart = [str(ours) for ours, theirs in zip(key, first, strict=True) if ours != theirs]
         folder = "-".join([f"sm{target.capability}", *apart])
+        taken = {*kept, *(each.folder for each in requests.values())}
+        pinned = f"{folder}-{target.version}" if target.version not in (None, *apart) else folder
+        names = chain([folder, pinned], (f"{pinned}-{number}" for number in count(2)))
+        folder = next(each for each in names if each not in taken)
         request = requests.setdefault(
             key,
             EngineRequest(

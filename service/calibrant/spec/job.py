@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
+from calibrant.errors import SpecError
 from calibrant.hardware.targets import Precision, Runtime, WantedPrecision, candidates
 from calibrant.spec import uris
 from calibrant.spec.build import BuilderOptions, Target, check_targets
@@ -39,8 +40,15 @@ def _check_webhook(url: str) -> str:
     return url
 
 
+def _check_alias(text: str, info: ValidationInfo) -> str:
+    try:
+        return check_alias(text)
+    except SpecError as error:
+        raise SpecError(error.code, f"{info.field_name}: {error}") from None
+
+
 Shards = Annotated[list[Source], AsList]
-Alias = Annotated[str, AfterValidator(check_alias)]
+Alias = Annotated[str, AfterValidator(_check_alias)]
 LabelKey = Annotated[Text, AfterValidator(_check_label_key)]
 LabelValue = Annotated[str, Field(max_length=256), AsText]
 
@@ -68,6 +76,9 @@ class JobSpec(DataOptions):
     quality: Quality = Quality()
     search: Search = Search()
     targets: Annotated[list[Target], Field(max_length=limits.MAX_TARGETS), AsWords] = []
+    keep_engines: Annotated[list[Text], Field(max_length=limits.MAX_TARGETS), AsList] | None = Field(
+        None, description="With job://, the paths of that job's engines to publish again as they are"
+    )
     runtime: Annotated[Runtime, AnyCase] | None = None
     profiles: Annotated[list[Profile], Field(max_length=limits.MAX_PROFILES), AsList] = []
     builder: BuilderOptions = BuilderOptions()
@@ -91,13 +102,21 @@ class JobSpec(DataOptions):
         if any(uri.startswith(uris.JOB) for uri in self.sources[1:]):
             raise ValueError("job:// names an earlier job's model, so only `model` can have it")
         check_targets(self.targets, self.precision, self.runtime, self.builder)
-        if self.promote and not self.targets:
+        if self.keep_engines is not None and not self.model.startswith(uris.JOB):
+            raise ValueError(
+                "keep_engines: only an earlier job has engines to keep; give a job:// as the model"
+            )
+        if self.promote and not self.has_engines:
             raise ValueError("promote: only a job with engines can be promoted; give targets")
         if self.quality.max_baseline_drop is not None and not self.baseline:
             raise ValueError("quality.max_baseline_drop: there is nothing to compare with; give a baseline")
         if self.baseline and (self.model.startswith(uris.JOB) or not (self.data or self.eval_data)):
             raise ValueError("baseline: the comparison needs an ONNX model and samples; give eval_data")
         return self
+
+    @property
+    def has_engines(self) -> bool:
+        return bool(self.targets or self.keep_engines)
 
     @property
     def precisions(self) -> set[Precision]:
@@ -132,7 +151,7 @@ class JobSpec(DataOptions):
     @property
     def yields_to_fp16(self) -> bool:
         """Whether a default target takes FP16 if there is no good INT8 graph. A user's own limit fails it."""
-        return bool(self.targets) and None in self.named_precisions and not self.quality.sets_limit
+        return self.has_engines and None in self.named_precisions and not self.quality.sets_limit
 
     @property
     def main_precision(self) -> Precision:

@@ -23,7 +23,7 @@ def foresee(spec: JobSpec, default_runtime: Runtime) -> list[Problem]:
     warnings = [Problem(code="unsupported_target", message=f"no engine for {fault}") for fault in faults]
     if "triton" in spec.exports:
         runtimes = {each.runtime for each, reason in zip(requests, reasons, strict=True) if not reason}
-        if "tensorrt" not in runtimes:
+        if "tensorrt" not in runtimes and spec.keep_engines is None:
             raise SpecError("unsupported_export", f"exports: {_TRITON}; give such a target, or leave it out")
         if "tensorrt-rtx" in runtimes:
             message = f"the Triton repository will leave out the TensorRT-RTX engines: {_TRITON}"

@@ -5,6 +5,7 @@ store://key                          the same, in Calibrant's own store
 store://uploads/<sha256>/<name>      an uploaded file; the name gives its format
 store://uploads/<sha256>/<name>/     an uploaded folder: a listing of uploaded files
 job://<id>                           an earlier job's model
+job://<name>@<alias>                 the same, until admission has looked the id up
 /path                                a local file, folder or glob
 """
 
@@ -48,6 +49,10 @@ def parse_upload(uri: str) -> UploadAddress | None:
     return UploadAddress(match[1], match[2] or match[1]) if match else None
 
 
+def names_alias(uri: str) -> bool:
+    return bool(re.fullmatch(rf"{JOB}[^/@]+@[^/@]+", uri))
+
+
 def is_local(uri: str) -> bool:
     return not re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", uri)
 
@@ -60,7 +65,7 @@ def check_form(uri: str) -> None:
         return
     scheme, _, rest = uri.partition("://")
     if uri.startswith(JOB):
-        well_formed = bool(JOB_ID.fullmatch(rest))
+        well_formed = bool(JOB_ID.fullmatch(rest)) or names_alias(uri)
     elif uri.startswith(S3):
         bucket, *parts = rest.split("/")
         # A key may hold nearly anything, but some services resolve dots, which could leave an allowed prefix.

@@ -31,6 +31,12 @@ def read_manifest(store: Store, job: str) -> Manifest | None:
     return None if content is None else parse_manifest(content)
 
 
+def require_manifest(store: Store, job: str) -> Manifest:
+    if (manifest := read_manifest(store, job)) is None:
+        raise CalibrantError("not_published", f"the files of job {job} have been removed")
+    return manifest
+
+
 def published_name(store: Store, job: str) -> str | None:
     """The model that a job's files belong to. None also for a manifest that cannot say."""
     content = read_manifest_bytes(store, job) if JOB_ID.fullmatch(job) else None

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +21,13 @@ from calibrant.spec.names import tidy_name
 from calibrant.store.base import ObjectInfo, Store
 from calibrant.store.index import BUILT_FILE, ENTRY_FILE, INDEX, read_entry
 from calibrant.store.published import read_manifest
-from calibrant.store.release_log import LOG_FILE, Standing, read_standing
+from calibrant.store.release_log import LOG_FILE, Standing, UnreadableReleaseError, log_file, read_standing
 from calibrant.store.succession import lineage
 from calibrant.store.verifications import VERIFIED_FILE, read_verification
 
 _CACHED_ENTRIES = 20_000
 _CACHED_STANDINGS = 2000
+_RELIST_SECONDS = 600  # In case a release that is not the last has been removed by hand.
 _THREADS = 8
 
 Item = TypeVar("Item")
@@ -42,6 +44,7 @@ class Registry:
         self.version = functools.lru_cache(_CACHED_ENTRIES)(self._version)
         self.lineage = functools.lru_cache(_CACHED_ENTRIES)(self._lineage)
         self.verification = functools.lru_cache(_CACHED_ENTRIES)(functools.partial(read_verification, store))
+        self._polled: dict[str, Model] = {}
         # By its ETag too, since a store that is restored from a backup gives out the later numbers again.
         self.standing = functools.lru_cache(_CACHED_STANDINGS)(self._standing)
 
@@ -58,6 +61,20 @@ class Registry:
         known = ", ".join(difflib.get_close_matches(name[:200], names, n=10, cutoff=0))
         others = f"there are engines for: {known}" if known else "nothing has been published yet"
         raise CalibrantError("model_not_found", f"no engine is published under {name[:200]!r}; {others}")
+
+    def polled(self, name: str, visible: Visible = bool) -> "Model":
+        """A model whose releases are up to date, though its versions may not be.
+
+        Deployers poll aliases, so while there is no new release two lookups stand in for the whole listing.
+        """
+        model = self._polled.get(name)
+        if (
+            model is None
+            or time.monotonic() - model.listed_at > _RELIST_SECONDS
+            or not model.has_latest_release()
+        ):
+            model = self._polled[name] = self.model(name, visible)
+        return model
 
     def summaries(self, visible: Visible) -> list[ModelSummary]:
         return _gathered(Model.summary, self.models(visible))
@@ -105,6 +122,7 @@ class Model:
 
     def __init__(self, registry: Registry, name: str, files: dict[str, ObjectInfo]) -> None:
         self.name = name
+        self.listed_at = time.monotonic()
         self._registry = registry
         self._log: dict[int, ObjectInfo] = {}
         self.built: set[tuple[str, str]] = set()  # Runtimes and targets.
@@ -124,12 +142,20 @@ class Model:
                     )
         entries.sort(reverse=True)
         self.keys = {job: key for _, job, key in entries}  # Of index entries, the latest submission first.
-        self.places = {job: f"{time:%Y%m%dT%H%M%S%f}{job}" for time, job, _ in entries}  # They sort alike.
+        self.places = {job: f"{when:%Y%m%dT%H%M%S%f}{job}" for when, job, _ in entries}  # They sort alike.
         self.last_number = max(self._log, default=0)
 
     @functools.cached_property
     def standing(self) -> Standing:
         return self._registry.standing(self._log[self.last_number]) if self._log else Standing()
+
+    def has_latest_release(self) -> bool:
+        last, stat = self._log.get(self.last_number), self._registry.store.stat
+        if last is None or stat(f"{INDEX}{self.name}/{log_file(self.last_number + 1)}"):
+            return False
+        is_unchanged = (present := stat(last.key)) is not None and present.version == last.version
+        # A listing that a promotion overtook may have the release, and lack its job.
+        return is_unchanged and self.keys.keys() >= {*self.standing.named.values()}
 
     @property
     def offered(self) -> Iterator[str]:
@@ -183,15 +209,25 @@ class Model:
         return _gathered(self.version, jobs)
 
     def summary(self) -> ModelSummary | None:
+        """One model's damaged release must not hide the others."""
+        error = None
+        try:
+            aliases = self.standing.named
+        except UnreadableReleaseError as fault:
+            aliases, error, self.standing = {}, fault.problem, Standing()
         if (latest := next(filter(None, map(self.version, chain(self.offered, self.keys))), None)) is None:
             return None
         return ModelSummary(
-            name=self.name, versions=len(self.keys), latest=latest, aliases=self.standing.named
+            name=self.name, versions=len(self.keys), latest=latest, aliases=aliases, error=error
         )
 
     def releases(self, numbers: Iterable[int]) -> list[Release]:
-        files = [self._log[number] for number in numbers if number in self._log]
-        return _gathered(lambda info: self._registry.standing(info).release, files)
+        def read(info: ObjectInfo) -> Release | None:
+            with suppress(UnreadableReleaseError):
+                return self._registry.standing(info).release
+            return None
+
+        return _gathered(read, [self._log[number] for number in numbers if number in self._log])
 
 
 def _gathered(read: Callable[[Item], Found | None], items: list[Item]) -> list[Found]:

@@ -20,6 +20,10 @@ MAX_ROLLBACKS = 100
 _REMEMBERED_REQUESTS = 100
 
 
+class UnreadableReleaseError(CalibrantError):
+    pass
+
+
 class Standing(Record):
     format: int = LOG_FORMAT
     release: Release | None = None  # The change that led here.
@@ -67,10 +71,12 @@ def read_standing(store: Store, key: str) -> Standing:
     try:
         standing = Standing.model_validate_json(store.read(key))
     except ValidationError:
-        raise CalibrantError(
+        raise UnreadableReleaseError(
             "corrupt_object",
             f"{key} in the store is damaged; restore it, or remove it to go back to the release before it",
         ) from None
     if standing.format > LOG_FORMAT:
-        raise CalibrantError("newer_format", f"{key} was written by a newer Calibrant; upgrade this one")
+        raise UnreadableReleaseError(
+            "newer_format", f"{key} was written by a newer Calibrant; upgrade this one"
+        )
     return standing

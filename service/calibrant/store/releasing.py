@@ -16,7 +16,7 @@ from calibrant.record import Problem
 from calibrant.releases import Release
 from calibrant.spec.job_ids import JOB_ID
 from calibrant.store.index import INDEX, entry_key
-from calibrant.store.published import read_manifest
+from calibrant.store.published import artifact_key, read_manifest
 from calibrant.store.registry import Model, Registry, Visible
 from calibrant.store.release_log import log_file
 from calibrant.store.succession import failures, obstacles, require_proof
@@ -24,6 +24,7 @@ from calibrant.store.succession import failures, obstacles, require_proof
 MAX_ALIASES = 100
 _ATTEMPTS = 100
 
+Force = bool | str  # Whether to override every obstacle, or the code of the one to.
 Guard = Callable[[Model, str], None]  # Raises unless the alias may be moved from where it is.
 
 
@@ -57,7 +58,7 @@ class Releaser:
         return replace(self, note=note)
 
     def promote(
-        self, alias: str, job: str, guard: Guard, *, force: bool = False, require_verified: bool = False
+        self, alias: str, job: str, guard: Guard, *, force: Force = False, require_verified: bool = False
     ) -> Release:
         manifest = self._promotable(job)
 
@@ -140,23 +141,34 @@ class Releaser:
         return self._append(decide) or release
 
     def _move(
-        self, action: str, model: Model, alias: str, job: str, force: bool, known: Iterable[Problem] = ()
+        self, action: str, model: Model, alias: str, job: str, force: Force, known: Iterable[Problem] = ()
     ) -> Release:
         previous, earlier = model.standing.named.get(alias), model.standing.aliases.get(alias, [])
         before, after = (each and read_manifest(self.registry.store, each) for each in (previous, job))
+        self._require_engines(model, job)
         found = [
             *known,
             *(obstacles(before, after, served_before=job in earlier) if before and after else ()),
         ]
-        if found and not force:
+        if barring := [each for each in found if force not in (True, each.code)]:
             raise CalibrantError(
-                found[0].code,
+                barring[0].code,
                 f"{self.name}@{alias} stays as it is, since job {job} may fail those who pull it: "
-                f"{'; '.join(each.message for each in found)}. If they are ready for that, force it",
+                f"{'; '.join(each.message for each in barring)}. If they are ready for that, force it",
             )
         return self._release(
             action, alias=alias, job=job, previous=previous, forced=bool(found), warnings=found
         )
+
+    def _require_engines(self, model: Model, job: str) -> None:
+        for engine in (each for entry in model.entries([job]) for each in entry.engines):
+            stored = self.registry.store.stat(key := artifact_key(job, engine.path))
+            if stored is None or stored.size != engine.size:
+                raise CalibrantError(
+                    "not_promotable",
+                    f"{key}, the engine for {engine.gpu}, is gone from the store or damaged; "
+                    f"restore it, or build it again from the model job://{job}",
+                )
 
     def _withdrawn(self, job: str, cause: str) -> CalibrantError:
         origin = f", since it was built from job {cause}" * (cause != job)

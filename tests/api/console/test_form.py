@@ -1,11 +1,12 @@
 """The form for a new job, in a headless Chromium."""
 
 import hashlib
+import re
 
 import pytest
 
 from calibrant.sources.reader import Sources
-from tests.support.browser import shows, sign_in
+from tests.support.browser import overflow, shows, sign_in
 
 
 def files(*names, size=1):
@@ -30,7 +31,9 @@ def test_a_job_is_edited_and_submitted_again_with_its_uploads(page, api):
     page.set_input_files("#data_files", files("0.npz"))
     page.get_by_label("Target GPUs").fill("t4, rtx3080")
     page.get_by_label("Precision").select_option("auto")
-    page.get_by_label("Other spec fields").fill("method: percentile:99.5\nlabels: {run: 007}\nbatch_size: 4")
+    page.get_by_label("Other spec fields").fill(
+        "method: percentile:99.5\nlabels: {run: 007, v: 1.0}\nbatch_size: 4"
+    )
     first = submit(page)
     page.get_by_role("button", name="Cancel job").click()
     page.get_by_role("link", name="Edit and resubmit").click()
@@ -41,7 +44,11 @@ def test_a_job_is_edited_and_submitted_again_with_its_uploads(page, api):
 
     before, after = (api.ledger.get(job).spec for job in (first, second))
     assert [name for name in before if before[name] != after[name]] == ["data"]
-    assert (after["precision"], after["labels"], len(after["model_files"])) == ("auto", {"run": "007"}, 1)
+    assert (after["precision"], after["labels"], len(after["model_files"])) == (
+        "auto",
+        {"run": "007", "v": "1.0"},
+        1,
+    )
     assert shard_names(api, second) == ["data/1.npz"]
 
 
@@ -94,6 +101,13 @@ def test_the_form_and_the_job_say_what_is_built(page, api):
         ("baseline", "a b", "Baseline"),
         ("more", "batch_size: 0", "Other spec fields, in YAML"),
         ("more", "trgets: t4", "Other spec fields, in YAML"),
+        ("more", "name: [", "Other spec fields, in YAML"),
+        ("more", "model: store://other.onnx", "Other spec fields, in YAML"),
+        ("more", "preprocess: {max_length: long}", "Other spec fields, in YAML"),
+        ("preprocess", "colum: review", "Other preprocess fields"),
+        ("preprocess", "max_length: long", "Other preprocess fields"),
+        ("preprocess", "column: [review", "Other preprocess fields"),
+        ("promote", "store://net.onnx", "Promote to"),
     ],
 )
 def test_a_fault_is_shown_at_its_field(page, api, control, text, label):
@@ -105,6 +119,7 @@ def test_a_fault_is_shown_at_its_field(page, api, control, text, label):
     message = page.locator(".notice.bad p").inner_text()
     assert message.startswith(f"{label}: ")
     assert "--" not in message
+    assert set(re.findall(r"line (\d+)", message)) <= {"1"}
 
 
 def test_a_failed_upload_gives_its_real_cause_and_is_tried_again(page, start_api, tmp_path):
@@ -147,7 +162,7 @@ def test_raw_data_is_submitted_with_what_prepares_it_and_survives_editing(
     page.set_input_files("#data_folder", tmp_path / "set")
     page.set_input_files(f"#{field}_files", files(file))
     page.get_by_label("Other preprocess fields").fill(", ".join(f"{k}: {v}" for k, v in steps.items()))
-    page.get_by_label("Labels").fill("folder")
+    page.get_by_label("Each class has a folder").check()
     spec = api.ledger.get(first := submit(page)).spec
 
     assert shard_names(api, first) == [f"set/{name}" for name in names]
@@ -157,3 +172,58 @@ def test_raw_data_is_submitted_with_what_prepares_it_and_survives_editing(
     shows(page, "Already uploaded")
     assert page.locator(f"#{field}").input_value() == file
     assert api.ledger.get(submit(page)).spec == spec
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_task_metric_and_its_label_file_are_set_and_survive_editing(page, api, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(f"{api.url}/#/submit")
+    page.fill("#model", "store://net.onnx")
+    page.set_input_files("#labels_files", files("instances.json"))
+    page.get_by_label("Most it may drop").fill("much")
+    page.get_by_label("Other spec fields").fill("quality: {min_sqnr_db: 12}")
+    page.get_by_role("button", name="Submit job").click()
+    page.locator(".field:has(#metric) .fault").wait_for()
+    page.get_by_label("Task metric").select_option("detection")
+    page.get_by_role("button", name="Submit job").click()
+    page.locator(".field:has(#max_drop) .fault").wait_for()
+    assert overflow(page) == 0
+    page.get_by_label("Most it may drop").fill("0.5")
+    spec = api.ledger.get(first := submit(page)).spec
+    (metric,) = spec["quality"]["metrics"]
+    assert (metric["type"], metric["max_drop"], spec["quality"]["min_sqnr_db"]) == ("detection", 0.5, 12)
+    assert metric["labels"].endswith("/instances.json")
+
+    found = {"type": "detection", "output": "y", "value": 41.6, "float_value": 42, "against": "labels"}
+    limits = {
+        "source": "given",
+        "min_sqnr_db": 12,
+        "others": {"metrics": [{"type": "detection", "max_drop": 0.5}]},
+    }
+    api.finish(quality={"precision": "int8", "measured": True, "metrics": [found], "limits": limits})
+    shows(page, "a drop of 0.40 points from the float model's 42.00%, where it may drop 0.5")
+    page.get_by_role("link", name="Edit and resubmit").click()
+    shows(page, "Already uploaded")
+    assert [page.input_value(f"#{each}") for each in ("metric", "max_drop")] == ["detection", "0.5"]
+    assert api.ledger.get(submit(page)).spec == api.ledger.get(first).spec
+
+
+def test_the_form_and_its_uploads_outlast_going_back_and_a_stray_key(page, api):
+    page.goto(f"{api.url}/#/submit")
+    page.set_input_files("#model_files", files("net.onnx"))
+    page.set_input_files("#data_files", files("0.npz"))
+    page.get_by_label("Target GPUs").fill("t4")
+    page.locator("#model").press("x")
+    page.get_by_role("link", name="Fleet").click()
+    shows(page, "No workers")
+    page.go_back()
+    page.locator(".field:has(#data)").get_by_role("button", name="Remove").click()
+    page.fill("#data", "store://calib/")
+    spec = api.ledger.get(first := submit(page)).spec
+    assert (spec["model"].endswith("/net.onnx"), spec["data"]) == (True, ["store://calib/"])
+    assert spec["targets"][0]["gpu"] == "t4"
+    page.go_back()
+    assert submit(page) == first
+    page.get_by_role("link", name="New job").click()
+    shows(page, "Without a target GPU")
+    assert page.input_value("#model") == ""

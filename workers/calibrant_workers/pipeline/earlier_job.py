@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision
-from calibrant.manifest import Manifest, QualityReport
+from calibrant.manifest import Engine, Manifest, QualityReport
 from calibrant.record import Problem, StoredFile
 from calibrant.spec import uris
 from calibrant.spec.metrics import Metric
@@ -65,6 +65,11 @@ def inherit(task: Task) -> FlowState:
     wanted |= {REFERENCE_NAME} if spec.reference else set()
     if ranges_failed(earlier.quality_by_precision.values()):
         wanted.remove("ranges.json")
+    kept = _kept_engines(earlier, spec.keep_engines or [])
+    wanted |= {str(each.path) for each in kept}
+    wanted |= {
+        each.details[key] for each in kept for key in ("graph", "lowered_graph", "log") if key in each.details
+    }
     files = _adopt(task, earlier, wanted | {f"{name}.data" for name in wanted})
 
     def stored(name: str) -> StoredModel:
@@ -100,11 +105,13 @@ def inherit(task: Task) -> FlowState:
     source = Registry(task.store).find(earlier.name) if plan.name != earlier.name else None
     if source and source.withdrawn_with(earlier.job):
         raise _unusable(earlier, "is withdrawn; restore it before building from it under another name")
-    state = FlowState(plan=plan, graphs=graphs, artifacts=files, spans=known.get("spans", {}))
+    state = FlowState(plan=plan, graphs=graphs, engines=kept, artifacts=files, spans=known.get("spans", {}))
     if ignored := spec.model_dump(include=_UNUSED_OPTIONS, exclude_defaults=True):
         message = f"job {earlier.job}'s model is built as it is, without {', '.join(ignored)}"
         state = state.warn(Problem(code="option_ignored", message=message))
     if spec.profiles:
+        if kept:
+            raise _unusable(earlier, "has engines for its own profiles; give either profiles or keep_engines")
         profiles = resolve_profiles(spec.profiles, plan.inputs, state.spans)
         model = load_model(task.fetch_model(plan.model))
         try_profiles(model, profiles, {tensor.name for tensor in plan.inputs if tensor.is_shape})
@@ -120,10 +127,21 @@ def described_forms(graph: BuildableGraph) -> dict[str, dict[str, Any]]:
     }
 
 
+def _kept_engines(earlier: Manifest, paths: list[str]) -> list[Engine]:
+    engines = {each.path: each for each in earlier.engines if each.path}
+    if unknown := [path for path in paths if path not in engines]:
+        raise _unusable(
+            earlier, f"has no engine {unknown[0]!r} to keep; it has {', '.join(engines) or 'none'}"
+        )
+    kept = (each for path, each in engines.items() if path in paths)
+    return [each.replace(details={"kept_from": earlier.job} | each.details) for each in kept]
+
+
 def _passing(task: Task, earlier: Manifest) -> tuple[dict[Precision, QualityReport], dict[Precision, str]]:
     """A candidate that the earlier job lacks is passed over, as long as another is left."""
     spec, qualities, faults = task.spec, {}, {}
-    for precision in sorted(spec.precisions, key=lambda each: (each != spec.main_precision, each)):
+    wanted = spec.precisions | {*(() if spec.keep_engines is None else earlier.quality_by_precision)}
+    for precision in sorted(wanted, key=lambda each: (each != spec.main_precision, each)):
         try:
             qualities[precision] = _quality(
                 task, earlier, precision, earlier.quality_by_precision.get(precision)

@@ -29,7 +29,11 @@ def _promote(task: Task, manifest: Manifest, alias: str) -> Release:
         cause = "not every target was built" if manifest.state == "partial" else "it failed"
         raise CalibrantError("not_promotable", cause)
 
+    # It stands in for the job whose engines it kept, and those that it left out were meant to go.
+    replaced = None if task.spec.keep_engines is None else manifest.provenance["from_job"]
+
     def guard(model: Model, alias: str) -> None:
+        expecting(replaced)(model, alias)
         if manifest.baseline and manifest.baseline.alias == alias:
             expecting(manifest.baseline.job or "")(model, alias)
         present = model.standing.named.get(alias, "")
@@ -39,5 +43,5 @@ def _promote(task: Task, manifest: Manifest, alias: str) -> Release:
     # Under the job's own key, so that a repeated attempt does not undo a rollback that came between.
     note, request = "by the job's own spec", f"promote {task.job}"
     return Releaser(Registry(task.store), manifest.name, task.submitted_by, note, request).promote(
-        alias, task.job, guard
+        alias, task.job, guard, force="targets_dropped" if replaced else False
     )
