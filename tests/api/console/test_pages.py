@@ -3,6 +3,8 @@
 import hashlib
 import re
 
+import pytest
+
 from calibrant.jobs.records import Worker
 from calibrant.jobs.steps import CALIBRATE_QUEUE, Outcome, Step
 from calibrant.record import Problem
@@ -258,3 +260,34 @@ def test_a_team_submits_its_upload_and_sees_a_worker_busy_with_anothers_job(page
     page.get_by_role("link", name="Fleet").click()
     shows(page, "collect")
     assert lacks(page.locator("main").inner_text(), other, "idle", "null") == [other, "idle", "null"]
+
+
+@pytest.mark.parametrize("address", ["jobs/{}", "models"])
+def test_refreshing_outlasts_a_proxy_that_answers_404(page, api, address):
+    page.goto(f"{api.url}/#/{address.format(api.submit())}")
+    page.locator("main .card").first.wait_for()
+    page.route("**/v1/**", lambda route: route.fulfill(status=404, body="default backend - 404"))
+    shows(page, "such as a proxy, answered 404", "#trouble")
+    api.finish(engines=[engine()])
+    page.unroute_all()
+    shows(page, "t4", "tbody")
+
+
+def test_a_model_with_a_damaged_release_is_listed_beside_the_others(page, api):
+    for name in "first", "second":
+        api.client.promote(name, publish(api.store, name=name, engines=[engine()]).job)
+    api.store.write("models/first/releases/00000001.json", b"{")
+    page.goto(f"{api.url}/#/models")
+    shows(page, "00000001.json in the store is damaged")
+    shows(page, "production")
+
+
+def test_the_fleet_says_which_worker_a_job_waits_for(page, api):
+    job, needs = api.submit(), "a worker with an sm70 GPU (v100) and classic TensorRT 10.4"
+    api.leases.finish(
+        api.claim(), Outcome(then=Step(stage="build", queue="build.tensorrt.sm70", needs=needs))
+    )
+    page.goto(f"{api.url}/#/fleet")
+    shows(page, f"Waiting for {needs}")
+    page.get_by_role("link", name=job).click()
+    shows(page, f"Waiting for {needs}, until")
