@@ -40,6 +40,11 @@ async def _submitter(caller: Reader) -> None:
     caller.require_scope("submit")
 
 
+async def _verifier(caller: Reader, name: str) -> None:
+    caller.require_scope("submit")
+    caller.require_name(name)
+
+
 async def _promoter(caller: Reader, name: str) -> None:
     caller.require_scope("promote")
     caller.require_name(name)
@@ -54,7 +59,7 @@ async def _downloader(request: Request, service: Served, bearer: Bearer, id: str
 Downloader = Annotated[Caller, Depends(_downloader)]
 # These go before a route's other dependencies, so that a stranger's body is never read.
 READ, DOWNLOAD = [Depends(_reader)], [Depends(_downloader)]
-SUBMIT, PROMOTE = [Depends(_submitter)], [Depends(_promoter)]
+SUBMIT, VERIFY, PROMOTE = [Depends(_submitter)], [Depends(_verifier)], [Depends(_promoter)]
 
 
 async def _visible_id(service: Served, caller: Reader, id: str) -> str:

@@ -33,7 +33,7 @@ def test_every_route_needs_its_scope(guarded, caplog):
             assert response.headers["www-authenticate"] == "Bearer"
         writes = method != "get"
         assert (guarded.http.request(method, path, headers=bearer("reader")).status_code == 403) == writes
-        if writes and "/models/" in path:
+        if writes and "/models/" in path and "/verifications" not in path:
             assert problem(guarded.http.request(method, path, headers=bearer("own"))) == (403, "forbidden")
     for token in ("writer", "spare", "own"):
         assert guarded.http.post("/v1/jobs", json=SPEC, headers=bearer(token)).status_code == 202

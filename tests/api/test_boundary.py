@@ -68,7 +68,7 @@ def test_no_route_tells_another_model_from_none_or_lists_it(team_api, ask):
     assert len(routes) >= 8
     for method, path in routes:
         there, absent = (
-            ask("search", method, path.format(name=name, alias="production", job=job) + "?gpu=t4")
+            ask("search", method, path.format(name=name, alias="production", job=job, path="x") + "?gpu=t4")
             for name in ("ads", "adz")
         )
         assert (problem(there), there.text) == (FORBIDDEN, absent.text), path

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
@@ -98,7 +99,10 @@ def test_any_file_is_fetched_by_alias(api, tmp_path, monkeypatch, capsys):
 
     assert saved("--file", "model.int8.onnx") == {"model.int8.onnx"}
     assert saved("--file", "triton/", "--out", "x") == {"x/triton/10.4/net/config.pbtxt", "x/manifest.json"}
+    assert saved("--file", "manifest.json") == {"manifest.json"}
     assert saved("--all-files") > {f"net/{path}" for path in [*FILES, "engines/sm75/model.plan"]}
+    assert main(["download", "net@production", "--file", "triton"]) == 0
+    assert Path("net/model.int8.onnx").exists()
     assert main(["download", "net@production", "--file", "tritn"]) == 1
     assert "model.int8.onnx, triton," in capsys.readouterr().err
 

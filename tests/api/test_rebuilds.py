@@ -137,6 +137,12 @@ def test_the_plan(api, changes, build, drop):
     assert api.ledger.list_jobs().jobs == []
 
 
+def test_a_version_that_no_engine_can_have_is_refused(api):
+    api.client.promote("net", version(api.store, "v100"))
+    with pytest.raises(ApiError, match=r"last version that does is 10\.4"):
+        api.client.rebuild("net", version="11")
+
+
 def test_all_shows_its_plan_and_goes_on_past_a_model_that_cannot_be_rebuilt(api, capsys):
     for name, gpus in {"both": ["t4", "l4"], "broken": ["t4"], "only": ["t4"], "other": ["l4"]}.items():
         api.client.promote(name, version(api.store, *gpus, name=name))

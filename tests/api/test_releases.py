@@ -144,6 +144,8 @@ def test_a_deployer_that_polls_gets_304_until_the_alias_moves(start_api, bucket,
 
 def test_a_job_of_the_first_release_is_promoted(api):
     shutil.copytree(STORE, api.store.root)
+    for each in api.client.versions("conv")[0].engines:  # The sample holds no plans.
+        api.store.write(f"jobs/{JOB}/{each.path}", bytes(each.size))
     api.client.promote("conv", JOB)
     (found,) = api.client.versions("conv")
     assert (found.aliases, found.quality.sqnr_db, found.submitted_by) == (["production"], 35.81, None)

@@ -8,8 +8,13 @@ import numpy as np
 import pytest
 
 from calibrant.cli import main
-from calibrant_workers.engines.probe import find_gpu
+from calibrant.store.folder import FolderStore
+from calibrant.store.registry import Registry
+from calibrant.system.settings import Settings
+from calibrant_workers.engines.probe import find_gpu, this_host
 from calibrant_workers.engines.reference import load_reference
+from calibrant_workers.fleet.protocol import Verifying
+from calibrant_workers.fleet.verifying import find_unverified, verify_job
 from tests.support.classic.machines import equip
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, run_model
@@ -119,6 +124,22 @@ def test_a_build_from_an_earlier_job_is_gated_on_its_reference(tmp_path, trt):
     assert (own / "reference.npz").read_bytes() == (out / "reference.npz").read_bytes()
     trt.distort = lambda y, profile: y * 0.5
     assert run_job(tmp_path, model=f"job://{earlier.job}", **CLASSIC)[0].error.code == "quality_gate"
+
+
+@pytest.mark.parametrize(("crashes", "results"), [(0, [False]), (2, [False]), (3, [])])
+def test_a_worker_records_a_miss_and_gives_up_an_engine_that_keeps_ending_it(tmp_path, trt, crashes, results):
+    calibrate(tmp_path, conv_model(), X, name="net", builder={"execute": False}, **CLASSIC)
+    store, machine = FolderStore(tmp_path / "store"), this_host().replace(tensorrt=trt.checked.__version__)
+    assert find_unverified(machine.replace(tensorrt="10.13"), store) is None
+    order = Verifying(machine=machine, worker="node-1", note=find_unverified(machine, store))
+    trt.distort = lambda y, profile: sys.exit()
+    for _ in range(crashes):
+        with pytest.raises(SystemExit):
+            verify_job(order, Settings(), store, bool)
+    trt.distort = lambda y, profile: -y
+    verify_job(order, Settings(), store, bool)
+    assert [each.passed for each in Registry(store).model("net").summary().latest.verifications] == results
+    assert find_unverified(machine, store) is None
 
 
 def test_verifying_needs_nothing_beyond_the_runtime_extra():

@@ -8,6 +8,7 @@ from calibrant_workers.report.charts import chart
 from calibrant_workers.report.page import _layers
 from calibrant_workers.report.search_record import SearchRecord
 from calibrant_workers.stats.histogram import TensorStats
+from tests.support.browser import overflow
 from tests.support.messages import lacks
 from tests.support.models import normal, parse_model, sqnr_db
 from tests.support.pipeline import calibrate, run_job
@@ -49,6 +50,10 @@ def test_the_report_tells_the_whole_story_and_names_stay_text(tmp_path, browser)
         assert MARKUP in page.locator("figcaption").all_text_contents()
         assert page.locator("img, script, link, td b").count() == 0
         text = page.locator("body").inner_text()
+        page.set_viewport_size({"width": 336, "height": 800})
+        layers = page.locator("h2:text('Layers by sensitivity') ~ table").first
+        assert layers.locator("td").first.bounding_box()["width"] > 280
+        assert overflow(page) == 0
     for told in (
         "<b>cut.npz",
         'keep_float pattern "up"',

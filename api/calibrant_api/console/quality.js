@@ -21,7 +21,7 @@ export function figures(report) {
   const onLabels = (value, ofFloat, type, output) => {
     const given = [...(limits?.others?.metrics ?? []), ...(limits?.drops ?? [])];
     const most = given.find((each) => each.type === type && (each.output ?? output) === output)?.max_drop;
-    const drop = `${value > ofFloat ? "a gain" : "a drop"} of ${Math.abs(ofFloat - value).toFixed(2)} points`;
+    const drop = value === ofFloat ? "no drop" : `${value > ofFloat ? "a gain" : "a drop"} of ${Math.abs(ofFloat - value).toFixed(2)} points`;
     return `${drop} from the float model's ${ofFloat.toFixed(2)}%${Number.isFinite(most) ? `, where it may drop ${most}` : ""}`;
   };
   const [scored, { float_accuracy } = {}] = Object.entries(outputs).find(([, each]) => each.accuracy === report.accuracy) ?? [];

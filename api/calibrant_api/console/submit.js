@@ -41,7 +41,7 @@ function newForm(session, earlierJob) {
     source("class_names", "Class names", "", "For labels that are words: one name a line, or a config.json"),
   ];
   const sources = [...inputs, ...preparers, ...truths];
-  const section = (title, group, ...before) => card(title, el("div.form", {}, before, group.map((each) => each.element)));
+  const section = (title, ...parts) => card(title, el("div.form", {}, parts.flat().map((part) => part.element ?? part)));
   const plan = el("div.wide.stack", { role: "status", "aria-label": "What will be built" });
   const outcome = el("div.stack", { role: "alert" });
   const go = el("button.primary", {}, "Submit job");
@@ -51,8 +51,8 @@ function newForm(session, earlierJob) {
     heading("New job", "Name files in the store, or upload them from here"),
     section(null, inputs),
     section("Raw data", preparers, wide(field("Other preprocess fields", input("preprocess", "column: review, max_length: 128")))),
-    section("Quality", truths, qualityFields()),
-    section(null, [], optionFields(session, plan)),
+    section("Quality", qualityFields(), truths),
+    section(null, optionFields(session, plan)),
     outcome,
     row(go),
   );

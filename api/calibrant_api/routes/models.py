@@ -16,7 +16,7 @@ from calibrant.spec.names import split_reference
 from calibrant.store.published import artifact_key, require_manifest
 from calibrant.store.registry import Model
 from calibrant.store.verifications import record_verification
-from calibrant_api.access import READ, SUBMIT, Reader
+from calibrant_api.access import READ, VERIFY, Reader
 from calibrant_api.files import FILE_RESPONSES, has_already, send_file
 from calibrant_api.request_body import Document, described_as, parse_body
 from calibrant_api.service import Served, Service
@@ -72,7 +72,7 @@ def list_releases(
 @router.post(
     "/{name}/verifications",
     status_code=201,
-    dependencies=SUBMIT,
+    dependencies=VERIFY,
     openapi_extra=described_as(Verification.model_json_schema()),
 )
 @on_store

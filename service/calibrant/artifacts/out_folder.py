@@ -113,14 +113,15 @@ def save_artifacts(
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=out) as staging:
         staged: dict[str, Path] = {}
+        intact = {file.path for file in manifest.files if holds(out / file.path, file)}
         for file in files:
-            if not holds(out / file.path, file):
+            if file.path not in intact:
                 staged[file.path] = Path(staging, str(len(staged)))
                 write_verified(fetch(file.path), file, staged[file.path])
         staged[MANIFEST_NAME] = Path(staging, MANIFEST_NAME)
         staged[MANIFEST_NAME].write_bytes(content)
 
-        _remove_previous(out, {file.path for file in files} - staged.keys(), inputs)
+        _remove_previous(out, intact, inputs)
         for path, source in staged.items():
             _make_way(out, path)
             source.replace(out / path)

@@ -1,13 +1,14 @@
 """`calibrant download`"""
 
 import argparse
+import hashlib
 import os
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import get_args
 
 from calibrant.artifacts.figures import headline
-from calibrant.artifacts.out_folder import save_file
+from calibrant.artifacts.out_folder import MANIFEST_NAME, parse_manifest, save_file
 from calibrant.catalog import PublishedEngine, Version
 from calibrant.cli.remote import add_server_option
 from calibrant.cli.terminal import (
@@ -24,6 +25,7 @@ from calibrant.errors import SpecError
 from calibrant.hardware import deployer
 from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.hardware.targets import Precision, Runtime
+from calibrant.manifest import ManifestFile
 from calibrant.spec.job_ids import ISSUED_JOB_ID
 from calibrant.spec.names import split_reference
 
@@ -96,7 +98,9 @@ def _fetch_engine(client: Client, name: str, args: argparse.Namespace) -> None:
 
 
 def _fetch_files(job: JobHandle, folder: str, args: argparse.Namespace) -> None:
-    files = (manifest := job.manifest()).files_under(under := args.file or "")
+    manifest, under = parse_manifest(content := job.read(MANIFEST_NAME)), args.file or ""
+    itself = ManifestFile(path=MANIFEST_NAME, sha256=hashlib.sha256(content).hexdigest(), size=len(content))
+    files = [itself] if under == MANIFEST_NAME else manifest.files_under(under)
     if [file.path for file in files] == [under]:
         out = _file_path(args.out, PurePosixPath(under).name)
         save_file(job.stream(under), files[0], out)

@@ -67,7 +67,8 @@ def plan_rebuild(
 ) -> AliasRebuild:
     keep = [each for each in engines if not _is_dropped(each, manifest, wanted.drop_targets)]
     build, warnings = [], []
-    for target in _added(wanted, manifest) if wanted.add_targets else _renewed(wanted, manifest, keep):
+    targets = [*(_added(wanted, manifest) if wanted.add_targets else _renewed(wanted, manifest, keep))]
+    for target in targets:
         assert target.runtime is not None
         reason = incompatibility(target.runtime, target.capability, target.version)
         if reason and not wanted.add_targets:  # As a V100 stays with TensorRT 10.4.
@@ -76,6 +77,8 @@ def plan_rebuild(
             )
         elif target not in build and not _is_served(target, keep):
             build.append(target)
+    if warnings and len(warnings) == len(targets):
+        raise SpecError("unsupported_target", "; ".join(each.message for each in warnings))
     old = [e for e in keep if any(is_of_version(e.runtime_version, each) for each in wanted.drop_versions)]
     served = {f"sm{each.capability}" for each in build} | {each.target for each in keep if each not in old}
     keep = [each for each in keep if each not in old or each.target not in served]  # No GPU loses its last.

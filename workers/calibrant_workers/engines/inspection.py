@@ -29,6 +29,7 @@ def inspect_engine(
     loaded = LoadedPlan(library, plan)
     for name, shape in shapes.items():
         loaded.context.set_input_shape(name, shape)
+    loaded.context.infer_shapes()  # Until then, the inspector knows no sizes.
     return from_inspector(loaded.layers())
 
 

@@ -40,7 +40,10 @@ def choose_samples(
     def few(among: Iterable[ReferenceBatch], profile: Profile) -> Iterator[ReferenceBatch]:
         left = _SAMPLES
         for batch in (piece for whole in among for piece in fit(whole, profile, inputs, outputs)):
-            batch = replace(batch, outputs=batch.outputs or float_model(batch.inputs))
+            try:
+                batch = replace(batch, outputs=batch.outputs or float_model(batch.inputs))
+            except Exception:  # Not every model runs on a part of a batch. These errors share no base class.
+                continue
             if is_by_rows(batch, inputs, outputs):
                 affordable = max(_BYTES * batch.rows // max(batch.size, 1), 1)
                 batch = rows_of(batch, np.arange(min(batch.samples, left, affordable)))
