@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, product
+from itertools import cycle, product, takewhile
 from pathlib import Path
 
 import httpx
@@ -40,14 +40,13 @@ def download_until(done, url, names, hashes):
     """Return how many downloads there were, and how many of them did not give the old engine."""
     downloads = faults = 0
     with httpx.Client(base_url=url, trust_env=False) as http:
-        for name, gpu in cycle(product(names, hashes)):
-            if done():
-                return downloads, faults
+        for name, gpu in takewhile(lambda _: not done(), cycle(product(names, hashes))):
             content = http.get(
                 f"/v1/models/{name}/engine", params={"gpu": gpu, "alias": "production"}
             ).content
             downloads, faults = downloads + 1, faults + (hashlib.sha256(content).hexdigest() != hashes[gpu])
             time.sleep(0.02)
+    return downloads, faults
 
 
 def main():

@@ -262,6 +262,8 @@ class Context:
         return self.addresses[name]
 
     def infer_shapes(self):
+        if not self.addresses:  # Only a run can tell here, and nothing is bound for one.
+            return []
         try:
             self._compute()
         except Exception as error:  # ONNX Runtime's errors share no base class.
