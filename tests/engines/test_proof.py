@@ -108,6 +108,17 @@ def test_a_list_is_kept_whole_and_compared_in_any_order(tmp_path, trt, capsys):
     assert verify(capsys, out)[0] == 1
 
 
+def test_a_batch_whose_lengths_size_its_mask_is_neither_cut_nor_resized(tmp_path, trt, capsys):
+    graph = """g (float[N,T] x, int64[N] lengths) => (float[N,T] y)
+        <int64 start = {0}, int64 step = {1}, int64[1] one = {1}, float zero = {0}> {
+        most = ReduceMax<keepdims=0>(lengths)  r = Range(start, most, step)  l = Unsqueeze(lengths, one)
+        valid = Less(r, l)  y = Where(valid, x, zero) }"""
+    shards = [{"x": normal(20, length), "lengths": [*[3] * 19, length]} for length in (6, 9, 12)]
+    _, out = calibrate(tmp_path, parse_model(graph), *shards, precision="fp32", **CLASSIC)
+    status, result = verify(capsys, out)
+    assert (status, result["samples"]) == (0, 20)
+
+
 def test_an_engine_with_other_inputs_or_for_another_machine_fails(tmp_path, trt, capsys):
     _, out = calibrate(tmp_path, conv_model(), X, **CLASSIC)
     other = calibrate(tmp_path, *classifier(), **CLASSIC)[1] / "engines/sm75/model.plan"

@@ -246,10 +246,6 @@ class Context:
         self.profile, self.shapes, self.addresses, self.allocators = 0, {}, {}, {}
         self.known, self.inferred = (None, None), {}
 
-    def infer_shapes(self):
-        self.inferred = dict(self.shapes)
-        return []
-
     def set_optimization_profile_async(self, index, stream):
         self.profile, self.shapes = index, {}
         return True
@@ -270,6 +266,7 @@ class Context:
         return self.addresses[name]
 
     def infer_shapes(self):
+        self.inferred = dict(self.shapes)
         if not self.addresses:  # Only a run can tell here, and nothing is bound for one.
             return []
         try:

@@ -29,7 +29,7 @@ def fit(
         for t in inputs
         if t.name in profile and not t.is_shape and batch.inputs[t.name].shape[:1] == rows
     ]
-    if not batched:
+    if not batched or any(each.sizes_batch for each in inputs):
         return
     least = max(profile[name].min[0] for name in batched)
     most = max(min(profile[name].max[0] for name in batched), 1)
@@ -48,6 +48,7 @@ def is_by_rows(batch: ReferenceBatch, inputs: Sequence[TensorSpec], outputs: Seq
     return (
         all(each.shape[:1] == (batch.rows,) for each in arrays)
         and not any(each.is_shape or each.mixes_rows or each.named_batch_axis for each in (*inputs, *outputs))
+        and not any(each.sizes_batch for each in inputs)
         and not any(each.entries_axis == 0 for each in outputs)
     )
 
@@ -63,6 +64,8 @@ def rows_of(batch: ReferenceBatch, rows: NDArray[Any]) -> ReferenceBatch:
 
 def at_optimum(profile: Profile, inputs: Sequence[TensorSpec], example: Feeds | None) -> Feeds:
     """Return inputs of the profile's `opt` shapes: the example cropped or repeated, or else made up."""
+    if example and any(each.sizes_batch for each in inputs) and _fits(example, profile, inputs):
+        return example  # Its lengths would fit no other shape.
     feeds: Feeds = {}
     for tensor in inputs:
         sizes: Any = profile[tensor.name].opt if tensor.name in profile else tensor.shape
