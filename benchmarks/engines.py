@@ -20,17 +20,18 @@ import numpy as np
 from benchmarks import accuracy, timing
 from benchmarks.weak_builds import weakly_typed_plan
 from calibrant.errors import CalibrantError
+from calibrant.runtime.device import device_memory
+from calibrant.runtime.runner import EngineRunner
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import ShapeRange
 from calibrant.store.folder import FolderStore
 from calibrant.system.settings import Settings
 from calibrant_workers.engines.builder import build_engine
-from calibrant_workers.engines.device_memory import device_memory
+from calibrant_workers.engines.inspection import inspect_engine
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.probe import find_gpu
 from calibrant_workers.engines.products import completed, products_of
 from calibrant_workers.engines.roofline import card_for, estimate_seconds
-from calibrant_workers.engines.runner import EngineRunner, inspect_engine
 from calibrant_workers.evaluation.simulation import open_model, simulated
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.pipeline.timing_caches import load_timings

@@ -1,6 +1,6 @@
 """Engines as trtexec builds them: with the FP16 and INT8 flags, and no layer held to a type."""
 
-from calibrant_workers.engines.device_memory import device_memory
+from calibrant.runtime.device import device_memory
 from calibrant_workers.engines.lowering import lower
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.graph.normalize import normalize

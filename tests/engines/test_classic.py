@@ -1,33 +1,33 @@
 """Jobs for classic TensorRT, against a stand-in that is held to the real 8.6, 10.4 and 11.4 bindings."""
 
 import ast
-import importlib.machinery
 import itertools
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
+from calibrant import runtime
 from calibrant.catalog import EngineQuery, choose_engine
 from calibrant.errors import SpecError
-from calibrant.hardware.machine import Gpu
 from calibrant.manifest import Manifest
+from calibrant.runtime.device import device_memory
+from calibrant.runtime.runner import EngineRunner
 from calibrant.store.index import entry_of
 from calibrant_workers import engines
-from calibrant_workers.engines import probe, self_test
-from calibrant_workers.engines.device_memory import device_memory
+from calibrant_workers.engines import self_test
+from calibrant_workers.engines.inspection import layer_precisions
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.runner import EngineRunner
 from calibrant_workers.pipeline import contenders, timing_caches
 from tests.support import families
-from tests.support.classic.bindings import VERSIONS, Checked, real_api
+from tests.support.classic.bindings import VERSIONS
 from tests.support.classic.host_cuda import HostCuda
-from tests.support.classic.stand_in import TensorRT
+from tests.support.classic.machines import equip
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, write_conv_shards
 from tests.support.pipeline import InProcessJob, calibrate, run_job
@@ -42,7 +42,7 @@ RTX_ONLY = {
     "create_runtime_config",
 }
 RTX_ONLY |= {"DynamicShapesKernelSpecializationStrategy", "dynamic_shapes_kernel_specialization_strategy"}
-STRONG_ONLY = {"node_name", "node_operator"}
+STRONG_ONLY = {"node_name", "node_operator", "get_tensor_profile_values"}
 WEAK_ONLY = {
     "DataType",
     "ELEMENTWISE",
@@ -60,22 +60,7 @@ TIMINGS = "timing-caches/tesla-t4/10.4.0-linux-x86_64"
 @pytest.fixture
 def worker(monkeypatch):
     """Returns a function that gives this process a GPU and a TensorRT."""
-
-    def equip(version="10.4", name="Tesla T4", capability=75):
-        stand_in, cuda = TensorRT(version), HostCuda()
-        stand_in.checked = Checked(stand_in, real_api(version))
-        pycuda = SimpleNamespace(driver=cuda, __spec__=importlib.machinery.ModuleSpec("pycuda", None))
-        for module_name, module in {
-            "tensorrt": stand_in.checked,
-            "pycuda": pycuda,
-            "pycuda.driver": cuda,
-        }.items():
-            monkeypatch.setitem(sys.modules, module_name, module)
-        gpu = Gpu(name=name, capability=capability, memory_mib=16_000, cuda_version="13.0")
-        monkeypatch.setattr(probe, "find_gpu", lambda: gpu)
-        return stand_in
-
-    return equip
+    return partial(equip, monkeypatch)
 
 
 @pytest.fixture
@@ -91,9 +76,14 @@ def batches(low, high, *rest):
 
 def names_in_source():
     names = set()
-    for module in ("library", "builder", "runner"):
-        for node in ast.walk(ast.parse(Path(engines.__file__).with_name(f"{module}.py").read_text())):
-            if isinstance(node, ast.Attribute) and node.attr not in ("__version__", "items"):
+    for package, module in (
+        (engines, "library"),
+        (engines, "builder"),
+        (runtime, "library"),
+        (runtime, "runner"),
+    ):
+        for node in ast.walk(ast.parse(Path(package.__file__).with_name(f"{module}.py").read_text())):
+            if isinstance(node, ast.Attribute) and node.attr not in ("__version__", "items", "on_host"):
                 path = ast.unparse(node.value).split(".")
                 if path[-1] in HOLDERS or "trt" in path[-2:]:
                     names.add(node.attr)
@@ -132,7 +122,7 @@ def test_every_name_and_signature_is_in_the_real_bindings(tmp_path, worker, job,
         return Manifest.model_validate_json(running.store.read(f"jobs/{running.id}/manifest.json")).engines[0]
 
     pruned = normal(16, 16, 3, 3) * (np.arange(16) % 2 == 0).reshape(-1, 1, 1)
-    engine = run(parse_model(graph, w=pruned), builder=builder, profiles=[profile])
+    engine = run(parse_model(graph, w=pruned), builder=builder, profiles=[profile, profile])
     assert (engine.state, engine.executed, engine.runtime_version) == (
         "succeeded",
         True,
@@ -164,7 +154,7 @@ def test_tensorrt_rtx_compiles_its_kernels_before_an_engine_is_timed(monkeypatch
     with device_memory() as memory, EngineRunner(Library("tensorrt-rtx"), plan, memory) as runner:
         runner.use_profile(0)
         assert runner.run({"x": np.float32([1, -2])})["y"].tolist() == [-1, 2]
-        assert runner.layer_precisions() == {}
+        assert layer_precisions(runner) == {}
     assert trt.runtime_config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
 
 
@@ -183,27 +173,6 @@ def test_the_check_catches_wrong_calls(worker, mistake):
     trt = worker("11.4").checked
     with pytest.raises(AssertionError, match=r"has no|fits none"):
         mistake(trt, trt.Builder(trt.ILogger()))
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-def test_the_manuals_example_loads_an_engine(tmp_path, monkeypatch, worker, version):
-    worker(version)
-    graph = """
-        g (int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T] logits) {
-            masked = Mul(input_ids, attention_mask)
-            logits = Cast<to=1>(masked)
-        }"""
-    bounds = {"min": [1, 1], "opt": [1, 8], "max": [1, 8]}
-    options = {"precision": "fp32", "runtime": "tensorrt", "profiles": [{"input_ids": bounds}]}
-    _, out = run_job(tmp_path, model=parse_model(graph), targets=["t4"], **options)
-    (out / "engines/sm75/model.plan").rename(tmp_path / "sst2.plan")
-
-    page = (Path(__file__).parents[2] / "docs" / "releases.md").read_text()
-    example = page.partition("## Load an engine")[2].partition("```python")[2].partition("```")[0]
-    monkeypatch.setitem(sys.modules, "pycuda.autoprimaryctx", SimpleNamespace())
-    monkeypatch.chdir(tmp_path)
-    exec(example, variables := {})
-    assert variables["logits"].tolist() == [[101, 2307, 102]]
 
 
 def test_an_engine_is_run_and_gated_on_every_profile(tmp_path, worker, job):

@@ -8,15 +8,15 @@ import pytest
 
 from calibrant.errors import CalibrantError
 from calibrant.manifest import Manifest
+from calibrant.runtime.device import device_memory
+from calibrant.runtime.runner import EngineRunner
 from calibrant.spec import JobSpec
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import ShapeRange
 from calibrant_workers.engines import self_test
 from calibrant_workers.engines.builder import build_engine
-from calibrant_workers.engines.device_memory import device_memory
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.probe import find_gpu
-from calibrant_workers.engines.runner import EngineRunner
 from calibrant_workers.quantization.fp16 import widen
 from tests.support import families
 from tests.support.fleet import Fleet

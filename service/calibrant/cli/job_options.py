@@ -97,6 +97,14 @@ def add_job_options(parser: argparse.ArgumentParser, *, sources: bool = True) ->
         action="append",
     )
 
+    group.add_argument(
+        "--no-reference",
+        dest=f"{_FIELD}reference",
+        action="store_const",
+        const=False,
+        help="publish no samples as reference.npz",
+    )
+
     group = parser.add_argument_group("job")
     field("--name", "NAME", "what deployers ask for (from the model's file name)")
     group.add_argument("--label", action="append", default=[], metavar="KEY=VALUE", help="repeatable")

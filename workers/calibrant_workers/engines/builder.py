@@ -11,10 +11,11 @@ from typing import Any
 
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
+from calibrant.runtime.library import gist
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import Profile
 from calibrant_workers.engines.kernels import Kernel, from_log
-from calibrant_workers.engines.library import Library, gist, name_in_model
+from calibrant_workers.engines.library import Library, name_in_model
 from calibrant_workers.engines.lowering import Lowered, lower
 from calibrant_workers.graph.files import load_model, save_model
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from onnxruntime import InferenceSession
 
-from calibrant_workers.quantization.rewriter import Array
+from calibrant_workers.arrays import Array
+
+if TYPE_CHECKING:  # `calibrant verify` runs without it.
+    from onnxruntime import InferenceSession
 
 DEFAULT_BYTES = 128 * 2**20
 _LEAST_TO_SPLIT = 64
@@ -39,7 +41,7 @@ class ReferenceBatch:
     side: bool | None = None  # The half that its groups are in. The file does not have it.
     label_fault: str | None = None  # Why the job's own labels cannot be read. It is not stored.
 
-    def run(self, session: InferenceSession, switches: Arrays | None = None) -> Arrays:
+    def run(self, session: "InferenceSession", switches: Arrays | None = None) -> Arrays:
         """Another model's outputs for this batch."""
         results = session.run(list(self.outputs), self.inputs | (switches or {}))
         return dict(zip(self.outputs, results, strict=True))

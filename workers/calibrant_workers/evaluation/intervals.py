@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from calibrant.manifest import Interval
-from calibrant_workers.quantization.rewriter import Array
+from calibrant_workers.arrays import Array
 
 # Student's t at 95%, for 4 to 16 groups. Importing SciPy for it would cost each task a second.
 _T = (3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays
 from calibrant_workers.evaluation.noise import is_categorical
-from calibrant_workers.quantization.rewriter import Array
 
 _MOST_PAIRS = 1 << 24  # Past this, entries that are not identical go by their order.
 _MOST_FEATURES = 256  # Boxes, scores and classes decide. Masks would only make it slow.

@@ -10,8 +10,8 @@ from contextlib import suppress
 import numpy as np
 
 from calibrant.manifest import OutputQuality
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.intervals import Groups
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import OutputSpec
 
 DB_LIMIT = 150.0  # Stands for identical outputs, and its negative for broken ones; JSON has no infinity.

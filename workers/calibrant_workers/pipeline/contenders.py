@@ -14,11 +14,11 @@ from calibrant.spec.build import BuilderOptions
 from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile, ShapeRange
 from calibrant_workers.engines.builder import Built, build_engine
+from calibrant_workers.engines.inspection import execution_obstacle, inspect_engine
 from calibrant_workers.engines.kernels import Kernel, is_whole
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.products import Product, completed, products_of
 from calibrant_workers.engines.roofline import card_for, eight_bit_share, estimate_seconds
-from calibrant_workers.engines.runner import execution_obstacle, inspect_engine
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.pipeline.execution import time_in_turn
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState
