@@ -15,6 +15,7 @@ from calibrant.client.deadline import Deadline
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.record import FROM_SERVER
 from calibrant.spec.parsing import check_structure
+from calibrant.system.retry import Backoff
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -102,7 +103,7 @@ class Transport:
         patience = (
             self._outage_seconds if self._has_answered else min(self._outage_seconds, _FIRST_CONTACT_SECONDS)
         )
-        give_up, pause = None, 0.1
+        backoff = Backoff(seconds=patience)
         if "params" in options:
             options["params"] = _query(options["params"])
         while True:
@@ -122,17 +123,14 @@ class Transport:
                     raise failure
             except httpx.RequestError as error:
                 failure = self._unreachable(error)
-            give_up = give_up or time.monotonic() + patience
-            if time.monotonic() + pause > give_up:
-                raise failure
             if deadline:
                 deadline.check(failure)
-            (deadline.sleep if deadline else time.sleep)(pause)
-            pause = min(2 * pause, 2)
+            if not backoff.wait(deadline.sleep if deadline else time.sleep):
+                raise failure
 
     def download(self, path: str) -> Iterator[bytes]:
         """Yield a file's bytes. After a dropped connection, carry on from where it stopped."""
-        position, failures = 0, 0
+        position, backoff = 0, Backoff(tries=_BODY_ATTEMPTS)
         while True:
             headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={position}-"} if position else {})
             with closing(self.send("GET", path, stream=True, headers=headers)) as response:
@@ -144,11 +142,8 @@ class Transport:
                         yield fresh
                     return
                 except httpx.RequestError as error:
-                    failures += 1
-                    if failures == _BODY_ATTEMPTS:
-                        message = (
-                            f"the download broke off {failures} times, last after {position:,} bytes: {error}"
-                        )
+                    if not backoff.wait():
+                        message = f"the download keeps breaking off, last after {position:,} bytes: {error}"
                         raise ApiError("download_failed", message) from None
 
     def _unreachable(self, error: httpx.RequestError) -> ApiError:

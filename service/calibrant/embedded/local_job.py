@@ -24,6 +24,7 @@ from calibrant.store import Store, open_store
 from calibrant.store.holds import holding
 from calibrant.system.held_folder import held_folder
 from calibrant.system.logs import configure_logging
+from calibrant.system.retry import Backoff
 from calibrant.system.settings import Settings
 
 if TYPE_CHECKING:
@@ -82,15 +83,14 @@ class LocalJob:
             raise CalibrantError(problems[0].code, problems[0].message)
 
     def _ask(self, call: Callable[[], Answer]) -> Answer:
-        give_up = time.monotonic() + _OUTAGE_SECONDS
+        backoff = Backoff(seconds=_OUTAGE_SECONDS, longest=0.2)
         while True:
             self._stack.check()
             try:
                 return call()
             except TransientError:
-                if time.monotonic() > give_up:
+                if not backoff.wait():
                     raise
-                time.sleep(0.2)
 
 
 @contextmanager

@@ -68,8 +68,9 @@ def _with_steps(stage: str, tallies: Tallies, fields: dict[str, str]) -> list[di
         if not task.startswith(f"{stage} "):
             continue
         activity, share = Activity.model_validate_json(text), float(tallies["running"].get(task, 0))
-        for step, seconds in (activity.seconds | {activity.step: 0} | activity.seconds).items():
+        for step in dict.fromkeys([*activity.seconds, activity.step]):
             if step:
+                seconds = activity.seconds.get(step, 0)
                 row = rows.setdefault(
                     step, {"stage": step, "state": "done", "done": 0, "total": 0, "seconds": 0}
                 )

@@ -1,8 +1,6 @@
 """Promoting, rolling back and withdrawing."""
 
 import hashlib
-import random
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +18,7 @@ from calibrant.store.published import artifact_key, read_manifest
 from calibrant.store.registry import Model, Registry, Visible
 from calibrant.store.release_log import log_file
 from calibrant.store.succession import failures, obstacles, require_proof
+from calibrant.system.retry import Backoff
 
 MAX_ALIASES = 100
 _ATTEMPTS = 100
@@ -180,7 +179,8 @@ class Releaser:
     def _append(self, decide: Callable[[Model], Release | None]) -> Release | None:
         """A change that loses a race is decided again, on what the winner left."""
         request = self.request and hashlib.sha256(self.request.encode()).hexdigest()[:24]
-        for attempt in range(_ATTEMPTS):
+        backoff = Backoff(tries=_ATTEMPTS, longest=0.2)
+        while True:
             model = self.registry.model(self.name, self.visible)
             if request in model.standing.requests:
                 return model.releases([model.standing.requests[request]])[0]
@@ -191,8 +191,10 @@ class Releaser:
             content = model.standing.after(release, request).model_dump_json(indent=2).encode()
             if self.registry.store.create(f"{INDEX}{self.name}/{log_file(number)}", content):
                 return release
-            time.sleep(random.uniform(0, 0.01 * min(attempt, 20)))
-        raise TransientError("store_unavailable", f'too many changes to "{self.name}" at once; try again')
+            if not backoff.wait():
+                raise TransientError(
+                    "store_unavailable", f'too many changes to "{self.name}" at once; try again'
+                )
 
     def _release(self, action: str, **fields: Any) -> Release:
         who = {"name": self.name, "submitted_by": self.submitted_by, "note": self.note or None}

@@ -7,7 +7,6 @@ reached. Every later request for an object carries If-Match, so that two version
 import hashlib
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -23,6 +22,7 @@ from calibrant.errors import CalibrantError, TransientError
 from calibrant.store.base import CHUNK_BYTES, ObjectInfo, ReadRange, Store, source_changed
 from calibrant.store.s3_client import explained, link_signer, s3_client, status_of
 from calibrant.system.paths import attachment
+from calibrant.system.retry import Backoff
 
 PART_BYTES = 16 << 20
 _PARALLEL_PARTS = 8
@@ -183,7 +183,7 @@ class S3Store(Store):
     def _chunks(
         self, reading: _Reading, start: int = 0, stop: int | None = None, *, whole: bool = False
     ) -> Iterator[bytes]:
-        failures = 0
+        backoff = Backoff(tries=_BODY_ATTEMPTS)
         while reading.size is None or start < min(stop or reading.size, reading.size):
             with explained(self._uri(reading.key)):
                 body = self._open(reading, start, stop)
@@ -193,7 +193,7 @@ class S3Store(Store):
                     with closing(body):
                         for chunk in body.iter_chunks(PART_BYTES if whole else CHUNK_BYTES):
                             start += len(chunk)
-                            failures = 0
+                            backoff.reset()
                             yield chunk
                     return
                 except exceptions.FlexibleChecksumError:
@@ -202,11 +202,9 @@ class S3Store(Store):
                         "corrupt_object", f"{self._uri(reading.key)} arrived damaged"
                     ) from None
                 except _DROPPED as error:
-                    failures += 1
-                    if failures == _BODY_ATTEMPTS:
+                    if not backoff.wait():
                         message = f"S3 keeps dropping {self._uri(reading.key)}: {error}"
                         raise TransientError("store_unavailable", message) from None
-                    time.sleep(0.05 * 2**failures)
 
     def _open(self, reading: _Reading, start: int, stop: int | None) -> Any:
         """Return the body of a range, or None if the object is empty."""

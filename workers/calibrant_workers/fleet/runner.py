@@ -17,6 +17,7 @@ from calibrant.jobs.leases import Lease, Leases, OtherStoreError, new_ticket
 from calibrant.jobs.ledger import Ledger
 from calibrant.jobs.steps import CONTROL_QUEUE
 from calibrant.record import Problem
+from calibrant.system.retry import Backoff
 from calibrant.system.settings import MIB
 from calibrant_workers.fleet.child import POLL_SECONDS, Child
 from calibrant_workers.fleet.child_pool import ChildPool
@@ -214,17 +215,20 @@ class Runner:
 
     def _persist(self, call: Callable[[], Answer], lease: Lease | None) -> Answer | None:
         """Repeat a call to the ledger until Redis is back. Give None if the worker has to stop first."""
-        warned = False
+
+        def sleep(seconds: float) -> None:
+            until = time.monotonic() + seconds
+            while time.monotonic() < until and not self._stopping():
+                time.sleep(POLL_SECONDS)
+                self._presence.show(lease)
+
+        backoff = Backoff(longest=self._settings.tick_seconds / 2)
         while True:
             try:
                 return call()
             except LedgerUnavailableError as error:
-                if not warned:
+                if not backoff.failures:
                     logger.warning("ledger_unavailable", extra={"error": error.message})
-                warned = True
             if self._stopping():
                 return None
-            until = time.monotonic() + self._settings.tick_seconds / 2
-            while time.monotonic() < until and not self._stopping():
-                time.sleep(POLL_SECONDS)
-                self._presence.show(lease)
+            backoff.wait(sleep)
