@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision, Runtime
 from calibrant.record import Open, Problem, Record
 
@@ -142,3 +143,21 @@ class Manifest(Record):
     baseline: BaselineReport | None = None
     warnings: list[Problem]
     provenance: dict[str, Any]
+
+    def file(self, path: str) -> ManifestFile:
+        for file in self.files:
+            if file.path == path:
+                return file
+        known = ", ".join(dict.fromkeys(file.path.partition("/")[0] for file in self.files))
+        raise CalibrantError("not_found", f"job {self.job} has no file {path[:200]!r}; it has {known}")
+
+    def files_under(self, folder: str) -> list[ManifestFile]:
+        if not (folder := folder.strip("/")):
+            return self.files
+        return [file for file in self.files if file.path.startswith(f"{folder}/")] or [self.file(folder)]
+
+    def quality_of(self, engine: Engine) -> QualityReport:
+        """Of the graph that it was built from."""
+        if own := engine.details.get("quality"):
+            return QualityReport.model_validate(own)
+        return self.quality_by_precision.get(engine.precision, self.quality)

@@ -9,7 +9,7 @@ import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,38 +61,67 @@ def check_out_folder(out: Path) -> None:
 
 
 def write_verified(chunks: Iterable[bytes], file: ManifestFile, destination: Path) -> None:
-    digest, size = hashlib.sha256(), 0
     with destination.open("wb") as sink:
-        for chunk in chunks:
-            size += len(chunk)
-            if size > file.size:
-                break
-            digest.update(chunk)
-            sink.write(chunk)
+        sink.writelines(checked(chunks, file))
+
+
+def checked(chunks: Iterable[bytes], file: ManifestFile) -> Iterator[bytes]:
+    """Pass them on, and raise at their end unless they were that file."""
+    digest, size = hashlib.sha256(), 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size > file.size:
+            break
+        digest.update(chunk)
+        yield chunk
     if (size, digest.hexdigest()) != (file.size, file.sha256):
         found = (
             f"has {size:,} of its {file.size:,} bytes" if size < file.size else "does not match its SHA-256"
         )
-        raise CalibrantError("checksum_mismatch", f"{file.path} {found}, so it was not saved; try again")
+        raise CalibrantError("checksum_mismatch", f"{file.path} {found}, so it was not kept; try again")
+
+
+def save_file(chunks: Iterable[bytes], file: ManifestFile, path: Path) -> bool:
+    """Replace `path` in one step, unless it is that file already. Return whether it was replaced."""
+    if path.exists() and not path.is_file():
+        raise SpecError("invalid_output", f"{path} is not a plain file, so {file.path} cannot replace it")
+    if holds(path, file):
+        return False
+    check_out_folder(path.parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=path.parent) as staging:
+        write_verified(chunks, file, staged := Path(staging, "file"))
+        with staged.open("rb+") as written:
+            os.fsync(written.fileno())
+        staged.replace(path)
+    return True
 
 
 def save_artifacts(
-    content: bytes, fetch: Callable[[str], Iterable[bytes]], out: Path, inputs: Collection[Path] = ()
+    content: bytes,
+    fetch: Callable[[str], Iterable[bytes]],
+    out: Path,
+    inputs: Collection[Path] = (),
+    under: str = "",
 ) -> Manifest:
-    """Save the manifest `content` and its files. Nothing in `out` changes until all have arrived intact."""
-    manifest = parse_manifest(content)
+    """Save the manifest `content` and its files, or those `under` one of its folders.
+
+    Nothing in `out` changes until all have arrived intact.
+    """
+    files = (manifest := parse_manifest(content)).files_under(under)
     check_out_folder(out)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=out) as staging:
         staged: dict[str, Path] = {}
-        for file in manifest.files:
-            if not holds(out / file.path, file):
+        intact = {file.path for file in manifest.files if holds(out / file.path, file)}
+        for file in files:
+            if file.path not in intact:
                 staged[file.path] = Path(staging, str(len(staged)))
                 write_verified(fetch(file.path), file, staged[file.path])
         staged[MANIFEST_NAME] = Path(staging, MANIFEST_NAME)
         staged[MANIFEST_NAME].write_bytes(content)
 
-        _remove_previous(out, {file.path for file in manifest.files} - staged.keys(), inputs)
+        _remove_previous(out, intact, inputs)
         for path, source in staged.items():
             _make_way(out, path)
             source.replace(out / path)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
+from calibrant.errors import SpecError
 from calibrant.hardware.targets import Precision, Runtime, WantedPrecision, candidates
 from calibrant.spec import uris
 from calibrant.spec.build import BuilderOptions, Target, check_targets
@@ -39,8 +40,15 @@ def _check_webhook(url: str) -> str:
     return url
 
 
+def _check_alias(text: str, info: ValidationInfo) -> str:
+    try:
+        return check_alias(text)
+    except SpecError as error:
+        raise SpecError(error.code, f"{info.field_name}: {error}") from None
+
+
 Shards = Annotated[list[Source], AsList]
-Alias = Annotated[str, AfterValidator(check_alias)]
+Alias = Annotated[str, AfterValidator(_check_alias)]
 LabelKey = Annotated[Text, AfterValidator(_check_label_key)]
 LabelValue = Annotated[str, Field(max_length=256), AsText]
 
@@ -68,10 +76,14 @@ class JobSpec(DataOptions):
     quality: Quality = Quality()
     search: Search = Search()
     targets: Annotated[list[Target], Field(max_length=limits.MAX_TARGETS), AsWords] = []
+    keep_engines: Annotated[list[Text], Field(max_length=limits.MAX_TARGETS), AsList] | None = Field(
+        None, description="With job://, the paths of that job's engines to publish again as they are"
+    )
     runtime: Annotated[Runtime, AnyCase] | None = None
     profiles: Annotated[list[Profile], Field(max_length=limits.MAX_PROFILES), AsList] = []
     builder: BuilderOptions = BuilderOptions()
     exports: Annotated[list[Annotated[Export, AnyCase]], AsWords] = []
+    reference: bool = Field(True, description="Publish a few evaluation samples, to verify engines on")
     labels: dict[LabelKey, LabelValue] = Field({}, max_length=limits.MAX_LABELS)
     webhook: Annotated[str, Field(max_length=2048), AfterValidator(_check_webhook)] | None = None
     deadline_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
@@ -90,7 +102,11 @@ class JobSpec(DataOptions):
         if any(uri.startswith(uris.JOB) for uri in self.sources[1:]):
             raise ValueError("job:// names an earlier job's model, so only `model` can have it")
         check_targets(self.targets, self.precision, self.runtime, self.builder)
-        if self.promote and not self.targets:
+        if self.keep_engines is not None and not self.model.startswith(uris.JOB):
+            raise ValueError(
+                "keep_engines: only an earlier job has engines to keep; give a job:// as the model"
+            )
+        if self.promote and not self.has_engines:
             raise ValueError("promote: only a job with engines can be promoted; give targets")
         if self.quality.max_baseline_drop is not None and not self.baseline:
             raise ValueError("quality.max_baseline_drop: there is nothing to compare with; give a baseline")
@@ -99,10 +115,15 @@ class JobSpec(DataOptions):
         return self
 
     @property
+    def has_engines(self) -> bool:
+        return bool(self.targets or self.keep_engines)
+
+    @property
     def precisions(self) -> set[Precision]:
         """Every precision that the job may write a graph for."""
         wanted = [(each.precision or self.precision, each.capability) for each in self.targets]
-        return {each for pair in wanted or [(self.precision, 0)] for each in candidates(*pair)}
+        built = {each for pair in wanted or [(self.precision, 0)] for each in candidates(*pair)}
+        return built | {"fp16"} if self.named_precisions & {None, "int8"} else built
 
     @property
     def required_precisions(self) -> set[Precision]:
@@ -124,13 +145,13 @@ class JobSpec(DataOptions):
 
     @property
     def writes_fp16_in_reserve(self) -> bool:
-        """Whether its FP16 graph is only for a default target to fall back on, now or in a later job."""
-        return None in self.named_precisions and not self.named_precisions & {"fp16", "auto"}
+        """Whether its FP16 graph is only for a default target to fall back on, or for a later job."""
+        return bool(self.named_precisions & {None, "int8"}) and not self.named_precisions & {"fp16", "auto"}
 
     @property
     def yields_to_fp16(self) -> bool:
         """Whether a default target takes FP16 if there is no good INT8 graph. A user's own limit fails it."""
-        return bool(self.targets) and None in self.named_precisions and not self.quality.sets_limit
+        return self.has_engines and None in self.named_precisions and not self.quality.sets_limit
 
     @property
     def main_precision(self) -> Precision:

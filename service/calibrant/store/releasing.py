@@ -1,9 +1,7 @@
 """Promoting, rolling back and withdrawing."""
 
 import hashlib
-import random
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -12,17 +10,20 @@ from typing import Any, Self
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.manifest import Manifest
+from calibrant.record import Problem
 from calibrant.releases import Release
 from calibrant.spec.job_ids import JOB_ID
 from calibrant.store.index import INDEX, entry_key
-from calibrant.store.published import read_manifest
+from calibrant.store.published import artifact_key, read_manifest
 from calibrant.store.registry import Model, Registry, Visible
 from calibrant.store.release_log import log_file
-from calibrant.store.succession import obstacles
+from calibrant.store.succession import failures, obstacles, require_proof
+from calibrant.system.retry import Backoff
 
 MAX_ALIASES = 100
 _ATTEMPTS = 100
 
+Force = bool | str  # Whether to override every obstacle, or the code of the one to.
 Guard = Callable[[Model, str], None]  # Raises unless the alias may be moved from where it is.
 
 
@@ -55,7 +56,9 @@ class Releaser:
     def noting(self, note: str | None) -> Self:
         return replace(self, note=note)
 
-    def promote(self, alias: str, job: str, guard: Guard, *, force: bool = False) -> Release:
+    def promote(
+        self, alias: str, job: str, guard: Guard, *, force: Force = False, require_verified: bool = False
+    ) -> Release:
         manifest = self._promotable(job)
 
         def decide(model: Model) -> Release | None:
@@ -67,7 +70,10 @@ class Releaser:
                 raise self._withdrawn(job, cause)
             if previous is None and len(model.standing.aliases) >= MAX_ALIASES:
                 raise CalibrantError("not_promotable", f"a model may have {MAX_ALIASES} aliases; remove one")
-            return self._move("promote", model, alias, job, force)
+            version = model.version(job)
+            if require_verified and version:
+                require_proof(version)
+            return self._move("promote", model, alias, job, force, failures(version) if version else ())
 
         release = self._append(decide) or self._release("promote", alias=alias, job=job, previous=job)
         # gc removes the entry and then looks at the aliases, so one of the two sees the other.
@@ -133,19 +139,35 @@ class Releaser:
 
         return self._append(decide) or release
 
-    def _move(self, action: str, model: Model, alias: str, job: str, force: bool) -> Release:
+    def _move(
+        self, action: str, model: Model, alias: str, job: str, force: Force, known: Iterable[Problem] = ()
+    ) -> Release:
         previous, earlier = model.standing.named.get(alias), model.standing.aliases.get(alias, [])
         before, after = (each and read_manifest(self.registry.store, each) for each in (previous, job))
-        found = list(obstacles(before, after, served_before=job in earlier)) if before and after else []
-        if found and not force:
+        self._require_engines(model, job)
+        found = [
+            *known,
+            *(obstacles(before, after, served_before=job in earlier) if before and after else ()),
+        ]
+        if barring := [each for each in found if force not in (True, each.code)]:
             raise CalibrantError(
-                found[0].code,
+                barring[0].code,
                 f"{self.name}@{alias} stays as it is, since job {job} may fail those who pull it: "
-                f"{'; '.join(each.message for each in found)}. If they are ready for that, force it",
+                f"{'; '.join(each.message for each in barring)}. If they are ready for that, force it",
             )
         return self._release(
             action, alias=alias, job=job, previous=previous, forced=bool(found), warnings=found
         )
+
+    def _require_engines(self, model: Model, job: str) -> None:
+        for engine in (each for entry in model.entries([job]) for each in entry.engines):
+            stored = self.registry.store.stat(key := artifact_key(job, engine.path))
+            if stored is None or stored.size != engine.size:
+                raise CalibrantError(
+                    "not_promotable",
+                    f"{key}, the engine for {engine.gpu}, is gone from the store or damaged; "
+                    f"restore it, or build it again from the model job://{job}",
+                )
 
     def _withdrawn(self, job: str, cause: str) -> CalibrantError:
         origin = f", since it was built from job {cause}" * (cause != job)
@@ -157,7 +179,8 @@ class Releaser:
     def _append(self, decide: Callable[[Model], Release | None]) -> Release | None:
         """A change that loses a race is decided again, on what the winner left."""
         request = self.request and hashlib.sha256(self.request.encode()).hexdigest()[:24]
-        for attempt in range(_ATTEMPTS):
+        backoff = Backoff(tries=_ATTEMPTS, longest=0.2)
+        while True:
             model = self.registry.model(self.name, self.visible)
             if request in model.standing.requests:
                 return model.releases([model.standing.requests[request]])[0]
@@ -168,8 +191,10 @@ class Releaser:
             content = model.standing.after(release, request).model_dump_json(indent=2).encode()
             if self.registry.store.create(f"{INDEX}{self.name}/{log_file(number)}", content):
                 return release
-            time.sleep(random.uniform(0, 0.01 * min(attempt, 20)))
-        raise TransientError("store_unavailable", f'too many changes to "{self.name}" at once; try again')
+            if not backoff.wait():
+                raise TransientError(
+                    "store_unavailable", f'too many changes to "{self.name}" at once; try again'
+                )
 
     def _release(self, action: str, **fields: Any) -> Release:
         who = {"name": self.name, "submitted_by": self.submitted_by, "note": self.note or None}
