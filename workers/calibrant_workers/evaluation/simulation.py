@@ -35,9 +35,10 @@ def simulated(model: ir.Model, settings: Settings) -> ir.Model:
 
 def open_model(model: ir.Model, settings: Settings, scratch: Path) -> InferenceSession:
     """Through a file, since ONNX Runtime maps weights that it would copy from memory."""
+    in_int4 = any(each.dtype == ir.DataType.INT4 for each in model.graph.initializers.values())
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save_model(model, path := Path(folder, "model.onnx"), apart=True)
-        return open_session(path, settings, threads=batches_and_threads(settings)[1])
+        return open_session(path, settings, threads=batches_and_threads(settings)[1], mapped=in_int4)
 
 
 class Simulation:

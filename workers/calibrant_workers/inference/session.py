@@ -33,11 +33,13 @@ def open_session(
     threads: int | None = None,
     expose: Sequence[str] = (),
     stream: int | None = None,
+    mapped: bool = False,
 ) -> onnxruntime.InferenceSession:
     """Open a model on the worker's device, with Q/DQ pairs left unfused.
 
     On the CPU the last bits of a result can depend on `threads`. `expose` names inner tensors to add to the
-    outputs, and `stream` is the handle of a CUDA stream to compute on.
+    outputs, and `stream` is the handle of a CUDA stream to compute on. With `mapped`, weights stay in their
+    file and are dequantized for each run, so that memory does not follow the model.
     """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -48,9 +50,12 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     on_gpu = choose_device(settings) == "cuda"
     providers: list[Any] = ["CPUExecutionProvider"]
-    if on_gpu:
-        # A GPU dequantizes the weights for each batch in less time than the CPU takes to do it once.
+    if mapped:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    # A GPU dequantizes the weights for each batch in less time than the CPU takes to do it once.
+    if on_gpu or mapped:
         options.add_session_config_entry("session.disable_qdq_constant_folding", "1")
+    if on_gpu:
         own_stream = {"has_user_compute_stream": "1", "user_compute_stream": str(stream)} if stream else {}
         providers.insert(0, (CUDA_PROVIDER, CUDA_OPTIONS | _LEAN | own_stream))
 

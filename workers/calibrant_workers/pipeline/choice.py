@@ -17,6 +17,7 @@ from calibrant_workers.pipeline.contenders import Contender, Site
 from calibrant_workers.pipeline.execution import execute, verification_warnings
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.quantization.baseline import quantized_layers
+from calibrant_workers.quantization.grids import FORMATS
 from calibrant_workers.wording import listing
 
 _LEAST_GAIN = 1.02  # Neither a timing nor an estimate can tell a smaller one from none.
@@ -95,7 +96,8 @@ def _barely_quantized(precision: Precision, contender: Contender) -> str | None:
     share = contender.quantized_share if precision in QUANTIZED else None
     if share is None or share >= _LEAST_SHARE:
         return None
-    return f"only {math.floor(share * 100)}% of the engine's multiply-adds are in {4 if precision == 'int4' else 8} bits"
+    bits = FORMATS[precision].weights.dtype.bitwidth
+    return f"only {math.floor(share * 100)}% of the engine's multiply-adds are in {bits} bits"
 
 
 def _with_reason(result: BuildResult, request: EngineRequest, precision: Precision, each: str) -> BuildResult:

@@ -120,7 +120,8 @@ def _doubts(state: FlowState, bench: Bench, graph: Graph) -> Iterator[Problem]:
         )
         yield Problem(code="branch_not_taken", message=message)
     if bench.notes.recovery and (kept := best.recipe.float_layers):
-        message = f"to meet the gate, {len(kept)} of the layers stay in {best.recipe.format.wider}; the report names them"
+        wider = best.recipe.format.wider
+        message = f"to meet the gate, {len(kept)} of the layers stay in {wider}; the report names them"
         yield Problem(code="layers_kept_float", message=message)
 
 

@@ -115,7 +115,7 @@ class WeightQuantizer(Quantizer):
             return form.weights.snap(blocks() / scales()[..., None])
 
         def constant(suffix: str, compute: Callable[[], Array], kind: ir.DataType, width: int) -> ir.Value:
-            def tensor() -> ir.Tensor:
+            def tensor() -> ir.TensorProtocol:
                 matrix = compute().reshape(layer.output_channels, width)
                 return ir.Tensor(
                     np.ascontiguousarray(matrix.T if layer.output_axis else matrix).astype(kind.numpy()), kind
