@@ -29,6 +29,13 @@ def test_fp8_before_ada_is_refused_from_the_spec_alone(fields):
     assert raised.value.code == "fp8_unsupported"
 
 
+@pytest.mark.parametrize("target", ["t4", "v100", {"gpu": "a10", "version": "8.6"}])
+def test_int4_before_ampere_or_tensorrt_10_is_refused_from_the_spec_alone(target):
+    with pytest.raises(SpecError) as raised:
+        spec(precision="int4", targets=["rtx3080", target])
+    assert raised.value.code == "int4_unsupported"
+
+
 def test_an_older_target_may_opt_out_of_fp8():
     assert spec(precision="fp8", targets=["l4", {"gpu": "t4", "precision": "fp16"}]).precisions == {
         "fp8",

@@ -5,9 +5,12 @@ import pytest
 from calibrant.system.settings import Settings
 from calibrant_workers.arrays import on_host
 from calibrant_workers.inference.device_arrays import array_library
+from calibrant_workers.quantization.algorithms.block_tuning import BlockTuner
 from calibrant_workers.quantization.algorithms.gptq import Gptq
 from calibrant_workers.quantization.algorithms.observations import Channels, Moments, covariance_bytes
-from calibrant_workers.quantization.grids import FP8, INT8, storable
+from calibrant_workers.quantization.algorithms.tuning import Unit
+from calibrant_workers.quantization.blocks import block_steps, in_blocks
+from calibrant_workers.quantization.grids import FORMATS, FP8, INT8, storable
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.matrices import as_matrix, from_matrix, input_rows
 from tests.support.devices import DEVICES
@@ -115,6 +118,25 @@ def test_rounding_by_blocks_gives_the_codes_of_the_papers_algorithm(xp, grid):
             left[:, k:] -= np.outer(left[:, k] - grid.snap(left[:, k]), upper[k, k:] / upper[k, k])
     # One value that lies half way between two codes changes some of those after it in its row.
     assert np.isclose(codes.astype(float)[..., order], expected).all(2).mean() >= 0.8
+
+
+def test_weights_in_blocks_make_up_for_their_inputs_mean_and_correlation(xp):
+    _, layer, node, weight = one_layer("MatMul", (1, 150), (150, 20))
+    seen, new = (
+        normal(4000, 15, seed=s) @ normal(15, 150) + normal(4000, 150, seed=s + 1) + 30 for s in (3, 5)
+    )
+    tuner = BlockTuner(Unit([layer]), {layer.name: node}, form := FORMATS["int4"], 4000, xp)
+    tuner.add({"x": xp.asarray(seen)})
+    codes, clipping, _ = tuner.fit(shrink_only=False)[1][layer]
+    steps = block_steps(blocks := in_blocks(weight.T, 64), form)[..., None]
+
+    def error(restored):
+        return np.square(new @ (restored - blocks).reshape(20, -1)[:, :150].T).mean()
+
+    assert (codes.min(), codes.max()) == (-8, 7)
+    assert (
+        error(in_blocks(codes, 64) * steps * clipping[..., None]) < error(np.rint(blocks / steps) * steps) / 5
+    )
 
 
 def test_a_constant_channel_does_not_cost_the_other_groups_their_compensation():

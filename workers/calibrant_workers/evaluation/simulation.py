@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime import InferenceSession
 
-from calibrant.system.settings import Settings
+from calibrant.system.settings import MIB, Settings
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.integer_products import multiply_as_integers
 from calibrant_workers.evaluation.rounding import round_fp16_values
@@ -17,10 +17,13 @@ from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import cut_at_plugins
 from calibrant_workers.graph.splitting import keep_outputs, split_off_front
+from calibrant_workers.graph.tensors import FLOAT_TYPES
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import run_on_device
 from calibrant_workers.inference.session import batches_and_threads, open_session
 from calibrant_workers.thread_pool import in_order
+
+_MOST_COPIED_BYTES = 512 * MIB
 
 
 def simulated(model: ir.Model, settings: Settings) -> ir.Model:
@@ -33,19 +36,27 @@ def simulated(model: ir.Model, settings: Settings) -> ir.Model:
     return model
 
 
-def open_model(model: ir.Model, settings: Settings, scratch: Path) -> InferenceSession:
+def stays_mapped(model: ir.Model) -> bool:
+    """Whether copies of its weights, as floats that are packed for speed, would take too much memory."""
+    weights = [each.const_value for each in model.graph.initializers.values() if each.const_value is not None]
+    floats = sum(each.nbytes for each in weights if each.dtype in FLOAT_TYPES)
+    return floats > _MOST_COPIED_BYTES or any(each.dtype == ir.DataType.INT4 for each in weights)
+
+
+def open_model(
+    model: ir.Model, settings: Settings, scratch: Path, *, mapped: bool = False
+) -> InferenceSession:
     """Through a file, since ONNX Runtime maps weights that it would copy from memory."""
-    in_int4 = any(each.dtype == ir.DataType.INT4 for each in model.graph.initializers.values())
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save_model(model, path := Path(folder, "model.onnx"), apart=True)
-        return open_session(path, settings, threads=batches_and_threads(settings)[1], mapped=in_int4)
+        return open_session(path, settings, threads=batches_and_threads(settings)[1], mapped=mapped)
 
 
 class Simulation:
     def __init__(self, model: ir.Model, settings: Settings, scratch: Path) -> None:
         """The model is spoilt on the way."""
         self._concurrency = batches_and_threads(settings)[0]
-        self._session = open_model(simulated(model, settings), settings, scratch)
+        self._session = open_model(simulated(model, settings), settings, scratch, mapped=stays_mapped(model))
 
     def run(
         self, batches: Iterable[ReferenceBatch], switches: Arrays | None = None
@@ -60,9 +71,9 @@ class SwitchedSimulation:
         front = split_off_front(simulated(model, settings), switches)
         self._handed = [str(value.name) for value in front.graph.outputs]
         self._concurrency = batches_and_threads(settings)[0]
-        self._back = open_model(model, settings, scratch)
+        self._back = open_model(model, settings, scratch, mapped=stays_mapped(model))
         if self._handed:
-            self._front = open_model(front, settings, scratch)
+            self._front = open_model(front, settings, scratch, mapped=stays_mapped(front))
 
     def run_each(self, batch: ReferenceBatch, positions: Sequence[Arrays]) -> Iterator[Arrays]:
         results = self._front.run(self._handed, batch.inputs | positions[0]) if self._handed else []

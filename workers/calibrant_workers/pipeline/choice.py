@@ -36,7 +36,7 @@ def ruled_out(spec: JobSpec, state: FlowState, request: EngineRequest) -> dict[P
     found: dict[Precision, str | None] = {}
     for precision in request.candidates:
         if precision not in state.graphs:
-            found[precision] = state.plan.not_tried[precision]
+            found[precision] = state.plan.not_tried.get(precision, "it was not tried")
         else:
             found[precision] = (
                 "it is below the quality gate" if state.graphs[precision].quality.passed is False else None

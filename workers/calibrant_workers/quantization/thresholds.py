@@ -50,7 +50,6 @@ class Thresholds:
     ranking_multiply_adds, ranking_samples = 1e12, (2, 16)
     ranking_doubt = 3  # The factor by which a few samples may misjudge a layer's noise.
     recovery_samples = 16, 128
-    most_ranking = 5e12  # Multiply-adds. Past them, INT4 layers are ranked by the noise at their own outputs.
     recovery_near_db = 3  # Of the best number of float layers, for a pass within the noise to count.
 
     # Refitting, which gains most on wav2vec2's filter bank.

@@ -83,11 +83,13 @@ class WeightQuantizer(Quantizer):
         """Codes are read or computed only when the model is saved."""
         rewriter = Rewriter(model)
         stored: dict[tuple[object, ...], list[ir.Value]] = {}  # Layers with one weight share its codes.
-        for layer in (*placement.layers, *self._in_int8):
-            in_int8 = layer in self._in_int8
-            (self._write_int8 if in_int8 else self._write_blocks)(rewriter, layer, stored)
+        for layer in placement.layers:
+            self._write_blocks(rewriter, layer, stored)
+        for layer in self._in_int8 if placement is self.placement else ():  # Not where a few are measured.
+            self._write_int8(rewriter, layer, stored)
         for name, lookup in self._tied.items():
-            _tie(rewriter, rewriter.nodes[name], input_of(rewriter.nodes[lookup], 0))
+            if name_of(self._nodes[name].inputs[1]) in self._original.graph.initializers:  # Not smoothed.
+                _tie(rewriter, rewriter.nodes[name], input_of(rewriter.nodes[lookup], 0))
         rewriter.finish()
         _raise_opset(model)
 

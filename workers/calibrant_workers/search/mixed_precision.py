@@ -44,13 +44,9 @@ def _shares(bench: Bench, layers: Collection[str]) -> dict[str, float]:
     return {name: bench.profile.multiply_adds.get(name, 0) / total for name in layers}
 
 
-def _ranking_work(bench: Bench, layers: int) -> float:
-    """For one sample. Each layer takes a run of the whole model."""
-    return layers * bench.profile.all_multiply_adds / sum(bench.samples.sizes)
-
-
 def _ranking_samples(bench: Bench, layers: int) -> int:
-    work = _ranking_work(bench, layers)
+    """Each layer takes a run of the whole model."""
+    work = layers * bench.profile.all_multiply_adds / sum(bench.samples.sizes)
     return int(np.clip(Thresholds.ranking_multiply_adds / max(work, 1), *Thresholds.ranking_samples))
 
 
@@ -95,26 +91,16 @@ def recover(bench: Bench, graph: Graph) -> Graph:
     base, missed, log = graph.candidate.recipe, graph.verdict.missed, bench.monitor.log
     log(f"{'; '.join(graph.verdict.misses)}: looking for the layers to keep in {base.format.wider}")
     bench = replace(bench, missed=list(dict.fromkeys(check.key for check in missed)))
-    least = (
-        Thresholds.recovery_samples[0]
-        if all(check.is_sqnr for check in missed)
-        else Thresholds.recovery_samples[1] // 2
-    )
-    reason, quantizer = (
-        "recovery: quantized alone, it leaves the output at {:.1f} dB",
-        graph.candidate.quantizer,
-    )
-    if (
-        base.blocks
-        and _ranking_work(bench, len(quantizer.placement.layers)) * least > Thresholds.most_ranking
-    ):
-        reason = "recovery: quantized, it leaves its own output at about {:.1f} dB"
-        sensitivity = dict(sorted(base.layer_db.items(), key=lambda each: each[1]))
-    else:
-        sensitivity = rank_layers(bench, quantizer, Thresholds.recovery_samples[1], least)
+    (least, most), quantizer = Thresholds.recovery_samples, graph.candidate.quantizer
+    if not base.format.activations:  # No rare value is clipped, so a few samples show what a weight costs.
+        least = most = _ranking_samples(bench, len(quantizer.placement.layers))
+    elif not all(check.is_sqnr for check in missed):
+        least = most // 2
+    sensitivity = rank_layers(bench, quantizer, most, least)
     ranked, tried = _may_stay_float(bench, sensitivity), dict[int, Trial]()
     while counts := next_counts(trusted(tried), len(ranked)):
         for count in counts:
+            reason = "recovery: quantized alone, it leaves the output at {:.1f} dB"
             added = {name: reason.format(sensitivity[name]) for name in ranked[:count]}
             recipe = replace(base, float_layers={**base.float_layers, **added})
             tried[count] = trial_in_fp16(bench, recipe, graph.profile)

@@ -23,5 +23,5 @@ def against_int4(bench: Bench) -> str | None:
     ]
     rows = bench.profile.all_multiply_adds * min(shares, default=1 / len(bench.evaluation.sizes)) / sum(sizes)
     if rows > Thresholds.most_int4_rows:
-        return f"it gains nothing at the profile's opt shapes, with {rows:,.0f} multiply-adds for each weight"
+        return "at the profile's opt shapes, computing takes longer than reading the weights"
     return None
