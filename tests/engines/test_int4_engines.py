@@ -1,10 +1,12 @@
 """What TensorRT-RTX really compiles of INT4 graphs, and when `auto` takes them."""
 
+import numpy as np
 import pytest
 
 from calibrant_workers.engines.kernels import Kernel, Tensor
 from calibrant_workers.engines.roofline import multiply_adds
 from tests.support.decoders import decoder, tokens
+from tests.support.models import normal, parse_model
 from tests.support.pipeline import InProcessJob, calibrate, run_job, write_shards
 
 
@@ -25,6 +27,17 @@ def test_every_matrix_fuses_and_a_later_job_builds_the_same(tmp_path):
         )
         assert details["kernels"]["mib_moved"] <= 5  # FP16 moves 11, with the embedding table.
         assert (details["speedup"]["basis"], details["speedup"]["value"] > 1) == ("estimated", True)
+
+
+def test_the_matrix_after_attention_fuses(tmp_path):
+    graph = """g (float[N,T,256] x) => (float[N,T,256] y) { a = Reshape(x, heads)
+        q = Transpose<perm=[0,2,1,3]>(a)  k = Transpose<perm=[0,2,3,1]>(a)  s = MatMul(q, k)  p = Softmax(s)
+        c = MatMul(p, q)  t = Transpose<perm=[0,2,1,3]>(c)  r = Reshape(t, merged)  y = MatMul(r, w) }"""
+    shapes = {"heads": np.int64([0, 0, 4, 64]), "merged": np.int64([0, 0, 256])}
+    model, x = parse_model(graph, w=normal(256, 256), **shapes), normal(8, 32, 256, scale=0.3)
+    spec = {"precision": "int4", "targets": ["rtx3080"], "quality": {"min_sqnr_db": 18}}
+    details = calibrate(tmp_path, model, {"x": x}, **spec)[0].engines[0].details
+    assert (details["kernels"]["products"], details.get("not_quantized")) == ({"int4": 1}, None)
 
 
 def test_the_engine_holds_a_tied_matrix_once(tmp_path):

@@ -83,10 +83,11 @@ class WeightQuantizer(Quantizer):
         """Codes are read or computed only when the model is saved."""
         rewriter = Rewriter(model)
         stored: dict[tuple[object, ...], list[ir.Value]] = {}  # Layers with one weight share its codes.
-        for layer in placement.layers:
-            self._write_blocks(rewriter, layer, stored)
-        for layer in self._in_int8 if placement is self.placement else ():  # Not where a few are measured.
-            self._write_int8(rewriter, layer, stored)
+        wider = self._in_int8 if placement is self.placement else []  # Not where a few are measured.
+        for layer in (*placement.layers, *wider):
+            if layer.op == "MatMul" and is_op(input_of(rewriter.nodes[layer.name], 0).producer(), "Reshape"):
+                _flatten(rewriter, layer)
+            (self._write_int8 if layer in wider else self._write_blocks)(rewriter, layer, stored)
         for name, lookup in self._tied.items():
             if name_of(self._nodes[name].inputs[1]) in self._original.graph.initializers:  # Not smoothed.
                 _tie(rewriter, rewriter.nodes[name], input_of(rewriter.nodes[lookup], 0))
@@ -163,6 +164,21 @@ class WeightQuantizer(Quantizer):
         else:
             operands = [*stored[key], rewriter.constant(f"{weight.name}_scale", scales)]
             _restore(rewriter, node, operands, axis=layer.output_axis)
+
+
+def _flatten(rewriter: Rewriter, layer: Layer) -> None:
+    """Or the builder merges attention's heads inside the product, and dequantizes the weight before it."""
+    node, integers = rewriter.nodes[layer.name], ir.DataType.INT64
+    source, result, readers = input_of(node, 0), node.outputs[0], list(node.outputs[0].uses())
+    node.replace_input_with(
+        0, rewriter.add("Flatten", [source], f"{layer.input}_rows", source.dtype, axis=-1)
+    )
+    lead = rewriter.add("Shape", [source], f"{layer.input}_lead", integers, end=-1)
+    width = rewriter.constant(f"{layer.name}_width", np.array([layer.output_channels], np.int64))
+    shape = rewriter.add("Concat", [lead, width], f"{layer.output}_shape", integers, axis=0)
+    shaped = rewriter.add("Reshape", [result, shape], f"{layer.output}_shaped", result.dtype, allowzero=1)
+    rewriter.take_over(result, shaped, readers)
+    result.shape = None
 
 
 def _restore(rewriter: Rewriter, node: ir.Node, operands: list[ir.Value], **attributes: int) -> None:
