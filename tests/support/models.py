@@ -81,3 +81,8 @@ def run_model(model, **feeds):
 def sqnr_db(expected, actual):
     expected, actual = np.float64(expected), np.float64(actual)
     return 10 * np.log10(np.square(expected).sum() / max(np.square(expected - actual).sum(), 1e-30))
+
+
+def conv_profile(low, high, *rest):
+    rest = rest or (16, 8, 8)
+    return {"x": {"min": [low, *rest], "opt": [high, *rest], "max": [high, *rest]}}
