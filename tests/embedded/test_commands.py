@@ -55,6 +55,17 @@ def descendants(process):
     return [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
 
 
+def test_run_without_out_makes_a_folder_named_for_the_model(start, tmp_path):
+    write_model(conv_model(), tmp_path / "net.onnx")
+    stdout, _ = (process := start("run", "net.onnx", "--precision", "fp16")).communicate()
+    (folder,) = tmp_path.glob("net-*")
+    assert (process.returncode, (folder / "model.fp16.onnx").exists(), folder.name in stdout) == (
+        0,
+        True,
+        True,
+    )
+
+
 def test_run_publishes_what_it_can_build_and_says_what_the_rest_needs(start, tmp_path, home):
     write_model(conv_model(), tmp_path / "m.onnx")
     write_conv_shards(tmp_path / "calib")

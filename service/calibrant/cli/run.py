@@ -1,6 +1,7 @@
 """`calibrant run`: one job on the embedded stack."""
 
 import argparse
+from datetime import datetime
 from pathlib import Path
 
 from calibrant.artifacts.out_folder import check_out_folder
@@ -20,12 +21,14 @@ _EXPLAINED_IN_LOG = {"internal_error", "child_crashed", "child_hung", "worker_lo
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_job_options(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to put the results")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where to put the results (NAME-DATE-TIME)")
     add_workers_option(parser, least=1)
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_spec(spec_from_args(args), args.out, workers=args.workers, as_json=args.json)
+    spec = spec_from_args(args)
+    out = args.out or Path(f"{spec.model_name}-{datetime.now():%Y%m%d-%H%M%S}")
+    return run_spec(spec, out, workers=args.workers, as_json=args.json)
 
 
 def run_spec(spec: JobSpec, out: Path, *, workers: int = 1, as_json: bool = False) -> int:
