@@ -23,7 +23,7 @@ _STATUSES = {
     403: ("forbidden", "foreign_host", "foreign_origin"),
     404: ("not_found", "job_not_found", "model_not_found", "alias_not_found", "no_engine", "not_published"),
     409: (
-        *("idempotency_conflict", "job_publishing", "ambiguous_runtime"),
+        *("idempotency_conflict", "job_publishing", "ambiguous_runtime", "ambiguous_part"),
         *("not_promotable", "interface_changed", "alias_moved", "nothing_to_roll_back", "job_in_use"),
         *("targets_dropped", "profiles_changed", "quality_unproven", "not_verified", "verification_failed"),
     ),

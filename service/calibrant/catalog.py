@@ -1,8 +1,10 @@
 """Published engines, and which of them fits a deployer's machine."""
 
+import posixpath
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, get_args
+from urllib.parse import quote
 
 from pydantic import ConfigDict, Field
 
@@ -10,9 +12,10 @@ from calibrant.errors import CalibrantError
 from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Precision, Runtime, is_of_version
 from calibrant.manifest import ManifestFile, QualityReport
-from calibrant.record import Open, Problem, Record, Sha256
+from calibrant.record import Open, Problem, Record, Sha256, is_absent
 
 INDEX_FORMAT = 1
+ALL_PARTS = "*"
 _MOST_LISTED = 20
 _AMPERE = 80
 _COMPARED_VERSIONS = 3
@@ -54,6 +57,7 @@ class Verification(Record):
 class PublishedEngine(ManifestFile):
     job: str
     created_at: str
+    part: str | None = Field(None, exclude_if=is_absent)
     target: str
     gpu: str
     precision: Open[Precision]
@@ -72,7 +76,8 @@ class PublishedEngine(ManifestFile):
     @property
     def kind(self) -> str:
         system = " ".join(filter(None, [self.os, self.architecture]))
-        return f"{self.target} {self.precision} for {self.runtime} {self.runtime_version} on {system}"
+        kind = f"{self.target} {self.precision} for {self.runtime} {self.runtime_version} on {system}"
+        return f"{quote(self.part)}, {kind}" if self.part else kind
 
 
 class ChosenEngine(PublishedEngine):
@@ -80,6 +85,7 @@ class ChosenEngine(PublishedEngine):
 
     alias: str | None = None  # By which it was asked for.
     withdrawn: bool = False
+    parts: list[PublishedEngine] = Field([], exclude_if=is_absent)  # Where all were asked for.
 
 
 class IndexEntry(Record):
@@ -169,6 +175,22 @@ class EngineChoiceError(CalibrantError):
         listed = "; ".join(f"{engine.kind} ({engine.gpu})" for engine in available[:_MOST_LISTED])
         super().__init__(code, f"{reason}. Published: {listed}")
         self.available = available
+
+
+def choose_parts(engine: PublishedEngine, entry: IndexEntry, part: str | None) -> list[PublishedEngine]:
+    """Of the engines that were gated together with this one, that of `part`, or all."""
+    folder = posixpath.dirname(engine.path)
+    together = [each for each in entry.engines if posixpath.dirname(each.path) == folder]
+    if chosen := [each for each in together if part in (ALL_PARTS, each.part)]:
+        return chosen
+    names = ", ".join(each.part for each in together if each.part)
+    if part:
+        cause = f'"{entry.name}" has no part {part!r}; it has {names or "one graph"}'
+        raise EngineChoiceError("no_engine", cause, together)
+    cause = (
+        f'"{entry.name}" has the parts {names}; name one as `part`, or fetch all with `calibrant download`'
+    )
+    raise EngineChoiceError("ambiguous_part", cause, together)
 
 
 def choose_engine(

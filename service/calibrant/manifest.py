@@ -2,9 +2,11 @@
 
 from typing import Any, Literal
 
-from calibrant.errors import CalibrantError
+from pydantic import Field
+
+from calibrant.errors import CalibrantError, SpecError
 from calibrant.hardware.targets import Precision, Runtime
-from calibrant.record import Open, Problem, Record
+from calibrant.record import Open, Problem, Record, is_absent
 
 MANIFEST_FORMAT = 1
 
@@ -41,6 +43,7 @@ class MetricResult(Record):
     interval: Interval | None = None
     drop_interval: Interval | None = None  # Of `float_value` less `value`.
     unlabelled: int = 0  # Samples that do not count, since they have no label.
+    details: dict[str, float] = Field({}, exclude_if=is_absent)  # Such as the perplexities behind a ratio.
 
 
 class Tolerance(Record):
@@ -90,6 +93,7 @@ class QualityReport(Record):
 
 
 class Engine(Record):
+    part: str | None = Field(None, exclude_if=is_absent)
     target: str
     gpu: str
     state: Open[Literal["succeeded", "failed"]]
@@ -128,6 +132,21 @@ class BaselineReport(Record):
     figures: list[BaselineFigure] = []
 
 
+class Part(Record):
+    """One graph of several, as a job of its own would describe it. Its files are under `parts/NAME/`."""
+
+    quality: QualityReport
+    quality_by_precision: dict[Open[Precision], QualityReport]
+    provenance: dict[str, Any]
+
+
+def part_path(part: str | None, path: str) -> str:
+    """Where a part has the file that a job with one graph has at `path`."""
+    if part and path.startswith("engines/") and path.endswith(".plan"):
+        return f"{path.rpartition('/')[0]}/{part}.plan"
+    return f"parts/{part}/{path}" if part else path
+
+
 class Manifest(Record):
     format: int = MANIFEST_FORMAT
     job: str
@@ -140,6 +159,7 @@ class Manifest(Record):
     engines: list[Engine]
     quality: QualityReport
     quality_by_precision: dict[Open[Precision], QualityReport] = {}
+    parts: dict[str, Part] = Field({}, exclude_if=is_absent)  # With these, `quality` is of them together.
     baseline: BaselineReport | None = None
     warnings: list[Problem]
     provenance: dict[str, Any]
@@ -160,4 +180,10 @@ class Manifest(Record):
         """Of the graph that it was built from."""
         if own := engine.details.get("quality"):
             return QualityReport.model_validate(own)
-        return self.quality_by_precision.get(engine.precision, self.quality)
+        graphs = self.parts[engine.part] if engine.part else self
+        return graphs.quality_by_precision.get(engine.precision, graphs.quality)
+
+    def require_one_graph(self) -> None:
+        if self.parts:
+            message = f"job {self.job} has several parts, which are gated together; submit its folder again"
+            raise SpecError("invalid_source", f"{message}, with all the targets that you want")

@@ -18,6 +18,11 @@ def _keep_unknown(value: Any, validate: Callable[[Any], Any], info: ValidationIn
 Open = Annotated[Known, WrapValidator(_keep_unknown)]  # Words to which a later server may add.
 
 
+def is_absent(value: object) -> bool:
+    """For `exclude_if`: a field that few jobs have is left out of what the others store."""
+    return not value
+
+
 class Record(BaseModel):
     """Stored or sent by Calibrant. Unknown fields are ignored, so a newer writer does not break a reader."""
 

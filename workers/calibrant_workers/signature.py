@@ -11,6 +11,7 @@ from calibrant.errors import CalibrantError
 from calibrant.record import Record
 from calibrant.spec.data import CompactInput
 
+PAST, PRESENT = "past_key_values.", "present."  # How the names of a decoder's caches begin.
 _BATCH_NAME = re.compile(r"batch.*|bs|bsz", re.IGNORECASE)
 _TIME_NAME = re.compile(r"[lst]|(seq|time|len).*", re.IGNORECASE)
 

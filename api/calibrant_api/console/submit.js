@@ -6,7 +6,7 @@ import { readSpec, showFaults, takeUp } from "./spec.js";
 
 const MORE = "quality: {min_sqnr_db: 20}\nlabels: {team: vision}";
 // Other faults may be only a field that is half typed.
-const FORESEEN = ["fp8_unsupported", "invalid_target", "unknown_metric", "unsupported_export", "unsupported_target"];
+const FORESEEN = ["fp8_unsupported", "int4_unsupported", "invalid_target", "unknown_metric", "unsupported_export", "unsupported_target"];
 const TYPING_PAUSE_MS = 300;
 
 // Each form stays with its entry in the browser's history, and its uploads go on meanwhile.
@@ -122,7 +122,7 @@ function optionFields(session, plan) {
     field("Name", input("name", "From the model's file")),
     field("Target GPUs", input("targets", "Such as t4, rtx3080")),
     field("Runtime", select("runtime", session.default_runtime, "tensorrt", "tensorrt-rtx")),
-    field("Precision", select("precision", "int8 where it is worth it", "int8", "fp8", "fp16", "fp32", "auto")),
+    field("Precision", select("precision", "int8 where it is worth it", "int8", "fp8", "int4", "fp16", "fp32", "auto")),
     field("Method", select("method", "auto", "max", "percentile:99.99", "mse", "entropy")),
     field("Baseline", input("baseline", "An alias to be as good as")),
     field("Promote to", input("promote", "An alias to move if it succeeds")),

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from calibrant.artifacts.out_folder import MANIFEST_NAME
 from calibrant.bodies import ModelHistory, ModelList, ReleasePage
-from calibrant.catalog import ChosenEngine, EngineQuery, Verification, choose_engine
+from calibrant.catalog import ALL_PARTS, ChosenEngine, EngineQuery, Verification, choose_engine, choose_parts
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.hardware.gpu_names import card_of, parse_gpu
 from calibrant.hardware.targets import Precision, Runtime, usual_architecture, version_numbers
@@ -100,10 +100,12 @@ def get_engine(
     os: Word = "",
     architecture: Word = "",
     precision: Literal[Precision, ""] = "",
+    part: Annotated[str, Query(max_length=200)] = "",
 ) -> Response:
     """The engine that fits, of the alias's job, of `job`, or else of the newest job that has one.
 
-    The answer is the file, or with `Accept: application/json` its description.
+    The answer is the file, or with `Accept: application/json` its description. A model of several graphs
+    needs `part`, which for the description may be `*`.
     """
     if version and not version_numbers(version):
         raise SpecError("invalid_request", f"{version!r} is not a version such as 10.4 or 11.4.0.106")
@@ -117,11 +119,13 @@ def get_engine(
         precision=precision or None,
     )
     name, alias, job = split_reference(name, alias, job)
-    engine = _choose(_model(service, caller, name, alias), alias, job, query)
-    if request.headers.get("accept", "").startswith("application/json"):
+    describes = request.headers.get("accept", "").startswith("application/json")
+    wanted = None if not part or (part == ALL_PARTS and not describes) else part
+    engine = _choose(_model(service, caller, name, alias), alias, job, query, wanted)
+    if describes:
         response = _described(request, engine)
     else:
-        response = send_file(request, service, engine.job, engine, f"{name}.plan")
+        response = send_file(request, service, engine.job, engine, f"{engine.part or name}.plan")
     response.headers.update(
         {"X-Calibrant-Job": engine.job, "X-Calibrant-Engine": engine.kind, "Vary": "Accept"}
     )
@@ -157,13 +161,21 @@ def _model(service: Service, caller: Caller, name: str, alias: str | None = None
     return (service.registry.polled if alias else service.registry.model)(name, caller.sees)
 
 
-def _choose(model: Model, alias: str | None, job: str | None, query: EngineQuery) -> ChosenEngine:
+def _choose(
+    model: Model, alias: str | None, job: str | None, query: EngineQuery, part: str | None
+) -> ChosenEngine:
     if job := model.resolve(alias) if alias else job:
         engine = choose_engine(f"{model.name}@{alias or job}", model.entries([model.require(job)]), query)
     else:
         _newest(model)
         engine = choose_engine(model.name, model.entries(model.offered), query, model.built)
-    return ChosenEngine(**dict(engine), alias=alias, withdrawn=bool(model.withdrawn_with(engine.job)))
+    parts = choose_parts(engine, next(model.entries([engine.job])), part) if engine.part or part else [engine]
+    return ChosenEngine(
+        **dict(parts[0] if engine.part else engine),
+        alias=alias,
+        withdrawn=bool(model.withdrawn_with(engine.job)),
+        parts=parts if engine.part and part == ALL_PARTS else [],
+    )
 
 
 def _described(request: Request, engine: ChosenEngine) -> Response:

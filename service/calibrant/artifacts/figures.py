@@ -13,8 +13,13 @@ _TITLES = {
     "tokens": "top-1 by token",
     "ctc": "character accuracy",
     "ranking": "NDCG@10",
+    "perplexity": "perplexity ratio",
+    "transcription": "word accuracy",
     "agreement": "top-1 agreement",
 }
+_PERPLEXITIES = (
+    "{perplexity:.2f} where the float model has {float_perplexity:.2f}, KL divergence {kl_divergence:.3g}"
+)
 _TRUTHS = {
     "labels": "on labels",
     "float": "against their float model",
@@ -52,6 +57,8 @@ def headline(report: QualityReport) -> list[Figure]:
         title = metric_title(result.type) + f' of "{result.output}"' * (kinds.count(result.type) > 1)
         against = f"on labels, where the float model has {result.float_value:.2f}%"
         against = against if result.against == "labels" else "against the float model's answers"
+        if result.type == "perplexity" and result.details:
+            against = _PERPLEXITIES.format_map(result.details)
         figures.append(Figure(title, result.value, "%", result.interval, 2, against))
     for name, title, unit in (
         ("sqnr_db", "signal to noise", " dB"),
@@ -78,7 +85,10 @@ def engine_facts(engine: Engine) -> list[str]:
         ends = {
             name: ["x".join(map(str, each[end])) for end in ("min", "max")] for name, each in profile.items()
         }
-        facts.append(f"takes {', '.join(f'{name} {low} to {high}' for name, (low, high) in ends.items())}")
+        words = [f"{name} {low} to {high}" for name, (low, high) in ends.items()]
+        caches = [each for each in words if each.startswith("past_key_values.")][1:]
+        words = [each for each in words if each not in caches] + [f"{len(caches)} more caches"] * bool(caches)
+        facts.append(f"takes {', '.join(words)}")
     if isinstance(kernels := details.get("kernels"), dict):
         kinds = {"products": kernels["products"], "attention": kernels["attention"]}
         counts = [

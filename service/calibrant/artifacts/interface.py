@@ -1,6 +1,7 @@
 """What a deployer's code relies on in an engine, and how that differs from one job to another."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from calibrant.manifest import Engine, Manifest
@@ -21,7 +22,16 @@ def changed_tensors(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iter
 
 
 def profiles_of(engines: Sequence[Engine]) -> Profiles:
-    return next((each.details["profiles"] for each in engines if "profiles" in each.details), [])
+    """With parts, each input is named PART/INPUT."""
+    by_part = {
+        each.part: each.details["profiles"] for each in reversed(engines) if "profiles" in each.details
+    }
+    if None in by_part:
+        return list(by_part[None])
+    return [
+        {f"{part}/{name}": ends for part, own in zip(by_part, row, strict=True) for name, ends in own.items()}
+        for row in zip_longest(*by_part.values(), fillvalue={})
+    ]
 
 
 def narrowed_profiles(before: Profiles, after: Profiles) -> Iterator[str]:

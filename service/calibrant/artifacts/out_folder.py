@@ -9,7 +9,7 @@ import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -83,17 +83,25 @@ def checked(chunks: Iterable[bytes], file: ManifestFile) -> Iterator[bytes]:
 
 def save_file(chunks: Iterable[bytes], file: ManifestFile, path: Path) -> bool:
     """Replace `path` in one step, unless it is that file already. Return whether it was replaced."""
-    if path.exists() and not path.is_file():
-        raise SpecError("invalid_output", f"{path} is not a plain file, so {file.path} cannot replace it")
-    if holds(path, file):
+    return save_files({path: file}, lambda _: chunks)
+
+
+def save_files(files: Mapping[Path, ManifestFile], fetch: Callable[[str], Iterable[bytes]]) -> bool:
+    """The same for several in one folder, once all have arrived intact."""
+    for path, file in files.items():
+        if path.exists() and not path.is_file():
+            raise SpecError("invalid_output", f"{path} is not a plain file, so {file.path} cannot replace it")
+    if not (stale := [path for path, file in files.items() if not holds(path, file)]):
         return False
-    check_out_folder(path.parent)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=path.parent) as staging:
-        write_verified(chunks, file, staged := Path(staging, "file"))
-        with staged.open("rb+") as written:
-            os.fsync(written.fileno())
-        staged.replace(path)
+    check_out_folder(folder := stale[0].parent)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".calibrant-", dir=folder) as staging:
+        for path in stale:
+            write_verified(fetch(files[path].path), files[path], staged := Path(staging, path.name))
+            with staged.open("rb+") as written:
+                os.fsync(written.fileno())
+        for path in stale:
+            Path(staging, path.name).replace(path)
     return True
 
 

@@ -9,7 +9,7 @@ from typing import get_args
 
 from calibrant.artifacts.figures import headline
 from calibrant.artifacts.out_folder import MANIFEST_NAME, parse_manifest, save_file
-from calibrant.catalog import PublishedEngine, Version
+from calibrant.catalog import ALL_PARTS, PublishedEngine, Version
 from calibrant.cli.remote import add_server_option
 from calibrant.cli.terminal import (
     format_labels,
@@ -40,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--os", help="such as linux")
     parser.add_argument("--architecture", help="such as x86_64")
     parser.add_argument("--precision", type=str.lower, choices=get_args(Precision))
+    parser.add_argument("--part", help="of a model of several graphs; by default all, into a folder")
     parser.add_argument("--alias", help="in place of @ALIAS")
     parser.add_argument("--job", metavar="JOB", help="this job's engine or, without a NAME, all of its files")
     files = parser.add_mutually_exclusive_group()
@@ -83,18 +84,21 @@ def _fetch_engine(client: Client, name: str, args: argparse.Namespace) -> None:
     name, alias, job = split_reference(name, args.alias, args.job)
     gpu = args.gpu or deployer.local_gpu()
     parse_gpu(gpu)
-    engine = client.find_engine(
-        name, gpu, alias=alias, job=job, **(wanted if args.gpu else deployer.complete(wanted))
-    )
-    changed = client.save_engine(engine, path := _file_path(args.out, f"{name}.plan"))
+    wanted = wanted if args.gpu else deployer.complete(wanted)
+    engine = client.find_engine(name, gpu, alias=alias, job=job, part=args.part or ALL_PARTS, **wanted)
+    if engine.parts:
+        changed = client.save_parts(engine, path := Path(args.out or name))
+    else:
+        changed = client.save_engine(engine, path := _file_path(args.out, f"{engine.part or name}.plan"))
     if engine.withdrawn:
         say(f"warning: job {engine.job} is withdrawn; `calibrant history {name}` says why")
     if args.json:
         print_json(engine.model_dump() | {"out": str(path.absolute()), "changed": changed})
     else:
-        facts = [engine.kind, format_size(engine.size), "executed" if engine.executed else "not executed"]
-        facts += [f"from job {engine.job}", *["already up to date"] * (not changed)]
-        print(plain(f"{', '.join(facts)}\n{path}"))
+        for each in engine.parts or [engine]:
+            facts = [each.kind, format_size(each.size), "executed" if each.executed else "not executed"]
+            print(plain(", ".join([*facts, f"from job {each.job}", *["already up to date"] * (not changed)])))
+        print(plain(str(path)))
 
 
 def _fetch_files(job: JobHandle, folder: str, args: argparse.Namespace) -> None:

@@ -31,7 +31,10 @@ def add_job_options(parser: argparse.ArgumentParser, *, sources: bool = True) ->
     if sources:
         many = {"action": "extend", "nargs": "+"}
         group.add_argument(
-            f"{_FIELD}model", nargs="?", metavar="MODEL", help="an ONNX file, s3://... or job://ID"
+            f"{_FIELD}model",
+            nargs="?",
+            metavar="MODEL",
+            help="an ONNX file or its folder, s3://, hf:// or job://",
         )
         field("--data", "SHARDS", "calibration data: files, folders, globs or s3:// prefixes", **many)
         field("--eval-data", "SHARDS", "held-out data to measure quality on", **many)
@@ -49,7 +52,7 @@ def add_job_options(parser: argparse.ArgumentParser, *, sources: bool = True) ->
     group = parser.add_argument_group("quantization")
     field(
         "--precision",
-        "int8|fp8|fp16|fp32|auto",
+        "int8|fp8|int4|fp16|fp32|auto",
         "auto is the fastest that passes the gate (int8, or fp16 where int8 is not worth having)",
     )
     field("--method", "auto|max|percentile:P|mse|entropy", "how ranges are chosen (auto)")
@@ -85,6 +88,7 @@ def add_job_options(parser: argparse.ArgumentParser, *, sources: bool = True) ->
             metavar="S",
             help="as for trtexec: x:1x3x224x224,y:1x8; repeat all three for more profiles" * (bound == "min"),
         )
+    field("--context-length", "TOKENS", "the most that a decoder's engines take (the model's own)")
     field("--workspace-mib", "N", "scratch memory that a layer may use", "builder.workspace_mib")
     field(
         "--optimization-level", "0..5", "TensorRT's builder optimization level", "builder.optimization_level"

@@ -41,6 +41,9 @@ def describe_result(job: Job, manifest: Manifest | None, out: Path | None = None
     if manifest:
         reports = manifest.quality_by_precision.values() or [manifest.quality]
         sections["Quality"] = [line for report in reports for line in _quality(report)]
+        for name, part in manifest.parts.items():
+            own = (line for report in part.quality_by_precision.values() for line in _quality(report))
+            sections["Quality"] += [f"{name} alone", *(f"  {line}" for line in own)]
         sections["Baseline"] = baseline_facts(manifest)
         sections["Engines"] = _engines(manifest)
         sections["Warnings"] = _warnings(manifest)
@@ -95,7 +98,9 @@ def _engines(manifest: Manifest) -> list[str]:
         result = ["", "FAILED", ""]
         if engine.state == "succeeded" and engine.path:
             result = [sizes[engine.path], "executed" if engine.executed else "not executed", engine.path]
-        rows.append([engine.gpu, engine.target, engine.precision, runtime, *result])
+        rows.append(
+            [engine.gpu, engine.target, *filter(None, [engine.part]), engine.precision, runtime, *result]
+        )
     if not rows:
         return ["none" if manifest.error else "none: the job names no target"]
     unexecuted = any(engine.state == "succeeded" and not engine.executed for engine in manifest.engines)

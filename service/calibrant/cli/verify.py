@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from calibrant.artifacts.out_folder import MANIFEST_NAME, checked, parse_manifest
-from calibrant.catalog import EngineQuery, Verification, choose_engine
+from calibrant.catalog import EngineQuery, Verification, choose_engine, choose_parts
 from calibrant.cli import extras
 from calibrant.cli.remote import add_server_option
 from calibrant.cli.terminal import plain, print_json, say
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME[@ALIAS]", help="or NAME@JOB, or a folder of a job's files")
     parser.add_argument("--engine", type=Path, metavar="FILE", help="run this in place of the published one")
+    parser.add_argument("--part", help="of a model of several graphs")
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU's number (0)")
     parser.add_argument("--runtime", type=str.lower, choices=get_args(Runtime))
     parser.add_argument("--precision", type=str.lower, choices=get_args(Precision))
@@ -65,7 +66,7 @@ Found = tuple["Manifest", "PublishedEngine", Callable[[str], bytes]]
 def _from_server(client: Client, args: argparse.Namespace, device: "Device") -> Found:
     from calibrant.runtime.published import find_published
 
-    _, chosen = find_published(client, args.name, device, args.runtime, args.precision)
+    _, chosen = find_published(client, args.name, device, args.runtime, args.precision, args.part)
     manifest = (job := client.job(chosen.job)).manifest()
     return manifest, chosen, lambda path: job.read(path, manifest.file(path))
 
@@ -86,7 +87,8 @@ def _from_folder(args: argparse.Namespace, device: "Device") -> Found:
     def read(path: str) -> bytes:
         return b"".join(checked([Path(args.name, path).read_bytes()], manifest.file(path)))
 
-    return manifest, choose_engine(args.name, [entry], query), read
+    chosen = choose_engine(args.name, [entry], query)
+    return manifest, choose_parts(chosen, entry, args.part)[0] if chosen.part or args.part else chosen, read
 
 
 def _record(client: Client, name: str, result: Verification) -> Verification | None:

@@ -1,14 +1,15 @@
 """Submitting jobs, releasing what they published, and fetching it."""
 
 import os
+import posixpath
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from calibrant.artifacts.out_folder import MANIFEST_NAME, check_out_folder, save_file
+from calibrant.artifacts.out_folder import MANIFEST_NAME, check_out_folder, save_file, save_files
 from calibrant.bodies import Fleet, JobBatch, ModelHistory, ModelList, RebuildPlan, ReleasePage, SubmittedJob
-from calibrant.catalog import ChosenEngine, ModelSummary, PublishedEngine, Verification, Version
+from calibrant.catalog import ALL_PARTS, ChosenEngine, ModelSummary, PublishedEngine, Verification, Version
 from calibrant.client.deadline import Deadline
 from calibrant.client.handle import DEFAULT_WAIT_SECONDS, JobFailedError, JobHandle
 from calibrant.client.transport import ApiError, Transport, segment
@@ -214,11 +215,13 @@ class Client:
         os: str | None = None,
         architecture: str | None = None,
         precision: Precision | None = None,
+        part: str | None = None,
     ) -> ChosenEngine:
         """Return the engine that fits. If none does, the ApiError lists what there is.
 
         It is of the job that `alias` names, or of `job`, either of which may follow an @ in the name.
-        Otherwise it is the newest.
+        Otherwise it is the newest. A model of several graphs needs `part`; "*" gives the first, whose `parts`
+        are the engines of them all.
         """
         name, alias, job = split_reference(name, alias, job)
         query = {"gpu": gpu, "alias": alias, "job": job, "runtime": runtime, "version": version, "os": os}
@@ -226,7 +229,7 @@ class Client:
             "GET",
             _model_path(name, "engine"),
             ChosenEngine,
-            params=query | {"architecture": architecture, "precision": precision},
+            params=query | {"architecture": architecture, "precision": precision, "part": part},
             headers={"Accept": "application/json"},
         )
         if engine.alias != alias or job not in (None, engine.job):  # A server may ignore both.
@@ -237,10 +240,21 @@ class Client:
         return engine
 
     def download_engine(self, name: str, gpu: str, out: StrPath, **wanted: Any) -> ChosenEngine:
-        """Save the engine that `find_engine` finds as the file `out`."""
+        """Save the engine that `find_engine` finds as the file `out`, or all parts' in that folder."""
+        wanted.setdefault("part", ALL_PARTS)
         engine = self.find_engine(name, gpu, **wanted)
-        self.save_engine(engine, out)
+        (self.save_parts if engine.parts else self.save_engine)(engine, out)
         return engine
+
+    def save_parts(self, engine: ChosenEngine, out: StrPath) -> bool:
+        """Save the engines of all parts in the folder `out`, each as PART.plan.
+
+        None is replaced until all have arrived intact. Return whether any was.
+        """
+        job = self.job(engine.job)
+        return save_files(
+            {Path(out, posixpath.basename(each.path)): each for each in engine.parts}, job.stream
+        )
 
     def save_engine(self, engine: PublishedEngine, out: StrPath) -> bool:
         """Replace the file `out` in one step, and only once the whole engine has matched its SHA-256.
@@ -282,7 +296,7 @@ def _as_spec(spec: Spec | None, fields: Mapping[str, Any]) -> JobSpec:
         spec = spec.model_dump(exclude_unset=True)
     elif isinstance(spec, str | os.PathLike):
         location = os.fspath(spec)
-        is_model = location.lower().endswith(".onnx") or "://" in location
+        is_model = location.lower().endswith(".onnx") or "://" in location or Path(location).is_dir()
         spec = {"model": location} if is_model else read_spec_file(Path(location))
     return parse_spec({**(spec or {}), **fields})
 

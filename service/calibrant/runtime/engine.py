@@ -43,6 +43,7 @@ class Engine:
         cls,
         source: str | os.PathLike[str],
         *,
+        part: str | None = None,
         device: int = 0,
         runtime: Runtime | None = None,
         precision: Precision | None = None,
@@ -60,7 +61,7 @@ class Engine:
 
             with ExitStack() as stack:
                 client = client or stack.enter_context(Client())
-                library, published = find_published(client, str(source), gpu, runtime, precision)
+                library, published = find_published(client, str(source), gpu, runtime, precision, part)
                 plan = client.job(published.job).read(published.path, published)
         library.register_plugins(map(Path, plugins))
         return cls(plan, library, gpu, published)

@@ -18,20 +18,27 @@ def find_published(
     device: Device,
     runtime: Runtime | None = None,
     precision: Precision | None = None,
+    part: str | None = None,
 ) -> tuple[RuntimeLibrary, ChosenEngine]:
     """With both runtimes installed, the classic one is taken if the model has an engine for it."""
     *preferred, runtime = [runtime] if runtime else usable_runtimes() or ["tensorrt"]
     for other in preferred:
         with suppress(CalibrantError):
-            runtime = client.find_engine(reference, device.target, runtime=other).runtime
+            runtime = client.find_engine(reference, device.target, runtime=other, part=part).runtime
     library = RuntimeLibrary(runtime)
     system = {"os": platform.system(), "architecture": platform.machine()}
     try:
         return library, client.find_engine(
-            reference, device.target, runtime=runtime, version=library.version, precision=precision, **system
+            reference,
+            device.target,
+            runtime=runtime,
+            version=library.version,
+            precision=precision,
+            part=part,
+            **system,
         )
     except CalibrantError as error:
-        if error.code == "no_engine":
+        if error.code == "no_engine" and not part:
             flags = flags_for("--add-target", device, library)
             error.message += f". To build one: calibrant rebuild {reference} {flags} --promote"
         raise

@@ -20,6 +20,7 @@ from calibrant.errors import CalibrantError, TransientError
 from calibrant.record import Record
 from calibrant.sources.datasets import NamedFiles, check_list_size, local_addresses, names_files
 from calibrant.sources.fence import Fence
+from calibrant.sources.hub import Hub
 from calibrant.sources.ranged_file import RangedFile
 from calibrant.sources.uploads import FolderListing
 from calibrant.spec import JobSpec, uris
@@ -55,6 +56,7 @@ class Sources:
         self._store = store
         self._settings = settings
         self._fence = fence
+        self._hub = Hub(settings)
 
     def check(self, uri: str) -> None:
         """Refuse an address that the job may not read, before anything shows whether it exists."""
@@ -89,6 +91,24 @@ class Sources:
             if len(found) > limit:
                 raise _too_many(uri, limit)
         return [found[uri] for uri in sorted(found)]
+
+    def folder(self, uri: str) -> dict[str, SourceFile] | None:
+        """Return a folder's files by their paths in it. None for a file, and where there is nothing."""
+        self.check(uri)
+        if uris.is_local(uri):
+            root = Path(uri).absolute()
+            return (
+                {Path(f.uri).relative_to(root).as_posix(): f for f in self._matches(uri)}
+                if root.is_dir()
+                else None
+            )
+        if not uri.endswith("/") and (uri.lower().endswith(".onnx") or self._find_object(uri)):
+            return None
+        files = list(islice(self._matches(f"{uri.rstrip('/')}/"), self._settings.max_shards))
+        # An uploaded file has its own hash in its address, and one of the Hub its commit.
+        if upload := uris.parse_upload(uri):
+            return {file.name.removeprefix(upload.name): file for file in files} or None
+        return {file.uri.split("/", uri.rstrip("/").count("/") + 1)[-1]: file for file in files} or None
 
     def expand_for(self, spec: JobSpec, locations: list[str]) -> list[SourceFile]:
         """The same, with a dataset or a list of paths as the files that it names."""
@@ -133,6 +153,8 @@ class Sources:
             return lend(Path(source.uri), source.version, source.uri)
         if upload := uris.parse_upload(source.uri):
             return self._verified_copy(upload, scratch)
+        if address := uris.parse_hub(source.uri):
+            return self._hub.local_copy(address, scratch)
         store, key = self._locate(source.uri)
         return store.local_copy(key, scratch, source.version)
 
@@ -148,7 +170,7 @@ class Sources:
         read_range = None
         if upload := uris.parse_upload(source.uri):
             read_range = self._store.range_reader(upload.key)  # At any version: it may be uploaded again.
-        elif not uris.is_local(source.uri):
+        elif not (uris.is_local(source.uri) or uris.parse_hub(source.uri)):
             store, key = self._locate(source.uri)
             read_range = store.range_reader(key, source.version)
         return _streamed(source, read_range, whole) if read_range else self.local_copy(source, scratch)
@@ -173,6 +195,8 @@ class Sources:
         if upload := uris.parse_upload(uri):
             info = self._store.stat(upload.key)
             return _uploaded_source(upload, info.size) if info else None
+        if address := uris.parse_hub(uri):
+            return next((file for path, file in self._on_hub(address).items() if path == address.path), None)
         store, key = self._locate(uri)
         info = store.stat(key) if key and not key.endswith("/") else None
         return _stored_source(uri, posixpath.basename(key), info) if info else None
@@ -193,11 +217,19 @@ class Sources:
                 yield _uploaded_source(uris.UploadAddress(file.sha256, upload.name + name), file.size)
         elif upload:
             yield self.pin(uri)
+        elif address := uris.parse_hub(uri):
+            yield from (file for path, file in self._on_hub(address).items() if not is_hidden(path))
         elif source := self._find_object(uri):
             yield source
         else:
             found = self._objects_under(uri)
             yield from (each for each in found if not self._fence or self._fence.allows(each.uri))
+
+    def _on_hub(self, address: uris.HubAddress) -> dict[str, SourceFile]:
+        return {
+            each.path: SourceFile(uri=each.uri, name=each.path, size=size, version=each.revision)
+            for each, size in self._hub.files(address).items()
+        }
 
     def _listing(self, upload: uris.UploadAddress) -> FolderListing:
         refusal = CalibrantError("invalid_source", f"{upload.uri} is not an uploaded folder listing")

@@ -14,8 +14,9 @@ from calibrant.errors import CalibrantError, SpecError
 from calibrant.record import Record, Sha256
 from calibrant.sources.datasets import NamedFiles, check_list_size, local_addresses, names_files
 from calibrant.sources.external_data import external_data_locations
+from calibrant.sources.model_folder import DESCRIPTIONS, PROCESSOR, choose_graphs
 from calibrant.spec import JobSpec, uris
-from calibrant.spec.data import RAW_ADVICE, SHARD_SUFFIXES
+from calibrant.spec.data import AUDIO_SUFFIXES, RAW_ADVICE, SHARD_SUFFIXES, TEXT_SUFFIXES
 from calibrant.spec.files import resolve_local_paths
 from calibrant.store.base import Store
 from calibrant.store.local_files import file_version, find_files, lend
@@ -114,9 +115,11 @@ class UploadSet:
     def add(self, spec: JobSpec) -> JobSpec:
         """Return the spec as it will read once `send` has been called."""
         spec = resolve_local_paths(spec)
-        if uris.is_local(spec.model):
+        if uris.is_local(spec.model) and not _is_folder(spec.model):
             files = _side_files(Path(spec.model), spec.model_files)
             spec = spec.model_copy(update={"name": spec.model_name, "model_files": files})
+        elif uris.is_local(spec.model):
+            spec = spec.model_copy(update={"name": spec.model_name})
         return spec.with_sources(lambda uri: self._address(uri, spec) if uris.is_local(uri) else uri)
 
     def send(self, uploader: Uploader, on_progress: Callable[[int, int], None] | None = None) -> None:
@@ -136,7 +139,11 @@ class UploadSet:
                 progress.abandoned = True  # Or Ctrl-C would wait for the files that are on their way.
 
     def _address(self, location: str, spec: JobSpec) -> str:
-        if names_files(location, spec):
+        has_folder = _is_folder(spec.model)  # Its own files may say how raw data is read.
+        if has_folder and location == spec.model:
+            return self._add_folder(Path(location).name, _model_files(Path(location), spec.model_files))
+        has_texts = has_folder and not Path(spec.model, PROCESSOR).is_file()
+        if names_files(location, spec) and not (has_texts and location.lower().endswith(".txt")):
             named = NamedFiles(local_addresses, _list_bytes).of(location, spec)
             if missing := next((each for each in named.values() if not Path(each).is_file()), None):
                 raise SpecError("not_found", f"{location} names {missing}, and there is no such file")
@@ -145,6 +152,7 @@ class UploadSet:
             each.labels == location and each.type == "detection" for each in spec.quality.metrics
         )
         suffixes = SHARD_SUFFIXES | spec.raw_suffixes | ({".txt"} if holds_boxes else set())
+        suffixes |= (AUDIO_SUFFIXES if has_folder else set()) | (TEXT_SUFFIXES if has_texts else set())
         base, paths = find_files(location)
         if paths == [Path(location)]:
             return uris.UploadAddress(self._add_file(paths[0]).sha256, _printable(paths[0].name)).uri
@@ -175,6 +183,25 @@ def upload_sources(spec: JobSpec, uploader: Uploader) -> JobSpec:
     spec = uploads.add(spec)
     uploads.send(uploader)
     return spec
+
+
+def _is_folder(model: str) -> bool:
+    """As far as the address shows. On the Hub, a repository is one."""
+    is_on_hub = model.startswith(uris.HUB) and not model.lower().endswith(".onnx")
+    return model.endswith("/") or is_on_hub
+
+
+def _model_files(folder: Path, given: dict[str, str]) -> dict[str, Path]:
+    """Only what a job reads, since a checkpoint or other copies of a graph may lie there too."""
+    paths = {path.relative_to(folder).as_posix(): path for path in find_files(str(folder))[1]}
+    graphs = choose_graphs(paths, str(folder), lambda name: paths[name].read_bytes()).values()
+    weights = {
+        (Path(graph).parent / location).as_posix(): Path(path)
+        for graph in graphs
+        for location, path in _side_files(paths[graph], given).items()
+        if location not in given
+    }
+    return {name: paths[name] for name in (*graphs, *DESCRIPTIONS) if name in paths} | weights
 
 
 def _side_files(model: Path, given: dict[str, str]) -> dict[str, str]:

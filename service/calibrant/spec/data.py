@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from calibrant.record import Options
+from calibrant.record import Options, is_absent
 from calibrant.spec.fields import AsList, Source, Text
 
 LABEL_NAMES = ("label", "labels")
@@ -58,6 +58,14 @@ PerChannel = Annotated[list[float], AsList, Field(min_length=1)]
 Layout = Annotated[Literal["nchw", "nhwc"], BeforeValidator(_lower)]
 
 
+class LogMel(Options):
+    """Whisper's spectrogram."""
+
+    bins: int = Field(80, ge=2, le=1024)
+    n_fft: int = Field(400, ge=16, le=16_384)
+    hop_length: int = Field(160, ge=16, le=16_384)
+
+
 class Preprocess(Options):
     """How raw data becomes inputs. A picture is fitted to a size, then (pixel * scale - mean) / std."""
 
@@ -75,6 +83,7 @@ class Preprocess(Options):
     normalize: bool | Literal["before_padding"] = Field(
         False, description="Give each clip a mean of 0 and a deviation of 1"
     )
+    log_mel: LogMel | None = Field(None, exclude_if=is_absent, description="Give a spectrogram of each clip")
     max_length: int | None = Field(None, description="In tokens, or in a clip's samples", ge=1, le=1 << 24)
     padding: Literal["max_length", "longest"] = Field(
         "max_length", description="What shorter ones are padded to"

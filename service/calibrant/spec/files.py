@@ -60,10 +60,12 @@ def resolve_local_paths(spec: JobSpec) -> JobSpec:
         if not _exists(path):
             what = "no file matches" if glob.has_magic(path.name) else "there is no file or folder at"
             raise SpecError("not_found", f"{what} {path}")
+    if uris.is_local(spec.model) and Path(spec.model).is_dir():
+        return spec.model_copy(update={"model": f"{Path(os.path.normpath(spec.model))}/"})
     if uris.is_local(spec.model) and not Path(spec.model).is_file():
-        inside = sorted(Path(spec.model).glob("*.onnx"))
-        advice = f"did you mean {inside[0]}?" if inside else "name the .onnx file"
-        raise SpecError("not_found", f"the model {spec.model} is not a file; {advice}")
+        raise SpecError(
+            "not_found", f"the model {spec.model} is not a file; name the .onnx file or its folder"
+        )
     return spec
 
 

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from calibrant.errors import SpecError
-from calibrant.hardware.targets import Precision, Runtime, WantedPrecision, candidates
+from calibrant.hardware.targets import QUANTIZED, Precision, Runtime, WantedPrecision, candidates
+from calibrant.record import is_absent
 from calibrant.spec import uris
 from calibrant.spec.build import BuilderOptions, Target, check_targets
 from calibrant.spec.data import DataOptions
@@ -81,6 +82,13 @@ class JobSpec(DataOptions):
     )
     runtime: Annotated[Runtime, AnyCase] | None = None
     profiles: Annotated[list[Profile], Field(max_length=limits.MAX_PROFILES), AsList] = []
+    context_length: int | None = Field(
+        None,
+        ge=2,
+        le=1 << 24,
+        exclude_if=is_absent,
+        description="The most tokens that a decoder's engines take",
+    )
     builder: BuilderOptions = BuilderOptions()
     exports: Annotated[list[Annotated[Export, AnyCase]], AsWords] = []
     reference: bool = Field(True, description="Publish a few evaluation samples, to verify engines on")
@@ -141,7 +149,7 @@ class JobSpec(DataOptions):
 
     @property
     def asks_for_eight_bits(self) -> bool:
-        return bool(self.named_precisions & {None, "int8", "fp8"})
+        return bool(self.named_precisions & {None, *QUANTIZED})
 
     @property
     def writes_fp16_in_reserve(self) -> bool:

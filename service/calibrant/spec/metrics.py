@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from calibrant.record import Options
+from calibrant.record import Options, is_absent
 from calibrant.spec.data import LABEL_NAMES
 from calibrant.spec.fields import AnyCase, Percent, Source, Text
 
@@ -26,11 +26,15 @@ _OWN_FIELDS = {
     "tokens": _LABELLED | {"mask", "threshold"},
     "ctc": _LABELLED | {"blank", "charset"},
     "ranking": _LABELLED | {"group", "mask"},
+    "perplexity": set(),
+    "transcription": _LABELLED | {"language"},
 }
 _OTHER_NAMES = {
     "map": "detection",
     "miou": "segmentation",
     "cer": "ctc",
+    "wer": "transcription",
+    "ppl": "perplexity",
     "ndcg": "ranking",
     "cosine": "embedding",
     "accuracy": "classification",
@@ -71,6 +75,7 @@ class Metric(Options):
     mask: Text | None = Field(None, description="The input that says which tokens count")
     blank: int = 0
     charset: Source | None = Field(None, description="One character a line, or a vocab.json")
+    language: Text | None = Field(None, exclude_if=is_absent, description="Such as en; by default detected")
     format: Annotated[DetectionFormat, AnyCase] | None = None
     boxes: Text | None = None
     scores: Text | None = None
@@ -119,6 +124,6 @@ class Metric(Options):
 
     def label_keys(self, of_job: str | None) -> tuple[str, ...]:
         """The arrays in a shard that may hold its labels."""
-        if self.labels or self.against == "float" or self.type == "embedding":
+        if self.labels or self.against == "float" or self.type in ("embedding", "perplexity"):
             return ()
         return (key,) if (key := self.label_key or of_job) else LABEL_NAMES

@@ -29,8 +29,10 @@ def check_name(text: str) -> str:
 
 def name_from_location(location: str) -> str:
     """Name a model after its file, or after its folder when the file is just model.onnx."""
+    location = re.sub(r"^(hf://[^/]+/[^/@]+)(@[^/]*)?/?", r"\1/", location)
     path = PurePosixPath(location.rpartition("://")[2].replace("\\", "/"))
-    names = (tidy_name(part) for part in (path.stem, *reversed(path.parent.parts[-2:])))
+    own = path.name if location.endswith("/") else path.stem
+    names = (tidy_name(part) for part in (own, *reversed(path.parent.parts[-2:])))
     return next((name for name in names if name and not _SAYS_NOTHING.fullmatch(name)), "model")
 
 

@@ -65,6 +65,7 @@ class AliasRebuild(Record):
 def plan_rebuild(
     wanted: Rebuild, alias: str, manifest: Manifest, engines: Sequence[PublishedEngine]
 ) -> AliasRebuild:
+    manifest.require_one_graph()
     keep = [each for each in engines if not _is_dropped(each, manifest, wanted.drop_targets)]
     build, warnings = [], []
     targets = [*(_added(wanted, manifest) if wanted.add_targets else _renewed(wanted, manifest, keep))]

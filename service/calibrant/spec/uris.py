@@ -4,6 +4,7 @@ s3://bucket/key                      an object, a prefix or a glob
 store://key                          the same, in Calibrant's own store
 store://uploads/<sha256>/<name>      an uploaded file; the name gives its format
 store://uploads/<sha256>/<name>/     an uploaded folder: a listing of uploaded files
+hf://org/repo@revision/path          a file or a folder on the Hugging Face Hub
 job://<id>                           an earlier job's model
 job://<name>@<alias>                 the same, until admission has looked the id up
 /path                                a local file, folder or glob
@@ -11,6 +12,7 @@ job://<name>@<alias>                 the same, until admission has looked the id
 
 import re
 from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import unquote
 
 from calibrant.errors import SpecError
 from calibrant.spec.job_ids import JOB_ID
@@ -19,10 +21,11 @@ from calibrant.system.paths import stays_inside
 if TYPE_CHECKING:
     from calibrant.system.settings import Settings
 
-S3, STORE, JOB = "s3://", "store://", "job://"
+S3, STORE, JOB, HUB = "s3://", "store://", "job://", "hf://"
 UPLOADS = "uploads/"
 
 _UPLOAD = re.compile(rf"{STORE}{UPLOADS}([0-9a-f]{{64}})(?:/(.*))?")
+_HUB = re.compile(rf"{HUB}(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w.%-]*))?(?:/(.*))?", re.ASCII)
 _MAX_S3_BYTES = 1024
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
 
@@ -42,6 +45,21 @@ class UploadAddress(NamedTuple):
     @property
     def is_folder(self) -> bool:
         return self.name.endswith("/")
+
+
+class HubAddress(NamedTuple):
+    repository: str
+    revision: str
+    path: str
+
+    @property
+    def uri(self) -> str:
+        return f"{HUB}{self.repository}@{self.revision}/{self.path}"
+
+
+def parse_hub(uri: str) -> HubAddress | None:
+    match = _HUB.fullmatch(uri)
+    return HubAddress(match[1], unquote(match[2] or "main"), match[3] or "") if match else None
 
 
 def parse_upload(uri: str) -> UploadAddress | None:
@@ -71,13 +89,17 @@ def check_form(uri: str) -> None:
         # A key may hold nearly anything, but some services resolve dots, which could leave an allowed prefix.
         climbs = any(piece.strip() in (".", "..") for part in parts for piece in part.split("\\"))
         well_formed = bool(_BUCKET.fullmatch(bucket)) and not climbs and len(rest.encode()) <= _MAX_S3_BYTES
+    elif uri.startswith(HUB):
+        if not (address := parse_hub(uri)):
+            raise SpecError("invalid_source", f"{uri[:200]!r} is not of the form hf://org/repo@revision/path")
+        well_formed = stays_inside(f"{address.revision}/{address.path}".removesuffix("/"))
     elif uri.startswith(STORE):
         well_formed = stays_inside(rest.removesuffix("/"))
     else:
         # Only the scheme is repeated, since such an address may hold a password or a signature.
         raise SpecError(
             "invalid_source",
-            f"{scheme[:20]}:// addresses cannot be read; use s3://bucket/key, "
+            f"{scheme[:20]}:// addresses cannot be read; use s3://bucket/key, hf://org/repo/path, "
             "or a local path with `calibrant run` or `calibrant submit`",
         )
     if not well_formed:
@@ -97,7 +119,8 @@ def check_allowed(uri: str, settings: "Settings") -> None:
             "upload it with `calibrant submit` or POST /v1/uploads, or use an s3:// address",
         )
     allowed = _allowed_prefixes(settings)
-    if not any(f"{uri}/".startswith(prefix) for prefix in allowed):
+    place = f"{HUB}{address.repository}/{address.path}" if (address := parse_hub(uri)) else uri
+    if not any(f"{place}/".startswith(prefix) for prefix in allowed):
         raise SpecError(
             "source_not_allowed",
             f"{uri} is outside the sources that this server may read "

@@ -31,6 +31,7 @@ def entry_of(manifest: Manifest) -> IndexEntry:
             executed=engine.executed,
             job=manifest.job,
             created_at=manifest.created_at,
+            part=engine.part,
         )
         for engine in manifest.engines
         if engine.state == "succeeded" and engine.path is not None

@@ -67,6 +67,8 @@ class Settings(BaseSettings):
     allowed_hosts: Names = []  # Host headers accepted without tokens, besides loopback.
     allowed_sources: Names = []  # Prefixes such as s3://datasets/; if empty, the store's own bucket.
     allow_local_paths: bool = False  # Set by `run` for its own stack.
+    hub_url: str = "https://huggingface.co"  # For hf://, which `allowed_sources` has to name.
+    hub_token: SecretStr | None = None
     webhook_hosts: Names = []  # host, host:port or *.domain
     webhook_secret: SecretStr | None = None
     webhook_attempts: int = Field(12, ge=1)

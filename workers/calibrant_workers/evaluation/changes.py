@@ -10,6 +10,7 @@ from calibrant_workers.evaluation.noise import DB_LIMIT
 from calibrant_workers.evaluation.scoring import BatchScores
 from calibrant_workers.evaluation.task_tally import Scored
 from calibrant_workers.quantization.rewriter import Array
+from calibrant_workers.signature import PAST
 
 _KEPT = 8
 
@@ -31,9 +32,8 @@ class MostChanged:
         self.changes: list[Change] = []
 
     def add(self, batch: ReferenceBatch, scores: BatchScores) -> None:
-        pictures = next(
-            (each for each in batch.inputs.values() if each.ndim == 4 and len(each) == batch.rows), None
-        )
+        arrays = (each for name, each in batch.inputs.items() if not name.startswith(PAST))
+        pictures = next((each for each in arrays if each.ndim == 4 and len(each) == batch.rows), None)
         for row, name in enumerate(batch.names):
             scored, db = (
                 scores.scored[0][row] if self.scorer else None,

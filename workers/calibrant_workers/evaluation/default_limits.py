@@ -16,6 +16,8 @@ _ON_FLOAT = {
     "tokens": 15,
     "detection": 25,
     "ranking": 4,
+    "perplexity": 15,
+    "transcription": 10,
 }
 _WITHOUT_TASK_DB = 20
 

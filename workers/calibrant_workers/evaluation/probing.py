@@ -1,7 +1,7 @@
 """What running the float model shows: its activations' peaks, and the work that each layer does."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -42,10 +42,13 @@ def _least_sizes(pool: ir.Node) -> Array:
 class Probe:
     """Runs a model and takes notes on the way. Activations are reduced inside the graph."""
 
-    def __init__(self, model: ir.Model, settings: Settings, scratch: Path) -> None:
+    def __init__(
+        self, model: ir.Model, settings: Settings, scratch: Path, outputs: Sequence[str] = ()
+    ) -> None:
+        """`outputs` are those that batches are given, if not all."""
         model = runnable_part(model)
         self._path, self._settings = scratch / "probe.onnx", settings
-        self._outputs = [name_of(value) for value in model.graph.outputs]
+        self._outputs = list(outputs) or [name_of(value) for value in model.graph.outputs]
         self._peaks: dict[str, float] = {}
         self._multiply_adds: dict[str, int] = {}
         self._bounded_by: dict[str, str] = {}

@@ -49,7 +49,8 @@ class Comparison:
     def add(self, batch: ReferenceBatch, actual: Arrays) -> BatchScores:
         self.samples += batch.samples
         self.saw_values |= any(output.size for output in batch.outputs.values())
-        expected, matched = aligned(batch.outputs, actual, self._axes, batch.rows)
+        measured = {name: each for name, each in batch.outputs.items() if name in self._noise}
+        expected, matched = aligned(measured, actual, self._axes, batch.rows)
         by_output, scored = [], []
         for name, wanted in expected.items():
             figures = self._noise[name].add(

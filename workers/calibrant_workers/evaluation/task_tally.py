@@ -132,6 +132,7 @@ class TaskTally:
             float_value=100,
             against="float",
             interval=interval,
+            details=scorer.details(self._own.total),
             drop_interval=interval and (round(100 - interval[1], 2), round(100 - interval[0], 2)),
         )
         if not self._float:

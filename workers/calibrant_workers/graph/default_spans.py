@@ -22,8 +22,8 @@ Shapes = Mapping[str, Sequence[int]]
 Axis = tuple[str, int]
 
 # An engine keeps room for its greatest shape.
-_MOST_SCORES = 32 * 2048**2  # Of one attention head, over a batch.
-_MOST_VALUES = 2**31 - 1  # Of an output, such as a vocabulary's logits. Some TensorRT layers take no more.
+MOST_SCORES = 32 * 2048**2  # Of one attention head, over a batch.
+MOST_VALUES = 2**31 - 1  # Of an output, such as a vocabulary's logits. Some TensorRT layers take no more.
 
 
 class DefaultSpans:
@@ -102,7 +102,7 @@ class DefaultSpans:
         limit = tokens.positions - int(max(firsts, default=0)) if tokens.positions else USUAL_LENGTH
         rows = math.prod(self.spans[name].max) // self.spans[name].max[axis]
         width = max(each.size for each in outputs.values()) / self._example[name].size
-        room = int(min(math.sqrt(_MOST_SCORES / rows), _MOST_VALUES / max(rows * width, 1)))
+        room = int(min(math.sqrt(MOST_SCORES / rows), MOST_VALUES / max(rows * width, 1)))
         shortest, longest = self.spans[name].max[axis], min(limit, room)
         few = self._of_one_sample(self.spans[self._batch[0][0]].min[self._batch[0][1]] if self._batch else 0)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.errors import CalibrantError, SpecError
-from calibrant.hardware.targets import Runtime
+from calibrant.hardware.targets import QUANTIZED, Runtime
 from calibrant.record import Problem, Record
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec, uris
@@ -17,17 +17,17 @@ from calibrant.system.settings import Settings
 from calibrant_workers.graph.branches import conditionals
 from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.rewrites.opset import opset_of
-from calibrant_workers.graph.rtx import doubtful_ifs, start_rtx
+from calibrant_workers.graph.rtx import Rtx, doubtful_ifs, start_rtx
 from calibrant_workers.graph.support import Refusal
 from calibrant_workers.graph.tensors import random_nodes
 from calibrant_workers.planning.examining import examine
+from calibrant_workers.planning.parts import Part, open_parts
 from calibrant_workers.planning.requirements import asks_rtx, describe, refusals_for, require_data
-from calibrant_workers.planning.source_model import open_model
-from calibrant_workers.planning.survey import Survey, runtimes, survey_model
+from calibrant_workers.planning.survey import Survey, runtimes
 from calibrant_workers.planning.tasks import as_flag, certain_tasks
 from calibrant_workers.quantization.fp16 import fp32_products
 from calibrant_workers.signature import OutputSpec, TensorSpec
-from calibrant_workers.wording import listing
+from calibrant_workers.wording import listing, naming
 
 
 class QuantizedLayer(Record):
@@ -59,23 +59,55 @@ def check(spec: JobSpec, settings: Settings) -> CheckResult:
         raise SpecError(
             "invalid_arguments", "check takes an ONNX file; an earlier job's model was checked then"
         )
-    error, runtime = None, settings.default_runtime
     with tempfile.TemporaryDirectory(prefix="calibrant-check-") as folder:
         sources, scratch = Sources(open_store(settings.store_url or folder), settings), Path(folder)
         with (
-            start_rtx(scratch) if asks_rtx(spec, runtime) else nullcontext() as rtx,
-            open_model(sources, spec.model, spec.model_files, scratch) as source,
+            start_rtx(scratch) if asks_rtx(spec, settings.default_runtime) else nullcontext() as rtx,
+            open_parts(spec, sources, settings, scratch, expects_data=True) as parts,
         ):
-            survey = survey_model(source, spec, expects_data=True)
-            try:
-                examine(survey, source, spec, sources, settings, scratch, str, rtx)
-                _require_builds(survey, spec, settings)
-            except CalibrantError as fault:
-                error = fault.problem
+            results = {str(part.name): _check_part(part, sources, settings, scratch, rtx) for part in parts}
+    return _joined(results) if len(results) > 1 else results.popitem()[1]
+
+
+def _joined(results: dict[str, CheckResult]) -> CheckResult:
+    """Tensors and nodes are named PART/NAME."""
+    first, parts = next(iter(results.values())), results.items()
+
+    def named(field: str, key: str) -> list[Any]:
+        entries = ((part, each) for part, result in parts for each in getattr(result, field))
+        return [each.replace(**{key: f"{part}/{getattr(each, key)}"}) for part, each in entries]
+
+    return first.replace(
+        ok=all(each.ok for _, each in parts),
+        inputs=named("inputs", "name"),
+        outputs=named("outputs", "name"),
+        quantized=named("quantized", "node"),
+        refused=named("refused", "node"),
+        float_layers={
+            f"{part}/{name}": why for part, each in parts for name, why in each.float_layers.items()
+        },
+        notes=[f"Parts: {', '.join(results)}."],
+        suggested_metric=None,
+        unknown=list(dict.fromkeys(text for _, each in parts for text in each.unknown)),
+        warnings=list(dict.fromkeys(warning for _, each in parts for warning in each.warnings)),
+        error=next((each.error for _, each in parts if each.error), None),
+    )
+
+
+def _check_part(
+    part: Part, sources: Sources, settings: Settings, scratch: Path, rtx: Rtx | None
+) -> CheckResult:
+    survey, spec, error, runtime = part.survey, part.spec, None, settings.default_runtime
+    try:
+        with naming(part.name):
+            examine(part, sources, settings, scratch, str, rtx)
+            _require_builds(survey, spec, settings)
+    except CalibrantError as fault:
+        error = fault.problem
     notes = [survey.cache.summary] if survey.cache else []
     if random := random_nodes(survey.model):
         notes.append(f"these nodes are random, and are given fixed numbers for measuring: {listing(random)}")
-    has_metric = spec.quality.metrics or survey.label_files  # A dataset brings one.
+    has_metric = spec.quality.metrics or survey.label_files or survey.generation  # A dataset brings one.
     tasks = [] if has_metric else certain_tasks(survey.signature, survey.model.metadata_props)
     suggested = tasks[0].model_copy(update={"output": None}) if tasks else None
     if suggested:
@@ -126,7 +158,7 @@ def _require_builds(survey: Survey, spec: JobSpec, settings: Settings) -> None:
         if problem.code == "unsupported_target":
             raise CalibrantError(problem.code, problem.message)
         survey.warnings.append(problem)
-    if spec.named_precisions & {"int8", "fp8"}:
+    if spec.named_precisions & QUANTIZED:
         require_data(survey, spec)
     elif spec.targets and not survey.already_quantized:  # A model can be checked before there is data.
         survey.warnings += without_data(spec)

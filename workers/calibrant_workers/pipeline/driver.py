@@ -11,9 +11,10 @@ from typing import Any, get_type_hints
 from calibrant.jobs.steps import CALIBRATE_QUEUE, TASK_FORMAT, Ending, Outcome, Step, StepResult
 from calibrant.record import StoredFile
 from calibrant.system.settings import Settings
-from calibrant_workers.pipeline.flow import FLOW, Parallel, Route
+from calibrant_workers.pipeline.flow import FLOW, Parallel, Route, Stage
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Order, Task
+from calibrant_workers.wording import naming
 
 
 def run_step(task: Task, step: Step, inputs: list[StepResult]) -> Outcome:
@@ -28,14 +29,17 @@ def run_step(task: Task, step: Step, inputs: list[StepResult]) -> Outcome:
         joined = FLOW.get(step.payload.get("joins", ""))
         if isinstance(joined, Parallel) and joined.again and joined.again(given["state"]):
             return _follow(task, given["state"], Route(each=step.payload["joins"], then=step.stage))
-    if stage.queue == CALIBRATE_QUEUE:
-        from calibrant_workers.inference.gpu_memory import within_gpu_memory  # It loads ONNX Runtime.
+    is_of_one = "state" in given and not (isinstance(stage, Stage) and stage.for_all_parts)
+    own = given["state"].own(task) if is_of_one else task
+    with naming(given["state"].plan.part if is_of_one else None):
+        if stage.queue == CALIBRATE_QUEUE:
+            from calibrant_workers.inference.gpu_memory import within_gpu_memory  # It loads ONNX Runtime.
 
-        result = within_gpu_memory(
-            lambda own: run(replace(task, settings=own), **given), task.settings, task.log
-        )
-    else:
-        result = run(task, **given)
+            result = within_gpu_memory(
+                lambda settings: run(replace(own, settings=settings), **given), task.settings, task.log
+            )
+        else:
+            result = run(own, **given)
     seconds = round(time.monotonic() - started, 2)
 
     if isinstance(stage, Parallel):
@@ -52,7 +56,7 @@ def _follow(task: Task, state: FlowState, route: Route) -> Outcome:
     saved = {"state": task.save("state.json", state).model_dump()}
     if route.each is None:
         return Outcome(then=_step(route.then, Order(), saved))
-    orders = load_stage(task.settings, route.each).split(task, state)
+    orders = load_stage(task.settings, route.each).split(state.own(task), state)
     parallel = [_step(route.each, order, saved) for order in orders]
     return Outcome(parallel=parallel, then=_step(route.then, Order(), saved | {"joins": route.each}))
 
@@ -62,7 +66,9 @@ def read_state(task: Task, step: Step, inputs: list[StepResult]) -> FlowState:
     if "joins" in step.payload:
         parallel = load_stage(task.settings, step.payload["joins"])
         kind = get_type_hints(parallel.run)["return"]
-        state = parallel.join(task, state, [each.error or kind.model_validate(each.value) for each in inputs])
+        state = parallel.join(
+            state.own(task), state, [each.error or kind.model_validate(each.value) for each in inputs]
+        )
         for each in inputs:
             state = state.timed(step.payload["joins"], each.value.get("seconds", 0))
     return state

@@ -55,6 +55,7 @@ _UNUSED_OPTIONS = {
 def inherit(task: Task) -> FlowState:
     spec = task.spec
     earlier = _read(task, spec.model.removeprefix(uris.JOB).rstrip("/"))
+    earlier.require_one_graph()
     known = earlier.provenance
     if spec.exports_ranges and known.get("observed") != "all":
         raise _unusable(earlier, "did not observe every tensor, as a cache export needs; calibrate again")

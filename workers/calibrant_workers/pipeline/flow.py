@@ -27,6 +27,7 @@ class Stage:
 
     queue: str
     routes: list[Route]
+    for_all_parts: bool = False  # It gets the whole spec. Any other is of one graph.
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,29 @@ FLOW: dict[str, Stage | Parallel] = {
     "gate": Stage(
         CONTROL_QUEUE,
         [
+            Route("folder", lambda state: state.parts or state.plan.generation, each="build", then="combine"),
             Route("baseline", lambda state: state.to_challenge, each="build", then="challenge"),
             Route(each="build", then="assemble"),
         ],
     ),
     # Build one target's engine beside an FP16 one, on the queue for its runtime and GPU.
     "build": Parallel(BUILD_QUEUE, fails_alone=True, again=lambda state: state.to_build),
+    # Give the next part its turn. After the last, decode through them all, and gate that.
+    "combine": Stage(
+        CALIBRATE_QUEUE,
+        [
+            Route("next part", lambda state: state.to_collect, each="collect", then="merge"),
+            Route("next part, no data", lambda state: not state.graphs, then="sample"),
+            Route("a part in FP16", lambda state: not state.is_built, each="build", then="combine"),
+            Route("baseline", lambda state: state.to_challenge, then="challenge"),
+            Route(then="assemble"),
+        ],
+        for_all_parts=True,
+    ),
     # Compare with the job that the baseline's alias names, on this job's evaluation samples.
     "challenge": Stage(CALIBRATE_QUEUE, [Route(then="assemble")]),
     # Write the exports, the report and the manifest.
-    "assemble": Stage(CONTROL_QUEUE, [Route(then="publish")]),
+    "assemble": Stage(CONTROL_QUEUE, [Route(then="publish")], for_all_parts=True),
     # Put the files in place, and end the job unless it is to be promoted.
     "publish": Stage(CONTROL_QUEUE, [Route(then="promote")]),
     # Move the alias, and end the job.

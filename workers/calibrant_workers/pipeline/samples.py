@@ -31,8 +31,9 @@ def limits_of(task: Task, state: FlowState) -> Quality:
 
 def metric_config(task: Task, state: FlowState) -> MetricConfig:
     plan = state.plan
+    signature = Signature(plan.inputs, plan.measured_outputs or plan.outputs)
     return MetricConfig(
-        Signature(plan.inputs, plan.measured_outputs or plan.outputs), limits_of(task, state), plan.metrics
+        signature.without_caches() if plan.generation else signature, limits_of(task, state), plan.metrics
     )
 
 

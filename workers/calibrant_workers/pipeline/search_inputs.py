@@ -50,6 +50,7 @@ def bench_for(task: Task, state: FlowState) -> Bench:
         plan.imported_ranges,
         plan.already_quantized,
         growth(profiles, state.data_spans),
+        {name: each.opt for profile in profiles[:1] for name, each in profile.items()},
     )
 
 

@@ -1,5 +1,8 @@
 """What a job has found out so far, and what it asks for next. Each stage returns a new copy."""
 
+import posixpath
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from calibrant.hardware.targets import Precision
@@ -9,14 +12,17 @@ from calibrant.spec.data import Preprocess
 from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile
 from calibrant_workers.collection.collected import Collected, Selection
+from calibrant_workers.evaluation.generation import Generation, own_spec
 from calibrant_workers.evaluation.metrics.base import PlannedMetric
-from calibrant_workers.pipeline.task import Order, StoredModel
+from calibrant_workers.pipeline.task import Order, StoredModel, Task
 from calibrant_workers.planning.implied_metrics import LabelFacts
 from calibrant_workers.signature import OutputSpec, ShapeSpan, TensorSpec, join_spans
 
 
 class Plan(Record):
     name: str
+    part: str | None = None  # Which of several graphs this is.
+    generation: Generation | None = None
     model: StoredModel  # Normalised, with the user's tensor and node names.
     inputs: list[TensorSpec]
     outputs: list[OutputSpec]
@@ -32,6 +38,7 @@ class Plan(Record):
     random_nodes: list[str] = []
     metrics: list[PlannedMetric] = []
     labels: StoredFile | None = None  # A LabelPlan.
+    transcripts: StoredFile | None = None  # Another, of an encoder's samples, for all parts together.
     label_facts: LabelFacts = LabelFacts()
     default_limits: AppliedLimits | None = None  # Known once the samples are.
     has_baseline: bool = False
@@ -66,6 +73,14 @@ class Publication(Order):
     files: dict[str, StoredFile] = {}  # By the path they are published under.
 
 
+class Together(Record):
+    """What decoding through all graphs showed."""
+
+    quality: QualityReport | None = None
+    changed: StoredFile  # A SearchRecord with only those samples.
+    problem: Problem | None = None  # The job's error if `quality` did not pass, and otherwise a warning.
+
+
 class FlowState(Record):
     plan: Plan
     calibration: Collected | None = None  # The calibration data through `plan.model`.
@@ -86,6 +101,11 @@ class FlowState(Record):
     error: Problem | None = None  # A failure that still publishes its report, such as a missed gate.
     seconds: dict[str, float] = {}  # By stage, and by step of the search, over all tasks.
 
+    # A folder's graphs take turns. All that is above is of the one whose turn it is.
+    parts: list["FlowState"] = []  # Each as its last turn left it.
+    is_built: bool = False
+    together: Together | None = None
+
     # Work for parallel tasks. Whoever takes in their results clears it.
     to_collect: list[CollectRequest] = []
     to_merge: MergeRequest | None = None
@@ -98,6 +118,28 @@ class FlowState(Record):
     @property
     def to_challenge(self) -> bool:
         return self.plan.has_baseline and self.error is None
+
+    def own(self, task: Task) -> Task:
+        """With the spec as it holds for this graph."""
+        return replace(task, spec=own_spec(task.spec, self.plan.part, self.plan.generation))
+
+    def keeping(self, folders: Collection[str], held: Problem) -> Self:
+        """With only the engines in these folders. With none, only ranges, logs and the report stay."""
+
+        def stays(path: str) -> bool:
+            if path.startswith("engines/"):
+                return posixpath.dirname(path) in folders
+            return bool(folders) or not path.startswith("model.")
+
+        engines = [
+            each
+            if each.path and stays(each.path)
+            else each.replace(state="failed", path=None, error=each.error or held)
+            for each in self.engines
+        ]
+        return self.replace(
+            engines=engines, artifacts={p: file for p, file in self.artifacts.items() if stays(p)}
+        )
 
     def timed(self, stage: str, seconds: float) -> Self:
         return self.replace(seconds=self.seconds | {stage: round(self.seconds.get(stage, 0) + seconds, 2)})

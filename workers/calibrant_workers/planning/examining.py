@@ -1,6 +1,7 @@
 """All that planning finds out and refuses, in one order, for a job and for `calibrant check` alike."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from calibrant.errors import CalibrantError
@@ -12,15 +13,13 @@ from calibrant.system.settings import Settings
 from calibrant_workers.graph.rtx import NoAnswerError, Rtx
 from calibrant_workers.planning import requirements
 from calibrant_workers.planning.metrics import Measures, MetricSurvey
+from calibrant_workers.planning.parts import Part
 from calibrant_workers.planning.raw_data import Keep
-from calibrant_workers.planning.source_model import SourceModel
 from calibrant_workers.planning.survey import Survey, describe_pinning, survey_data, survey_job
 
 
 def examine(
-    survey: Survey,
-    source: SourceModel,
-    spec: JobSpec,
+    part: Part,
     sources: Sources,
     settings: Settings,
     scratch: Path,
@@ -28,6 +27,7 @@ def examine(
     rtx: Rtx | None,
 ) -> Measures:
     """Complete the survey. Only `require_data` is left to the caller, since a model can be checked alone."""
+    survey, source, spec = part.survey, part.source, part.spec
     requirements.require_operators(survey, spec, settings.default_runtime)
     if spec.data or spec.eval_data:
         try:
@@ -39,7 +39,9 @@ def examine(
     survey_job(survey, source, spec, sources, scratch)
     _judge_refusals(survey, spec, settings.default_runtime, rtx)
     requirements.require_layers(survey, spec)
-    planned = MetricSurvey(survey, spec, sources, settings, scratch).plan()
+    planned = (metrics := MetricSurvey(survey, spec, sources, settings, scratch)).plan()
+    if part.transcription and (spec.data or spec.eval_data):
+        planned = replace(planned, transcripts=metrics.transcripts(part.transcription))
     requirements.require_samples(spec)
     requirements.warn_of_idle_options(survey, spec)
     return planned

@@ -45,6 +45,7 @@ class Measures:
     metrics: list[PlannedMetric]  # The spec's own.
     labels: LabelPlan
     facts: LabelFacts
+    transcripts: LabelPlan | None = None
 
 
 class MetricSurvey:
@@ -100,6 +101,24 @@ class MetricSurvey:
             may_have_labels = limits.gates_accuracy and (self._facts.were_seen or self._spec.label_key)
             judge(report, Quality() if may_have_labels else limits.model_copy(update={"metrics": []}))
         return Measures(metrics, plan, self._facts)
+
+    def transcripts(self, metric: Metric) -> LabelPlan:
+        """Of an encoder's samples, for the metric of all parts together. Each has to have its own."""
+        origins = [origin for _, batch in self._first_batches() for origin in batch.origins]
+        keys, steps = list(metric.label_keys(self._spec.label_key)), self._survey.preprocess
+        place = LabelPlace(spec=metric, keys=keys, example=origins[0].name, encoding=steps and steps.encoding)
+        if metric.labels:
+            place = place.replace(files=self._sources.expand([metric.labels]))
+        elif not (len(keys) == 1 or metric.against == "labels" or any(each.labels for each in origins)):
+            return LabelPlan()
+        plan = self._with_every_label(LabelPlan(places={0: place} if keys or metric.labels else {}))
+        labels = Labels(plan, self._sources, self._scratch)
+        assert self._reader is not None
+        for shard in self._data.shards if metric.labels else ():
+            with self._sources.open(shard, self._scratch) as file:
+                for batch in self._reader.read(file, shard.name):
+                    labels.attach(shard, batch)
+        return plan
 
     def _check_names(self) -> None:
         outputs, inputs = (

@@ -26,6 +26,7 @@ from calibrant.spec.data import (
 from calibrant.system.settings import MIB
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.metrics.ranking import ranks_vectors
+from calibrant_workers.raw.feeding import Feeder
 from calibrant_workers.raw.packing import Sample, pack
 from calibrant_workers.raw.processor_config import from_config
 from calibrant_workers.raw.samples import RawReader
@@ -53,8 +54,15 @@ class Converted:
 
 class RawData:
     def __init__(
-        self, sources: Sources, signature: Signature, spec: JobSpec, scratch: Path, keep: Keep
+        self,
+        sources: Sources,
+        signature: Signature,
+        spec: JobSpec,
+        scratch: Path,
+        keep: Keep,
+        feeder: Callable[[], Feeder] | None = None,
     ) -> None:
+        self._feeder = feeder
         self._sources, self._inputs, self._scratch, self._keep = sources, signature.inputs, scratch, keep
         self._parts_pairs = ranks_vectors(spec.quality.metrics, signature.outputs)
         if (steps := spec.preprocess) and steps.config:
@@ -114,6 +122,7 @@ class RawData:
                 self._tokenizer,
                 has_numbers=self._has_numbers(raw[0]),
                 parts_pairs=self._parts_pairs,
+                feeder=self._feeder() if self._feeder else None,
             )
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         paths = (folder / f"{folder.name}-{number}.tar" for number in count())

@@ -1,7 +1,7 @@
 """Which of a survey's findings end a job, and which only warn."""
 
 from calibrant.errors import CalibrantError
-from calibrant.hardware.targets import Runtime
+from calibrant.hardware.targets import QUANTIZED, Runtime
 from calibrant.manifest import QualityReport
 from calibrant.record import Problem
 from calibrant.spec import JobSpec
@@ -57,7 +57,7 @@ def require_samples(spec: JobSpec) -> None:
 
 
 def require_layers(survey: Survey, spec: JobSpec) -> None:
-    if not spec.required_precisions & {"int8", "fp8"} or survey.already_quantized or survey.placement.layers:
+    if not spec.required_precisions & QUANTIZED or survey.already_quantized or survey.placement.layers:
         return
     kept = [f'"{name}": {reason}' for name, reason in survey.placement.float_layers.items()]
     cause = "; ".join(kept[:3]) or "the model has no convolution or matrix product with weights"

@@ -1,5 +1,6 @@
 """Everything that can be known of a job from its model, its spec and a few of its shards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -9,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
-from calibrant.hardware.targets import Precision, Runtime
+from calibrant.hardware.targets import QUANTIZED, Precision, Runtime
 from calibrant.record import Problem
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
 from calibrant.spec.data import FOLDER_LABELS, DataOptions, Preprocess
 from calibrant.spec.shapes import Profile
+from calibrant_workers.evaluation.generation import Generation
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.graph.blame import blaming_the_model
 from calibrant_workers.graph.equivalence import compare_outputs, made_up_feeds
@@ -45,6 +47,7 @@ from calibrant_workers.planning.ultralytics import own_preprocess
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.rewriter import name_of
+from calibrant_workers.raw.feeding import Feeder
 from calibrant_workers.raw.fields import refuse_idle_fields
 from calibrant_workers.shards.reader import ShardReader
 from calibrant_workers.signature import OutputSpec, TensorSpec, join_spans
@@ -74,12 +77,15 @@ class Survey:
     profiles: list[Profile] = field(default_factory=list)  # As far as the shards that were tried show them.
     was_parsed: bool = False  # TensorRT-RTX itself has been asked.
     label_files: dict[str, list[SourceFile]] = field(default_factory=dict)  # By a metric's `labels`.
+    generation: Generation | None = None
+    feeder: Callable[[], Feeder] | None = None  # With that, for each set of raw data.
     warnings: list[Problem] = field(default_factory=list)
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.inputs, self.measured_outputs or self.outputs)
+        signature = Signature(self.inputs, self.measured_outputs or self.outputs)
+        return signature.without_caches() if self.generation else signature
 
     @property
     def shared_shards(self) -> list[str]:
@@ -99,8 +105,12 @@ def quantizes(spec: JobSpec) -> bool:
 def not_tried(survey: Survey, spec: JobSpec) -> dict[Precision, str]:
     """The candidates that this job cannot have, with the reason."""
     if survey.already_quantized:
-        has_fp8 = any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in all_values(survey.model))
-        own: Precision = "fp8" if has_fp8 and None not in spec.named_precisions else "int8"
+        types = (
+            set() if None in spec.named_precisions else {value.dtype for value in all_values(survey.model)}
+        )
+        own: Precision = (
+            "int4" if ir.DataType.INT4 in types else "fp8" if ir.DataType.FLOAT8E4M3FN in types else "int8"
+        )
         reasons = dict.fromkeys(spec.precisions - {own}, f"the model comes with its own Q/DQ, in {own}")
     elif not (spec.data or spec.calib):
         reasons = dict.fromkeys(spec.precisions - {"fp16"}, "there is no calibration data")
@@ -132,7 +142,7 @@ def survey_model(source: SourceModel, spec: JobSpec, *, expects_data: bool = Fal
             part = runnable_part(model) if unseen else model
             check_loads(part if find_layers(part) else model, must_run=must_run)
         inputs, outputs, refusals = input_specs(model), output_specs(model), find_refusals(model)
-        if (spec.data or expects_data) and quantizes(spec) and not (spec.calib or unseen):
+        if (spec.data or expects_data) and spec.precisions & QUANTIZED and not (spec.calib or unseen):
             lift_layers(model)
     check_profiles(spec.profiles, inputs)
     placement = place(
@@ -198,7 +208,7 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
     survey.inputs = with_tokens(survey.model, survey.inputs, scratch)
     if not steps and any(map(is_picture, chain(*found.sets))):
         steps = own_preprocess(spec, survey.model.metadata_props, survey.inputs)
-    raw = RawData(sources, survey.signature, spec.reading_with(steps), scratch, keep)
+    raw = RawData(sources, survey.signature, spec.reading_with(steps), scratch, keep, survey.feeder)
     survey.preprocess, converted = raw.preprocess, raw.convert(found.sets)
     reader = ShardReader(survey.inputs, spec.reading_with(raw.preprocess))
     shards = DataSurvey(sources, reader, scratch)

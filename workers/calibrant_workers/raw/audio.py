@@ -10,8 +10,9 @@ import soundfile
 from scipy.signal import resample_poly
 
 from calibrant.errors import CalibrantError
-from calibrant.spec.data import Preprocess
+from calibrant.spec.data import LogMel, Preprocess
 from calibrant_workers.raw.lengths import fixed_length
+from calibrant_workers.raw.spectrogram import log_mel
 from calibrant_workers.shards.column import Array
 from calibrant_workers.shards.errors import DamageError, parsing
 from calibrant_workers.signature import TensorSpec
@@ -27,12 +28,15 @@ class AudioDecoder:
         self._steps, self._roles = steps, [(each, _role(each)) for each in inputs]
         waves = [each for each, role in self._roles if role == "wave"]
         wide = [axis for axis, size in enumerate(waves[0].shape or ()) if axis and size != 1] if waves else []
+        if steps.log_mel:
+            self._length = _spectrogram_length(inputs, steps, steps.log_mel)
+            return
         if len(waves) != 1 or "float" not in waves[0].dtype or len(wide) > 1:
             shown = listing([f"{each.name} {each.shown_shape}" for each in inputs])
             raise CalibrantError(
                 "invalid_preprocess",
                 f"a clip gives one channel of sound, its mask, length and rate, but the model takes {shown}; "
-                "save its inputs, such as spectrograms, as .npz",
+                "give log_mel for Whisper's spectrograms, or save its inputs as .npz",
             )
         if len(steps.mean) > 1 or len(steps.std) > 1:
             raise CalibrantError("invalid_preprocess", "a clip has one channel, so give one mean and one std")
@@ -48,6 +52,11 @@ class AudioDecoder:
         if steps.normalize:
             wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
         wave = (wave * (steps.own_scale or 1) - steps.mean[0]) / steps.std[0]
+        if steps.log_mel and steps.sample_rate:
+            tensor = self._roles[0][0]
+            return {
+                tensor.name: log_mel(wave, steps.sample_rate, steps.log_mel)[np.newaxis].astype(tensor.dtype)
+            }
         values = {
             "wave": np.pad(wave, (0, len(mask) - len(wave))),
             "mask": mask,
@@ -73,6 +82,20 @@ class AudioDecoder:
             raise DamageError("it is empty")
         common = math.gcd(rate, wanted)
         return np.asarray(resample_poly(wave, wanted // common, rate // common))
+
+
+def _spectrogram_length(inputs: list[TensorSpec], steps: Preprocess, form: LogMel) -> int | None:
+    """What every clip is padded to, if anything."""
+    frames = (inputs[0].shape or [None])[-1]
+    length = steps.max_length or (frames * form.hop_length if isinstance(frames, int) else None)
+    shape = [1, form.bins, (length or 0) // form.hop_length]
+    if inputs[1:] or not inputs[0].accepts(shape):
+        shown = listing([f"{each.name} {each.shown_shape}" for each in inputs])
+        message = (
+            f"log_mel gives one input of {shape[1:]}, but the model takes {shown}; check bins and max_length"
+        )
+        raise CalibrantError("invalid_preprocess", message)
+    return length
 
 
 def _role(tensor: TensorSpec) -> str:

@@ -12,7 +12,7 @@ _FIELDS = {
     "pictures": _SCALING
     | _SIZES
     | {"interpolation", "antialias", "anchor", "fill", "background", "channels", "layout"},
-    "sound": _SCALING | _LENGTHS | {"sample_rate", "normalize"},
+    "sound": _SCALING | _LENGTHS | {"sample_rate", "normalize", "log_mel"},
     "text": _LENGTHS | {"tokenizer", "first_position"},
     "tables": {"column", "encoding"},
     "label lists": {"encoding"},

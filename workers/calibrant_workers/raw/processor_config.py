@@ -21,6 +21,11 @@ _TYPE_KEYS = ("image_processor_type", "feature_extractor_type")
 _TYPE_ENDING = re.compile(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$")
 _SOUND_TYPES = ("Wav2Vec2", "Encodec")
 _SOUND_KEYS = {"sampling_rate", "do_normalize", "return_attention_mask"}
+# Its filters, and the lengths in samples and frames, follow from the others.
+_WHISPER_KEYS = {
+    *("sampling_rate", "feature_size", "n_fft", "hop_length", "chunk_length", "return_attention_mask"),
+    *("mel_filters", "n_samples", "nb_max_frames"),
+}
 _PICTURE_KEYS = {
     *("do_resize", "size", "default_to_square", "resample", "do_center_crop", "crop_size", "do_pad"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
@@ -77,9 +82,23 @@ def _unsupported(config: Config, *keys: str) -> ValueError:
     return ValueError(f"there is no support for {shown}")
 
 
+def _for_spectrograms(config: Config) -> Steps:
+    if unknown := _unknown(config, _WHISPER_KEYS):
+        raise _unsupported(config, *unknown)
+    sizes = {"bins": config.get("feature_size", 80)} | {
+        k: config[k] for k in ("n_fft", "hop_length") if k in config
+    }
+    rate = config["sampling_rate"]
+    return {"sample_rate": rate, "max_length": config.get("chunk_length", 30) * rate, "log_mel": sizes}
+
+
 def _for_sound(config: Config) -> Steps:
+    if config.get("feature_extractor_type") == "WhisperFeatureExtractor":
+        return _for_spectrograms(config)
     if config.get("feature_size", 1) != 1:
-        raise ValueError(f"its feature_size of {config['feature_size']} asks for spectrograms")
+        raise ValueError(
+            f"its feature_size of {config['feature_size']} asks for spectrograms other than Whisper's"
+        )
     family = _family(config, _SOUND_TYPES)
     if unknown := _unknown(config, _SOUND_KEYS):
         raise _unsupported(config, *unknown)

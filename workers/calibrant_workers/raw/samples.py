@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from calibrant.errors import CalibrantError
 from calibrant.spec import JobSpec
 from calibrant.spec.data import Preprocess
+from calibrant_workers.raw.feeding import Feeder
 from calibrant_workers.raw.numbers import NumberDecoder
 from calibrant_workers.raw.packing import Sample
 from calibrant_workers.shards.errors import DamageError, MisfitError
@@ -34,9 +35,13 @@ class RawReader:
         *,
         has_numbers: bool = False,
         parts_pairs: bool = False,
+        feeder: Feeder | None = None,
     ) -> None:
         """With `parts_pairs`, a query and its texts are samples of their own, for an embedding model."""
         steps, quality = spec.preprocess or Preprocess(), spec.quality
+        self._feeder = feeder
+        if feeder:  # It takes each text alone, with no padding.
+            inputs, steps = feeder.inputs, steps.model_copy(update={"padding": "longest"})
         media = "audio" if steps.sample_rate else "pictures"
         self.kind = "text" if tokenizer else "numbers" if has_numbers else media
         self.seen, self.left_out = 0, list[str]()
@@ -66,37 +71,36 @@ class RawReader:
             _check_count(self.seen + sum(1 for _ in islice(read(), MAX_SAMPLES + 1)))
         if self.kind == "text":
             return self._texts(read(), name)
-        return (sample for _, sample in self._usable(read(), name, self._of_row))
+        return (sample for _, samples in self._usable(read(), name, self._of_row) for sample in samples)
 
     def from_file(self, content: bytes, name: str) -> Iterator[Sample]:
         stem, suffix = posixpath.splitext(name)
         rows = [Row("")]
-        samples = self._usable(
-            rows, name, lambda _: self._media(Row(_HIDING.sub("_", stem)), content, suffix)
-        )
-        return (sample for _, sample in samples)
+        usable = self._usable(rows, name, lambda _: self._media(Row(_HIDING.sub("_", stem)), content, suffix))
+        return (sample for _, samples in usable for sample in samples)
 
     def _texts(self, rows: Iterable[Row], name: str) -> Iterator[Sample]:
         from calibrant_workers.raw.text import PADDED_TOGETHER, as_text
 
         texts = self._usable(rows, name, lambda row: as_text(row.cells))
         texts = _parted(texts, self._query_key) if self._query_key else texts
-        while group := list(islice(texts, PADDED_TOGETHER)):
+        while group := list(islice(texts, 1 if self._feeder else PADDED_TOGETHER)):
             for (row, _), arrays in zip(group, self._encode([text for _, text in group]), strict=True):
-                yield self._sample(row, arrays)
+                yield from self._samples(row, arrays)
 
-    def _of_row(self, row: Row) -> Sample:
+    def _of_row(self, row: Row) -> Iterable[Sample]:
         if self.kind == "numbers":
-            return self._sample(row, self._numbers(row.cells))
+            return self._samples(row, self._numbers(row.cells))
         return self._media(row, _embedded(row.cells[0]))
 
-    def _media(self, row: Row, content: bytes, suffix: str = ".png") -> Sample:
+    def _media(self, row: Row, content: bytes, suffix: str = ".png") -> Iterable[Sample]:
         if self.kind == "audio":
-            return self._sample(row, self._decode(content))
-        return Sample.of_picture(row.place, content, row.label, suffix)
+            return self._samples(row, self._decode(content))
+        return [Sample.of_picture(row.place, content, row.label, suffix)]
 
-    def _sample(self, row: Row, arrays: dict[str, Any]) -> Sample:
-        return Sample.of_arrays(row.place, arrays, {self._label_key: row.label} | row.others)
+    def _samples(self, row: Row, arrays: dict[str, Any]) -> Iterator[Sample]:
+        for place, feeds in self._feeder(arrays) if self._feeder else [("", arrays)]:
+            yield Sample.of_arrays(row.place + place, feeds, {self._label_key: row.label} | row.others)
 
     def _usable(
         self, rows: Iterable[Row], name: str, decode: Callable[[Row], Decoded]

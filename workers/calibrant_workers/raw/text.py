@@ -20,14 +20,19 @@ _MOST_CHARACTERS = 1 << 20
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>")
 
 
+def open_tokenizer(content: bytes, name: str) -> tuple[Any, Any]:
+    """As the file describes it, and compiled for use."""
+    try:
+        tokenizer = Tokenizer.from_str(decode(content))
+        return tokenizer, tokenizer.compile()
+    except Exception as error:  # Its errors share no base class.
+        cause = f"{name} is not a Hugging Face tokenizer.json ({str(error)[:200]})"
+        raise CalibrantError("invalid_preprocess", f"{cause}; save_pretrained writes one") from None
+
+
 class TextEncoder:
     def __init__(self, content: bytes, name: str, inputs: list[TensorSpec], steps: Preprocess) -> None:
-        try:
-            tokenizer = Tokenizer.from_str(decode(content))
-            self._tokenizer = tokenizer.compile()
-        except Exception as error:  # Its errors share no base class.
-            cause = f"{name} is not a Hugging Face tokenizer.json ({str(error)[:200]})"
-            raise CalibrantError("invalid_preprocess", f"{cause}; save_pretrained writes one") from None
+        tokenizer, self._tokenizer = open_tokenizer(content, name)
         self._inputs = {each: role_of(each) for each in (tensor.name for tensor in inputs)}
         self._dtypes = {tensor.name: tensor.dtype for tensor in inputs}
         ids = [tensor for tensor in inputs if self._inputs[tensor.name] == "ids"]
@@ -36,7 +41,7 @@ class TextEncoder:
             raise CalibrantError(
                 "invalid_preprocess",
                 f"a tokenizer gives ids, a mask, token types and positions, but the model takes {shown}; "
-                "save its inputs as .npz",
+                "save its inputs as .npz, or for a decoder give its folder as the model",
             )
         length, tokens = fixed_length(ids[0], steps), ids[0].tokens or Tokens()
         # As in transformers, the file gives the sides. Its lengths are those of whoever used it last.

@@ -20,7 +20,7 @@ from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError
 from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Batch, Origin
 
-_ROW = re.compile(r"((?:the query in )?(?:line|row) \d+)\.\w+")
+_ROW = re.compile(r"((?:the query in )?(?:line|row) \d+(?: at token \d+)?)\.\w+")
 
 
 class LabelPlace(Record):
@@ -103,7 +103,7 @@ class Labels:
         if kind == "detection" and any(each.name.lower().endswith(".txt") for each in place.files):
             return YoloBoxes(place.files, self._read, place.own)
         masks = [each for each in place.files if PurePosixPath(each.name).suffix.lower() in PICTURE_SUFFIXES]
-        if masks and kind not in ("classification", "ctc", "detection", "tokens"):
+        if masks and kind not in ("classification", "ctc", "detection", "tokens", "transcription"):
             return MaskPictures(masks, self._read)
         is_json = file.name.lower().endswith(".json")
         if masks or len(place.files) > 1 or is_json != (kind == "detection"):

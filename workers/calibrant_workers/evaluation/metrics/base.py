@@ -14,7 +14,7 @@ from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.intervals import percent
 from calibrant_workers.evaluation.metrics.class_names import ClassNames
 from calibrant_workers.quantization.rewriter import Array
-from calibrant_workers.signature import OutputSpec, TensorSpec, show_shape
+from calibrant_workers.signature import PRESENT, OutputSpec, TensorSpec, show_shape
 
 Figure = Literal["agreement", "accuracy"]
 JOB_LABELS = -1  # In place of a metric's number: the labels that the job has without any metric.
@@ -44,6 +44,10 @@ class PlannedMetric(Record):
 class Signature:
     inputs: list[TensorSpec]
     outputs: list[OutputSpec]
+
+    def without_caches(self) -> "Signature":
+        """Attention reads the same keys and values that a decoder gives out, so its logits speak for them."""
+        return Signature(self.inputs, [each for each in self.outputs if not each.name.startswith(PRESENT)])
 
     def as_run(self, batch: ReferenceBatch) -> "Signature":
         """With the shapes of a real batch, since exporters often leave an output's sizes open."""
@@ -96,6 +100,9 @@ class Scorer(ABC):
 
     def trials(self, counts: Any) -> float:
         return float(counts[1]) if self.counts_trials else 0
+
+    def details(self, counts: Any) -> dict[str, float]:
+        return {}
 
     def is_by_chance(self, value: float, trials: float) -> bool:
         return value < _SUSPECT_VALUE

@@ -10,14 +10,26 @@ from calibrant_workers.evaluation.metrics.ctc import Ctc
 from calibrant_workers.evaluation.metrics.detection import Detection
 from calibrant_workers.evaluation.metrics.embedding import Embedding
 from calibrant_workers.evaluation.metrics.grouping import ByGroup
+from calibrant_workers.evaluation.metrics.perplexity import Perplexity
 from calibrant_workers.evaluation.metrics.plugin import Plugin
 from calibrant_workers.evaluation.metrics.ranking import Ranking
 from calibrant_workers.evaluation.metrics.segmentation import Segmentation
 from calibrant_workers.evaluation.metrics.tokens import Tokens
+from calibrant_workers.evaluation.metrics.transcription import Transcription
 
 _SCORERS: dict[str, type[Scorer]] = {
     scorer.__name__.lower(): scorer
-    for scorer in (Classification, Detection, Segmentation, Embedding, Tokens, Ctc, Ranking)
+    for scorer in (
+        Classification,
+        Detection,
+        Segmentation,
+        Embedding,
+        Tokens,
+        Ctc,
+        Ranking,
+        Perplexity,
+        Transcription,
+    )
 }
 
 

@@ -77,12 +77,4 @@ def _without_results(state: FlowState, message: str) -> FlowState:
     held = Problem(
         code=error.code, message="built, but not published, since the job falls short of its baseline"
     )
-    return state.replace(
-        error=error,
-        engines=[each.replace(state="failed", path=None, error=each.error or held) for each in state.engines],
-        artifacts={
-            path: file
-            for path, file in state.artifacts.items()
-            if not path.startswith(("engines/", "model."))
-        },
-    )
+    return state.keeping([], held).replace(error=error)

@@ -1,6 +1,7 @@
 """Pin a job's model and shards, check them against each other, and choose what to observe."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from calibrant_workers.collection.collected import ShardList
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import load_model, save_model
 from calibrant_workers.graph.plugins import beyond_plugins, runnable_part
-from calibrant_workers.graph.rtx import start_rtx
+from calibrant_workers.graph.rtx import Rtx, start_rtx
 from calibrant_workers.graph.tensors import float_activations, random_nodes
 from calibrant_workers.pipeline import earlier_job
 from calibrant_workers.pipeline.champion import find_champion, require_same_interface
@@ -19,34 +20,48 @@ from calibrant_workers.pipeline.task import Task
 from calibrant_workers.planning import requirements
 from calibrant_workers.planning.data import Data
 from calibrant_workers.planning.examining import examine
-from calibrant_workers.planning.source_model import open_model
-from calibrant_workers.planning.survey import Survey, not_tried, observes_all, quantizes, survey_model
+from calibrant_workers.planning.parts import Part, open_parts
+from calibrant_workers.planning.survey import Survey, not_tried, observes_all, quantizes
+from calibrant_workers.wording import naming
 
 
 def run(task: Task) -> FlowState:
     if task.spec.model.startswith(uris.JOB):
         return earlier_job.inherit(task)
-    spec, path = task.spec, task.scratch / "model.onnx"
-    sources = task.sources
+    spec = task.spec
     asks = spec.targets and requirements.asks_rtx(spec, task.settings.default_runtime)
     with (
         start_rtx(task.scratch) if asks else nullcontext() as rtx,
-        open_model(sources, spec.model, spec.model_files, task.scratch) as source,
+        open_parts(spec, task.sources, task.settings, task.scratch) as parts,
     ):
-        survey = survey_model(source, spec)
-        task.progress(0.3)
-        measures = examine(
-            survey, source, spec, sources, task.settings, task.scratch, partial(_keep, task), rtx
-        )
-        requirements.require_data(survey, spec)
-        task.progress(0.6)
-        save_model(survey.model, path)
+        if not parts[1:]:
+            return _planned(task, parts[0], rtx)
+        states = []
+        for part in parts:
+            (scratch := task.scratch / f"part-{part.name}").mkdir()
+            with naming(part.name):
+                states.append(
+                    _planned(replace(task, id=f"{task.id}/{part.name}", scratch=scratch), part, rtx)
+                )
+    task.log(f"part {parts[0].name}")
+    return states[0].replace(parts=states)
+
+
+def _planned(task: Task, part: Part, rtx: Rtx | None) -> FlowState:
+    spec, survey, path = part.spec, part.survey, task.scratch / "model.onnx"
+    task.progress(0.3)
+    measures = examine(part, task.sources, task.settings, task.scratch, partial(_keep, task), rtx)
+    requirements.require_data(survey, spec)
+    task.progress(0.6)
+    save_model(survey.model, path)
     if survey.cache:
         task.log(survey.cache.summary)
     task.progress(0.8)
     skipped = not_tried(survey, spec)
     plan = Plan(
         name=spec.model_name,
+        part=part.name,
+        generation=survey.generation,
         model=task.save_model(path),
         inputs=survey.inputs,
         outputs=survey.outputs,
@@ -63,8 +78,9 @@ def run(task: Task) -> FlowState:
         imported_ranges=survey.cache.ranges if survey.cache else None,
         random_nodes=random_nodes(survey.model),
         metrics=measures.metrics,
-        has_baseline=bool(spec.baseline or spec.promote),
+        has_baseline=bool(spec.baseline or spec.promote) and not part.name,
         labels=task.save("labels.json", measures.labels),
+        transcripts=measures.transcripts and task.save("transcripts.json", measures.transcripts),
         label_facts=measures.facts,
         provenance={"preprocess": None}
         | survey.provenance

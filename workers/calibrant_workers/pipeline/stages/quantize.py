@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from calibrant.errors import CalibrantError
-from calibrant.hardware.targets import Precision
+from calibrant.hardware.targets import QUANTIZED, Precision
 from calibrant.record import Record, StoredFile
 from calibrant_workers.pipeline.search_inputs import bench_for
 from calibrant_workers.pipeline.search_results import Saved, save_result
@@ -12,6 +12,7 @@ from calibrant_workers.pipeline.task import Order, Task
 from calibrant_workers.search.bench import Notes
 from calibrant_workers.search.final_graph import without_new_qdq
 from calibrant_workers.search.optimize import Result, optimize
+from calibrant_workers.search.prospects import against_int4
 
 
 class PrecisionOrder(Order):
@@ -37,11 +38,14 @@ def split(task: Task, state: FlowState) -> list[PrecisionOrder]:
 
 def run(task: Task, state: FlowState, order: PrecisionOrder) -> StoredFile:
     bench, precision = bench_for(task, state), order.precision
+    is_optional = precision not in task.spec.required_precisions and not bench.has_own_qdq
+    if precision == "int4" and is_optional and (reason := against_int4(bench)):
+        return task.save("quantized.json", Quantized(saved={}, not_tried={precision: reason}, seconds={}))
     saved: dict[Precision, Saved] = {}
     not_tried: dict[Precision, str] = {}
     graph = None
     try:
-        is_searched = precision in ("int8", "fp8") and not bench.has_own_qdq
+        is_searched = precision in QUANTIZED and not bench.has_own_qdq
         result = optimize(bench, precision) if is_searched else Result(without_new_qdq(bench, precision), {})
     except CalibrantError as error:
         if error.code != "nothing_to_quantize" or precision in task.spec.required_precisions:

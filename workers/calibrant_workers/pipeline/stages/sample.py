@@ -27,19 +27,22 @@ from calibrant_workers.planning.implied_metrics import ImpliedMetrics
 
 DEFAULT_SAMPLES = 512
 _TASK_BYTES = 2 << 30  # A task metric rests on the number of samples, however large each is.
+_DECODER_BYTES = 512 << 20  # Every token counts, and has a vocabulary's logits.
 
 
 def run(task: Task, state: FlowState) -> FlowState:
     if (source := state.evaluation or state.calibration) is None:
         return state
     model, limits = float_model(task, state), task.spec.quality
-    probe, path = Probe(model, task.settings, task.scratch), task.scratch / "reference.batches"
+    signature, path = metric_config(task, state).signature, task.scratch / "reference.batches"
+    probe = Probe(model, task.settings, task.scratch, [each.name for each in signature.outputs])
     samples, size = limits.samples or DEFAULT_SAMPLES, _TASK_BYTES if state.plan.metrics else DEFAULT_BYTES
+    size = _DECODER_BYTES if state.plan.generation else size
     if not limits.samples:
         samples = fitting(next(probe.run(read_shards(task, state, source, 1))), samples, size)
     drawn = probe.run(read_shards(task, state, source, samples, state.plan.labels))
     batches = take(drawn, source.samples, None if limits.samples else 2 * size)
-    first, signature = next(batches), metric_config(task, state).signature
+    first = next(batches)
     implied = ImpliedMetrics(task.spec, signature, model.metadata_props, state.plan.label_facts, first)
     with_itself = Comparison(MetricConfig(signature, limits, implied.candidates(state.plan.metrics)))
     shapes: list[Shapes] = []
