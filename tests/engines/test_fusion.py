@@ -142,6 +142,7 @@ def test_an_estimate_alone_only_warns(tmp_path):
 
 def test_without_an_fp16_graph_the_engine_is_at_least_called_what_it_is(tmp_path):
     manifest, _, _ = built(tmp_path, families.residual(), precision="int8")
+    manifest = manifest.replace(quality_by_precision={"int8": manifest.quality})  # As it once was.
     old, out = run_job(tmp_path, model=without_forms(tmp_path, manifest), targets=["t4"])
     details = old.engines[0].details
     assert (old.engines[0].precision, details["graph"]) == ("fp16", "model.int8-fp16.onnx")
