@@ -10,13 +10,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from calibrant.catalog import Verification
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.hardware.deployer import driver_version
-from calibrant.manifest import Engine, Manifest, OutputQuality, QualityReport
+from calibrant.manifest import Engine, Manifest, OutputQuality, QualityReport, part_path
 from calibrant.runtime.device import Device, device_memory
 from calibrant.runtime.plans import open_plan
 from calibrant.runtime.runner import EngineRunner, latencies_in_turn
@@ -66,23 +67,30 @@ class Proof:
 
     @cached_property
     def _reference(self) -> list[ReferenceBatch]:
-        return load_reference(self.read(REFERENCE_NAME)) if self._has(REFERENCE_NAME) else []
+        return load_reference(self._read(REFERENCE_NAME)) if self._has(REFERENCE_NAME) else []
 
     @cached_property
     def _inputs(self) -> list[TensorSpec]:
-        return [TensorSpec.model_validate(each) for each in self.manifest.provenance["inputs"]]
+        return [TensorSpec.model_validate(each) for each in self._provenance["inputs"]]
 
     @cached_property
     def _outputs(self) -> list[OutputSpec]:
-        return [OutputSpec.model_validate(each) for each in self.manifest.provenance["outputs"]]
+        return [OutputSpec.model_validate(each) for each in self._provenance["outputs"]]
 
     @cached_property
     def _profiles(self) -> list[Profile]:
         given = self.engine.details.get("profiles") or [{}]
         return [{name: ShapeRange.model_validate(ends) for name, ends in each.items()} for each in given]
 
+    @property
+    def _provenance(self) -> dict[str, Any]:
+        return (self.manifest.parts[self.engine.part] if self.engine.part else self.manifest).provenance
+
     def _has(self, path: str) -> bool:
-        return any(file.path == path for file in self.manifest.files)
+        return any(file.path == part_path(self.engine.part, path) for file in self.manifest.files)
+
+    def _read(self, path: str) -> bytes:
+        return self.read(part_path(self.engine.part, path))
 
     def _usual_feeds(self, profile: Profile) -> Feeds:
         return at_optimum(profile, self._inputs, next((each.inputs for each in self._reference), None))
@@ -140,7 +148,7 @@ class Proof:
 
     def _fp16_plan(self) -> bytes | memoryview:
         """The job's own for this GPU, or else one that is built now."""
-        kind = {"target", "runtime", "runtime_version"}
+        kind = {"part", "target", "runtime", "runtime_version"}
         for other in self.manifest.engines:
             is_alike = other.model_dump(include=kind) == self.engine.model_dump(include=kind)
             if other.path and other.precision == "fp16" and is_alike:
@@ -156,7 +164,7 @@ class Proof:
         options = BuilderOptions.model_validate(self.manifest.provenance["spec"].get("builder", {}))
         with tempfile.TemporaryDirectory() as folder:
             for name in filter(self._has, (_FP16_GRAPH, f"{_FP16_GRAPH}.data")):
-                Path(folder, name).write_bytes(self.read(name))
+                Path(folder, name).write_bytes(self._read(name))
             graph = Path(folder, _FP16_GRAPH)
             return build_engine(self.library, graph, self.device.capability, self._profiles[:1], options).plan
 
@@ -166,5 +174,6 @@ def _nans(outputs: Feeds, reference: Sequence[ReferenceBatch]) -> list[str]:
     return [
         f'output "{name}" has NaN at the opt shapes'
         for name, array in outputs.items()
-        if np.isnan(array).any() and not any(np.isnan(batch.outputs[name]).any() for batch in reference)
+        if np.isnan(array).any()
+        and not any(np.isnan(batch.outputs.get(name, 0)).any() for batch in reference)
     ]

@@ -20,6 +20,7 @@ from calibrant_workers.search.tuned_file import Tuned, save_tuned
 from calibrant_workers.search.tuning_pass import draw_tuning_samples, in_groups, tuning_pass
 
 _GROUP_BYTES = {"cpu": 256 * MIB, "cuda": 1024 * MIB}
+_SIZED_ON = 8  # A decoder's step is large by its caches, and gives only one row.
 
 
 @step("tune")
@@ -29,7 +30,7 @@ def awq_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
     if not (units := find_units(model, placement)) or bench.calibration is None:
         return []
     nodes, shrink_only = nodes_by_name(model), is_fp16(model)
-    rows_a_batch = -(-Thresholds.block_rows // len(draw_tuning_samples(bench).sizes))
+    rows_a_batch = -(-Thresholds.block_rows // len(draw_tuning_samples(bench, _SIZED_ON).sizes))
     tuned, blocks, layer_db = Tuned(), dict[str, Path](), dict[str, float]()
 
     def watch(unit: Unit, xp: ModuleType) -> BlockTuner:

@@ -39,11 +39,15 @@ class Watcher(Protocol):
 Watched = TypeVar("Watched", bound=Watcher)
 
 
-def draw_tuning_samples(bench: Bench) -> StoredBatches:
-    """A large sample, such as a picture, gives each layer many rows, so fewer of those will do."""
+def draw_tuning_samples(bench: Bench, sized_on: int = 1) -> StoredBatches:
+    """A large sample, such as a picture, gives each layer many rows, so fewer of those will do.
+
+    The size is that of the smallest of `sized_on` samples.
+    """
     calibration = bench.calibration
     assert calibration is not None
-    first, path = next(calibration.draw(1)), bench.scratch / "tuning.batches"
+    first = min(calibration.draw(sized_on), key=lambda batch: batch.size / batch.rows)
+    path = bench.scratch / "tuning.batches"
     least, most = Thresholds.tuning_samples
     share = math.ceil(calibration.samples * Thresholds.enough_tuned_share)
     enough = min(max(fitting(first, most, _SMALL_BYTES), least, share), most)
