@@ -61,7 +61,7 @@ def reads_store(spec: JobSpec) -> bool:
 
 
 def _check_sources(spec: JobSpec) -> None:
-    for uri in filter(None, [spec.model, *spec.model_files.values(), spec.calib]):
+    for uri in filter(None, [*spec.model_files.values(), spec.calib]):
         if uri.endswith("/") or (uri.startswith(uris.S3) and uri.count("/") == 2):
             raise SpecError("invalid_source", f"{uri} is a folder, where a file is needed; name the file")
     has_ranges = spec.data or spec.calib or spec.model.startswith(uris.JOB)

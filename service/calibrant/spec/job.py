@@ -148,7 +148,7 @@ class JobSpec(DataOptions):
         return {target.precision or self.precision for target in self.targets} or {self.precision}
 
     @property
-    def asks_for_eight_bits(self) -> bool:
+    def asks_for_quantization(self) -> bool:
         return bool(self.named_precisions & {None, *QUANTIZED})
 
     @property

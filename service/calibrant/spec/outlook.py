@@ -33,7 +33,7 @@ def foresee(spec: JobSpec, default_runtime: Runtime) -> list[Problem]:
 
 def without_data(spec: JobSpec) -> list[Problem]:
     """Only the model can tell whether it needs none."""
-    if spec.data or spec.calib or spec.model.startswith(uris.JOB) or not spec.asks_for_eight_bits:
+    if spec.data or spec.calib or spec.model.startswith(uris.JOB) or not spec.asks_for_quantization:
         return []
     message = (
         "with no calibration data, the job will fail unless the model has its own Q/DQ; "

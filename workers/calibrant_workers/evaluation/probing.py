@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.parts import add_part_numbers, collapsed
 from calibrant_workers.evaluation.rounding import round_if_quantized
 from calibrant_workers.evaluation.seeding import seed_random_nodes
+from calibrant_workers.evaluation.simulation import stays_mapped
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import runnable_part
 from calibrant_workers.graph.runtime import load_once
@@ -47,7 +48,7 @@ class Probe:
     ) -> None:
         """`outputs` are those that batches are given, if not all."""
         model = runnable_part(model)
-        self._path, self._settings = scratch / "probe.onnx", settings
+        self._path = scratch / "probe.onnx"
         self._outputs = list(outputs) or [name_of(value) for value in model.graph.outputs]
         self._peaks: dict[str, float] = {}
         self._multiply_adds: dict[str, int] = {}
@@ -91,7 +92,10 @@ class Probe:
         seed_random_nodes(probed)
         save_model(probed, self._path, apart=True)
         self._concurrency, self._threads = batches_and_threads(settings)
-        self._session = open_session(self._path, settings, threads=self._threads)
+        self._open = partial(
+            open_session, self._path, settings, threads=self._threads, mapped=stays_mapped(model)
+        )
+        self._session = self._open()
 
     def _run(self, batch: ReferenceBatch) -> ReferenceBatch:
         """Several threads may call this at once."""
@@ -145,9 +149,7 @@ class Probe:
         with self._lock:
             if not names <= self._exposed:
                 self._exposed |= names
-                self._session = open_session(
-                    self._path, self._settings, threads=self._threads, expose=sorted(self._exposed)
-                )
+                self._session = self._open(expose=sorted(self._exposed))
 
     @property
     def profile(self) -> ActivationProfile:

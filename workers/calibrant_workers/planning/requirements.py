@@ -41,7 +41,7 @@ def asks_rtx(spec: JobSpec, default_runtime: Runtime) -> bool:
 def require_data(survey: Survey, spec: JobSpec) -> None:
     if spec.data or survey.cache:
         return
-    if spec.asks_for_eight_bits and not survey.already_quantized:
+    if spec.asks_for_quantization and not survey.already_quantized:
         raise CalibrantError(
             "no_data",
             "there is no calibration data: give `data` with samples of the model's inputs, `calib` with a "

@@ -17,5 +17,5 @@ def in_blocks(matrix: Array, size: int) -> Array:
 def block_steps(blocks: Array, form: Format) -> Array:
     """The least scale of each block that clips nothing."""
     grid = form.weights
-    steps = np.maximum(blocks.max(2) / np.float32(grid.limit), blocks.min(2) / np.float32(grid.lowest))
-    return np.maximum(steps, np.float32(2**-24))  # type: ignore[no-any-return]
+    steps: Array = np.maximum(blocks.max(2) / np.float32(grid.limit), blocks.min(2) / np.float32(grid.lowest))
+    return steps.clip(np.float32(2**-24), None)
