@@ -205,8 +205,21 @@ def encoded(tokenizer, model, samples):
     return dict(made) | {"position_ids": looked_up[0].expand_as(ids).tolist()}
 
 
+def spectrograms(folder):
+    for bins in (80, 128):
+        extractor = transformers.WhisperFeatureExtractor(feature_size=bins, chunk_length=1)
+        made = extractor(recorded.clip(recorded.SPOKEN_CLIP), sampling_rate=16000)["input_features"][0]
+        values = [round(float(each), 5) for each in recorded.spots(made)]
+        yield {
+            "name": f"whisper-{bins}",
+            "config": extractor.to_dict(),
+            "shape": made.shape,
+            "values": values,
+        }
+
+
 def main():
-    for record in (pictures, clips, texts):
+    for record in (pictures, clips, spectrograms, texts):
         with tempfile.TemporaryDirectory() as folder:
             lines = [json.dumps(case, separators=(",", ":")) + "\n" for case in record(Path(folder))]
         (recorded.FOLDER / f"{record.__name__}.jsonl").write_text("".join(lines))

@@ -13,9 +13,18 @@ from calibrant.sources.uploads import StoreUploader, upload_sources
 from calibrant.spec import JobSpec
 from calibrant.store.folder import FolderStore
 from calibrant_workers.pipeline.samples import evaluation_samples
-from tests.support.generative import CONTEXT, WIDTH, WORDS, decoder, language_model, merged, write_texts
+from tests.support.generative import (
+    CONTEXT,
+    WIDTH,
+    WORDS,
+    decoder,
+    language_model,
+    logits_of,
+    merged,
+    write_texts,
+)
 from tests.support.messages import lacks
-from tests.support.models import conv_model, run_model, write_conv_shards, write_model
+from tests.support.models import conv_model, write_conv_shards, write_model
 from tests.support.pipeline import InProcessJob, refusal, run_job
 
 
@@ -26,13 +35,6 @@ def spec(tmp_path):
         "eval_data": write_texts(tmp_path / "tune.txt", seed=1),
     }
     return {"model": language_model(tmp_path / "tiny"), "method": "max", **texts}
-
-
-def logits_of(model, ids):
-    empty = {f"past_key_values.0.{kind}": np.zeros((1, 1, 0, WIDTH), "f4") for kind in ("key", "value")}
-    ids = np.array([ids])
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
-    return run_model(model, **feeds, **empty)[0][0]
 
 
 def texts_in(path):

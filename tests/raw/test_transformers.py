@@ -73,3 +73,12 @@ def test_texts(tmp_path, name):
     for kind, samples in (("texts", recorded.TEXTS), ("pairs", recorded.PAIRS)):
         made = encode(samples)
         assert {key: [each[key].tolist() for each in made] for key in made[0]} == case[kind]
+
+
+@pytest.mark.parametrize("case", recorded.recorded("spectrograms").values(), ids=lambda case: case["name"])
+def test_a_spectrogram_is_whispers(case):
+    soundfile.write(clip := io.BytesIO(), recorded.clip(recorded.SPOKEN_CLIP), 16000, "FLOAT", format="WAV")
+    tensor = TensorSpec(name="input_features", dtype="float32", shape=["N", *case["shape"]])
+    made = AudioDecoder([tensor], steps_of(case))(clip.getvalue())["input_features"]
+    assert list(made.shape) == [1, *case["shape"]]
+    np.testing.assert_allclose(recorded.spots(made), case["values"], atol=1e-4)

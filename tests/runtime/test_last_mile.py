@@ -6,10 +6,12 @@ Each test runs on a pretended V100 with the stand-in, and with classic TensorRT 
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +24,14 @@ from calibrant_workers.engines.probe import find_gpu
 from tests.support.classic.host_cuda import host_cupy
 from tests.support.classic.machines import V100, equip, v100_with
 from tests.support.fleet import Fleet, calibrant_command
+from tests.support.generative import (
+    decoder,
+    encoder_decoder,
+    language_model,
+    logits_of,
+    write_clips,
+    write_texts,
+)
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db, write_conv_shards
 from tests.support.servers import RedisServer
@@ -67,6 +77,20 @@ class Site:
     def selecting(self):
         profiles = [{"x": {"min": [1, 6], "max": [4, 6]}}]
         return self.publish("selecting", parse_model(SELECTING), precision="fp32", profiles=profiles)
+
+    @cached_property
+    def parts(self):
+        model, data = encoder_decoder(self.folder / "parts"), write_clips(self.folder / "clips")
+        return self.client.run(model, data=str(data), promote="production", **self._in_fp16)
+
+    @cached_property
+    def decoder(self):
+        model, data = language_model(self.folder / "decoder"), write_texts(self.folder / "texts.txt")
+        return self.client.run(model, data=str(data), **self._in_fp16)
+
+    @property
+    def _in_fp16(self):
+        return {"runtime": "tensorrt", "targets": [self.card], "precision": "fp16", "timeout": 200}
 
     def load(self, reference):
         getattr(self, reference.partition("@")[0])
@@ -228,3 +252,37 @@ def test_a_worker_verifies_what_was_not_run_and_a_promotion_waits_for_that(site)
     assert (result.passed, result.gpu, result.samples) == (True, site.card, 16)
     assert result.submitted_by.startswith("worker ")
     assert result.speedup > 0
+
+
+def test_the_manuals_greedy_loop_continues_a_text_as_the_float_model_does(site):
+    page, example = (Path(__file__).parents[2] / "docs/releases.md").read_text(), {}
+    exec(re.search(r"(?s)### A greedy loop.*?```python\n(.*?)```", page)[1], example)
+    tokens = [7, 12, 9]
+    for _ in range(6):
+        tokens.append(int(logits_of(decoder(), tokens)[-1].argmax()))
+    assert site.decoder.engines[0].executed
+    assert example["greedy"](site.load("decoder"), tokens[:3], end=-1, most=6) == tokens[3:]
+    assert site.verify("decoder")[0] == 0
+
+
+def test_a_models_parts_come_in_one_download_and_are_loaded_and_verified_by_name(site, tmp_path):
+    names = [each.part for each in site.parts.engines]
+    command = calibrant_command("download", "parts@production", "--gpu", site.card, "--out", tmp_path)
+    subprocess.run(command, env=os.environ | site.environment, check=True)
+    assert sorted(each.name for each in tmp_path.iterdir()) == sorted(f"{name}.plan" for name in names)
+    chosen = site.client.download_engine("parts", site.card, tmp_path / "step.plan", part=names[2])
+    assert (tmp_path / "step.plan").read_bytes() == (tmp_path / f"{chosen.part}.plan").read_bytes()
+    assert (
+        "encoder_hidden_states" in Engine.load("parts@production", part=names[1], client=site.client).inputs
+    )
+    status, result = site.verify("parts@production", "--part", names[2])
+    assert (status, result["recorded"], result["samples"] > 0) == (0, True, True)
+    refused = {
+        "ambiguous_part": lambda: site.load("parts"),
+        "no_engine": lambda: Engine.load("parts", part="other", client=site.client),
+        "invalid_source": lambda: site.client.rebuild("parts", add_targets=["l4"]),
+    }
+    for code, call in refused.items():
+        with pytest.raises(CalibrantError) as raised:
+            call()
+        assert raised.value.code == code

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import soundfile
 
-from tests.support.models import normal, parse_model, write_model
+from tests.support.models import normal, parse_model, run_model, write_model
 
 WORDS = ["[UNK]", "<s>", "</s>", "<|en|>", "<|de|>", *(a + b for a in "bdfgklmnp" for b in "aiu")]
 WIDTH, CONTEXT, FRAMES, BINS, RATE = 32, 24, 100, 16, 16_000
@@ -77,6 +77,13 @@ def decoder(*, past=True, cross=False, masks=False):
     weights["head"] = normal(WIDTH, len(WORDS), seed=2, scale=0.3)
     used = {name: each for name, each in weights.items() if f" {name}" in body or f"({name}" in body}
     return parse_model(f"g ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {body} }}", **used)
+
+
+def logits_of(model, ids):
+    empty = {f"past_key_values.0.{kind}": np.zeros((1, 1, 0, WIDTH), "f4") for kind in ("key", "value")}
+    ids = np.array([ids])
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+    return run_model(model, **feeds, **empty)[0][0]
 
 
 def encoder(*, of_text=False):

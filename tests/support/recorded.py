@@ -9,6 +9,7 @@ FOLDER = Path(__file__).parents[1] / "fixtures" / "transformers"
 PICTURE_SIZES = [(37, 58), (61, 30), (23, 23)]
 CLIP_LENGTHS = [25, 60]
 PADDED_CLIP = 40
+SPOKEN_CLIP = 14_000
 POSITIONS = 32
 TEXTS = ["a good film", "bad", "very " * 20 + "good bad " * 10 + "film"]
 PAIRS = [("a good film", "very bad"), ("good " * 30, "a film " * 8)]

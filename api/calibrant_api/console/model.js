@@ -95,7 +95,7 @@ const engineLines = (version) => el("div.engines", {}, version.engines.map((engi
 
 function engineLine(engine, { withdrawn, verifications }) {
   const runtime = `${engine.runtime} ${engine.runtime_version ?? ""}`;
-  const facts = [runtime, engine.os, size(engine.size)].filter(Boolean).join(" · ");
+  const facts = [engine.part, runtime, engine.os, size(engine.size)].filter(Boolean).join(" · ");
   const gain = engine.precision !== "fp16" && speed(engine.speedup);
   return el(
     "div",

@@ -9,6 +9,8 @@ export const METRIC_TITLES = new Map([
   ["embedding", "cosine similarity"],
   ["tokens", "top-1 by token"],
   ["ctc", "character accuracy"],
+  ["perplexity", "perplexity ratio"],
+  ["transcription", "word accuracy"],
   ["agreement", "top-1 agreement"],
 ]);
 const metricTitle = (type) => METRIC_TITLES.get(type) ?? type;

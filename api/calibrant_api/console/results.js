@@ -19,7 +19,7 @@ export function drawEngines({ job, engines, files }) {
 function engineCells(engine, job, file) {
   const check = engine.executed ? pill("executed", "good") : pill("not executed");
   return [
-    row(el("span.name", {}, [engine.gpu, ...(engine.details.also_for ?? [])].join(", ")), soft(engine.target)),
+    row(el("span.name", {}, [engine.gpu, ...(engine.details.also_for ?? [])].join(", ")), soft([engine.target, engine.part].filter(Boolean).join(", "))),
     engine.precision.toUpperCase(),
     `${engine.runtime} ${engine.runtime_version ?? ""}`,
     engine.os,
@@ -29,14 +29,14 @@ function engineCells(engine, job, file) {
   ];
 }
 
-function accountCells({ gpu, precision, details }) {
+function accountCells({ gpu, part, precision, details }) {
   const { kernels, speedup, graph, quality, reason, not_quantized: lost } = details;
   const byType = (counts = {}) => Object.entries(counts).map(([type, n]) => `${n} ${type.toUpperCase()}`).join(", ");
   const moved = Number.isFinite(kernels.mib_moved) && soft(`${count(kernels.mib_moved)} MiB moved`);
   const summary = lost && el("summary", {}, `${count(lost.length)} quantized in the graph, but not here`);
   const own = figures(quality).map(({ title, shown }) => `${shown} ${title}`);
   return [
-    el("span.name", {}, gpu),
+    el("span.name", {}, [gpu, part].filter(Boolean).join(", ")),
     lines(precision === "fp16" ? "–" : (speed(speedup) ?? "unknown"), reason && soft(reason)),
     lines(byType(kernels.products), lost && el("details", {}, summary, lines(lost.map((layer) => code(layer))))),
     byType(kernels.attention) || null,

@@ -24,7 +24,7 @@ CONFIG, GENERATION, TOKENIZER, PROCESSOR = DESCRIPTIONS = (
 )
 _MOST_PARTS = 8
 # Hubs keep such copies of a graph beside it.
-_COPY = re.compile(r"(.+?)[_.-](fp16|[qb]?u?int[48].*|quantized|optimized|q4(f16)?|q8|bnb4|O[1-4])")
+_COPY = re.compile(r"(.+?)[_.-](fp(8|16|32).*|[qb]?u?int[48].*|quantized|optimized|q4(f16)?|q8|bnb4|O[1-4])")
 _WEIGHTS = (".safetensors", ".bin", ".h5", ".msgpack")
 # By the end of a class's name. Optimum cannot tell a local checkpoint's task by itself.
 _TASKS = {

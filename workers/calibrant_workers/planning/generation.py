@@ -59,6 +59,8 @@ def find_generation(surveys: Mapping[str, Survey], config: Config, spec: JobSpec
 
 
 def _start(config: Config) -> list[int | None]:
+    if "lang_to_id" not in config and (forced := config.get("forced_decoder_ids")):  # As older files have it.
+        return [config["decoder_start_token_id"], *(token for _, token in forced if token is not None)]
     task = [None, config["task_to_id"][config.get("task", "transcribe")]] if "lang_to_id" in config else []
     others = [config[key] for key in ("forced_bos_token_id", "no_timestamps_token_id") if key in config]
     return [config["decoder_start_token_id"], *task, *others]

@@ -26,11 +26,13 @@ from calibrant.spec import JobSpec
 from calibrant.spec.data import TEXT_SUFFIXES, Preprocess
 from calibrant.spec.metrics import Metric
 from calibrant.system.settings import Settings
+from calibrant_workers.evaluation.batches import Arrays
 from calibrant_workers.evaluation.generation import Generation, own_spec, transcription_of
 from calibrant_workers.evaluation.generator import Generator
 from calibrant_workers.evaluation.labels.files import read_bytes
-from calibrant_workers.evaluation.simulation import open_model as open_session
 from calibrant_workers.graph.decoders import take_branch
+from calibrant_workers.graph.files import save_model
+from calibrant_workers.inference.session import open_session
 from calibrant_workers.planning.generation import default_profiles, find_generation
 from calibrant_workers.planning.requirements import require_samples
 from calibrant_workers.planning.source_model import SourceModel, open_model
@@ -128,9 +130,10 @@ def _described(
 
     @cache
     def session(name: str) -> InferenceSession:
-        return open_session(surveys[name].model.clone(), settings, scratch)
+        save_model(surveys[name].model.clone(), path := scratch / f"decoding-{name}.onnx", apart=True)
+        return open_session(path, settings)
 
-    described = []
+    described, encoded = [], dict[bytes, Arrays]()
     for part in parts:
         name, survey = str(part.name), part.survey
         part = replace(part, name=name if parts[1:] else None)
@@ -139,7 +142,7 @@ def _described(
         if generation:
             generator = Generator(generation, {key: each.inputs for key, each in surveys.items()}, session)
             survey.generation = generation
-            survey.feeder = partial(Feeder, generator, name, steps.max_length if steps else None)
+            survey.feeder = partial(Feeder, generator, name, steps.max_length if steps else None, encoded)
             profiles = spec.profiles or default_profiles(name, surveys, generation, spec.batch_size or 1)
             own = own.model_copy(update={"profiles": profiles})
             if places and name == generation.prompt and not generation.encoder:

@@ -1,5 +1,6 @@
 """From a text or a clip to the inputs of one part of a generative model, by running the float model."""
 
+import hashlib
 from collections.abc import Iterator
 from itertools import islice
 
@@ -16,13 +17,18 @@ from calibrant_workers.signature import Tokens
 _FOR_OWN_GRAPH = 512, 512 * MIB
 _BESIDE_PROMPTS = 16, 24 * MIB  # These show the same layers already, at every token.
 _STEP_BYTES, _STEPS = 32 * MIB, 8  # From one text.
+_KEPT_BYTES = 512 * MIB
 _PROMPT_TOKENS, _DECODED_TOKENS = 24, 64
 
 
 class Feeder:
     """For one set of data. `inputs` are what a raw sample has to be turned into first."""
 
-    def __init__(self, generator: Generator, part: str, max_length: int | None) -> None:
+    def __init__(
+        self, generator: Generator, part: str, max_length: int | None, encoded: dict[bytes, Arrays]
+    ) -> None:
+        """`encoded` keeps the encoder's results for the next part, which has the same samples."""
+        self._encoded = encoded
         self._generator, self._generation, self._part = generator, generator.generation, part
         own = generator.inputs[self._generation.encoder or self._generation.prompt]
         first = next(each for each in own if role_of(each.name) in ("ids", "source"))
@@ -50,9 +56,16 @@ class Feeder:
     def _has_room(self) -> bool:
         return self._samples > 0 and self._bytes > 0
 
+    def _encode(self, raw: Arrays) -> Arrays:
+        key = hashlib.sha256(b"".join(each.tobytes() for each in raw.values())).digest()
+        known = self._encoded.get(key) or self._generator.encode(raw)
+        if len(self._encoded) * _size(known) < _KEPT_BYTES:
+            self._encoded[key] = known
+        return known
+
     def _decoded(self, raw: Arrays, text: list[int]) -> Iterator[tuple[str, Arrays]]:
         generator, generation = self._generator, self._generation
-        known = generator.encode(raw) if generation.encoder else {}
+        known = self._encode(raw) if generation.encoder else {}
         tokens = generator.start(known) if known else text[: min(len(text) // 2 + 1, _PROMPT_TOKENS)]
         calls = []
         for feeds, token in islice(generator.calls(tokens, known), _DECODED_TOKENS if known else _STEPS):
