@@ -1,4 +1,4 @@
-"""Which layers stay in FP16: the noisiest for their work, and after a missed gate as many as it takes."""
+"""Which layers stay wider: the noisiest for their work, and after a missed gate as many as it takes."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -86,17 +86,17 @@ def _best_first(powers: Mapping[str, float], shares: Mapping[str, float]) -> lis
 
 
 def recover(bench: Bench, graph: Graph) -> Graph:
-    """Keep the fewest layers in FP16 that meet the gate, the most sensitive first."""
+    """Keep the fewest layers wider that meet the gate, the most sensitive first."""
     assert graph.candidate is not None
     base, missed, log = graph.candidate.recipe, graph.verdict.missed, bench.monitor.log
-    log(f"{'; '.join(graph.verdict.misses)}: looking for the layers to keep in FP16")
+    log(f"{'; '.join(graph.verdict.misses)}: looking for the layers to keep in {base.format.wider}")
     bench = replace(bench, missed=list(dict.fromkeys(check.key for check in missed)))
-    least = (
-        Thresholds.recovery_samples[0]
-        if all(check.is_sqnr for check in missed)
-        else Thresholds.recovery_samples[1] // 2
-    )
-    sensitivity = rank_layers(bench, graph.candidate.quantizer, Thresholds.recovery_samples[1], least)
+    (least, most), quantizer = Thresholds.recovery_samples, graph.candidate.quantizer
+    if not base.format.activations:  # No rare value is clipped, so a few samples show what a weight costs.
+        least = most = _ranking_samples(bench, len(quantizer.placement.layers))
+    elif not all(check.is_sqnr for check in missed):
+        least = most // 2
+    sensitivity = rank_layers(bench, quantizer, most, least)
     ranked, tried = _may_stay_float(bench, sensitivity), dict[int, Trial]()
     while counts := next_counts(trusted(tried), len(ranked)):
         for count in counts:
@@ -114,7 +114,7 @@ def recover(bench: Bench, graph: Graph) -> Graph:
     best = max(tried.values(), key=lambda trial: trial.rank)
     fewest = next((tried[count] for count, passes in sorted(trusted(tried).items()) if passes), best)
     if (recovered := write(fewest)).verdict.missed and fewest is not best:
-        log(f"{'; '.join(recovered.verdict.misses)}: keeping more layers in FP16")
+        log(f"{'; '.join(recovered.verdict.misses)}: keeping more layers in {base.format.wider}")
         return write(best)
     return recovered
 
