@@ -49,12 +49,11 @@ def open_rounding(path):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return lambda feeds: session.run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 def all_outputs(model, shards):
-    return list(map(open_rounding(model), shards))
+    return list(map(partial(open_rounding(model).run, None), shards))
 
 
 def first_outputs(model, shards):

@@ -15,13 +15,14 @@ BLOCK = 64
 
 
 def output_layer(model):
-    return [node.name for node in model.graph.node if node.op_type in ("Gemm", "MatMul")][-1]
+    products = [node.name for node in model.graph.node if node.op_type in ("Gemm", "MatMul")]
+    return products[-1:] if model.graph.output[0].name == "logits" else []
 
 
 def model_optimizer(model, shards):
     from modelopt.onnx.quantization.int4 import quantize
 
-    options = {"block_size": BLOCK, "nodes_to_exclude": [output_layer(model)], "calibration_eps": ["cpu"]}
+    options = {"block_size": BLOCK, "nodes_to_exclude": output_layer(model), "calibration_eps": ["cpu"]}
     return quantize(model, "awq_clip", Reader(shards), use_external_data_format=False, **options)
 
 
@@ -30,7 +31,7 @@ def onnx_runtime(model, shards):
     from onnxruntime.quantization import QuantFormat
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    options = {"block_size": BLOCK, "nodes_to_exclude": [output_layer(model)], "is_symmetric": True}
+    options = {"block_size": BLOCK, "nodes_to_exclude": output_layer(model), "is_symmetric": True}
     (quantizer := MatMulNBitsQuantizer(model, quant_format=QuantFormat.QDQ, **options)).process()
     return quantizer.model.model
 
@@ -48,6 +49,7 @@ def nncf(model, shards):
         awq=True,
         scale_estimation=True,
         backup_mode=nncf.BackupMode.NONE,
+        all_layers=not output_layer(model),
     )
 
 
