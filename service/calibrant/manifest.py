@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from calibrant.errors import CalibrantError, SpecError
+from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision, Runtime
 from calibrant.record import Open, Problem, Record, is_absent
 
@@ -182,8 +182,3 @@ class Manifest(Record):
             return QualityReport.model_validate(own)
         graphs = self.parts[engine.part] if engine.part else self
         return graphs.quality_by_precision.get(engine.precision, graphs.quality)
-
-    def require_one_graph(self) -> None:
-        if self.parts:
-            message = f"job {self.job} has several parts, which are gated together; submit its folder again"
-            raise SpecError("invalid_source", f"{message}, with all the targets that you want")

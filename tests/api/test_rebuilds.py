@@ -10,9 +10,10 @@ from calibrant.errors import CalibrantError
 from calibrant.jobs.steps import CONTROL_QUEUE, Outcome, Step
 from tests.support.api import engine
 from tests.support.classic.machines import equip
+from tests.support.generative import encoder_decoder
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal
-from tests.support.pipeline import InProcessJob, calibrate
+from tests.support.pipeline import InProcessJob, calibrate, run_job
 from tests.support.releases import version
 
 
@@ -170,3 +171,15 @@ def test_a_token_rebuilds_only_its_own_models_and_promotes_only_if_it_may(team_a
                 call()
             assert raised.value.code == "forbidden"
         assert dev.submit(model="job://search-a@production").status().name == "search-a"
+
+
+def test_the_parts_of_a_model_are_rebuilt_and_dropped_together(site, tmp_path):
+    options = {"name": "tiny", "runtime": "tensorrt", "precision": "fp16", "targets": ["t4", "a10"]}
+    site.client.promote("tiny", run_job(tmp_path, model=encoder_decoder(tmp_path / "tiny"), **options)[0].job)
+    before = site.client.find_engine("tiny@production", "t4", part="*").parts
+    site.client.rebuild("tiny", add_targets=["l4"], drop_targets=["a10"], promote=True)
+    manifest = site.work()
+    kept, added = (site.client.find_engine("tiny@production", gpu, part="*").parts for gpu in ("t4", "l4"))
+    assert [each.sha256 for each in kept] == [each.sha256 for each in before]
+    assert [(each.part, each.job) for each in added] == [(each.part, manifest.job) for each in before]
+    assert len(manifest.engines) == 2 * len(before) == 6

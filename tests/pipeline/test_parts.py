@@ -9,6 +9,7 @@ from calibrant.spec.data import LogMel
 from calibrant.system.settings import Settings
 from calibrant_workers.pipeline import choice
 from calibrant_workers.pipeline.check import check
+from calibrant_workers.pipeline.contenders import Contender
 from calibrant_workers.pipeline.decoding import Decoding
 from calibrant_workers.raw.spectrogram import log_mel
 from tests.support import generative
@@ -78,7 +79,52 @@ def test_a_recogniser_gives_an_engine_for_each_part_under_one_gate(tmp_path, spe
     assert (manifest.quality.passed, manifest.quality.samples, manifest.quality.held_out) == (True, 12, True)
     assert not lacks((folder / "report.html").read_text(), "word accuracy", "parts/encoder_model/report.html")
     assert (tmp_path / "store/models/tiny/releases").is_dir()
-    assert "several parts" in refusal(tmp_path, model=f"job://{manifest.job}", targets=["l4"]).message
+
+
+def test_a_later_job_builds_every_part_and_keeps_them_together(tmp_path, spec):
+    first, _ = run_job(tmp_path, **spec, targets=["rtx3080"], quality=labelled(tmp_path, spec, max_drop=90))
+    later = {"model": f"job://{first.job}", "targets": ["l4"]}
+    manifest, folder = run_job(tmp_path, **later, keep_engines=[first.engines[1].path])
+    assert manifest.state == "succeeded"
+    assert {each.path for each in manifest.engines} == {
+        f"engines/{gpu}/{p}.plan" for gpu in ("sm86", "sm89") for p in PARTS
+    }
+    assert [manifest.file(each.path) for each in first.engines] == [
+        first.file(each.path) for each in first.engines
+    ]
+    assert all(
+        (folder / each.details[key]).is_file() for each in manifest.engines for key in ("graph", "log")
+    )
+    assert (manifest.quality, manifest.provenance["from_job"]) == (first.quality, first.job)
+    assert {f"parts/{part}/reference.npz" for part in PARTS} < set(results_in(manifest))
+    assert "several parts" in refusal(tmp_path, **later, quality=labelled(tmp_path, spec, max_drop=1)).message
+
+
+def barely_quantized(monkeypatch, *parts):
+    def share(contender):
+        return 0.03 if contender.site.state.plan.part in parts else 0.9
+
+    monkeypatch.setattr(Contender, "quantized_share", property(share))
+
+
+def test_a_later_job_quantizes_no_part_that_was_gated_in_fp16(tmp_path, spec, monkeypatch):
+    barely_quantized(monkeypatch, "encoder_model")
+    quality = labelled(tmp_path, spec, max_drop=90)
+    first, _ = run_job(tmp_path, **spec, targets=["rtx3080"], quality=quality)
+    barely_quantized(monkeypatch)
+    for gpu in ("l4", "a100"):  # Nor does a job that is built from that one.
+        first, _ = run_job(tmp_path, model=f"job://{first.job}", targets=[gpu])
+        assert [each.precision for each in first.engines] == ["fp16", "int8", "int8"]
+        assert "gated together with it in fp16" in first.engines[0].details["reason"]
+
+
+@pytest.mark.parametrize(("weak", "precisions"), [(PARTS[1:], ["int8", "fp16", "fp16"]), (PARTS, [])])
+def test_int8_is_asked_of_one_part_at_least(tmp_path, spec, monkeypatch, weak, precisions):
+    barely_quantized(monkeypatch, *weak)
+    quality = labelled(tmp_path, spec, max_drop=90)
+    manifest, _ = run_job(tmp_path, **spec, targets=["rtx3080"], precision="int8", quality=quality)
+    assert [each.precision for each in manifest.engines if each.path] == precisions
+    assert precisions or manifest.error.code == "not_quantized_in_engine"
 
 
 @pytest.mark.parametrize("forms", [["merged"], ["split", "merged"]])

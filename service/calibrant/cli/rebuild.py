@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 import time
+from posixpath import dirname
 from typing import Any, get_args
 
 from calibrant.cli.remote import add_server_option, add_wait_options
@@ -69,7 +70,10 @@ def _reference(rebuild: AliasRebuild) -> str:
 
 def _cells(rebuild: AliasRebuild) -> list[str]:
     build = [" ".join(filter(None, [t.gpu, t.precision, t.runtime, t.version])) for t in rebuild.build]
-    keep, drop = ([f"{e.gpu} {e.runtime_version}" for e in side] for side in (rebuild.keep, rebuild.drop))
+    keep, drop = (
+        {dirname(each.path): f"{each.gpu} {each.runtime_version}" for each in side}.values()
+        for side in (rebuild.keep, rebuild.drop)
+    )
     nothing = "(refused)" if rebuild.error else "nothing"
     return [
         _reference(rebuild),

@@ -1,6 +1,7 @@
 """A change to the targets of what an alias names, and the spec of the job that makes it."""
 
 from collections.abc import Iterator, Sequence
+from posixpath import dirname
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, model_validator
@@ -65,8 +66,9 @@ class AliasRebuild(Record):
 def plan_rebuild(
     wanted: Rebuild, alias: str, manifest: Manifest, engines: Sequence[PublishedEngine]
 ) -> AliasRebuild:
-    manifest.require_one_graph()
-    keep = [each for each in engines if not _is_dropped(each, manifest, wanted.drop_targets)]
+    # The parts of a model share a folder, and go together.
+    gone = {dirname(each.path) for each in engines if _is_dropped(each, manifest, wanted.drop_targets)}
+    keep = [each for each in engines if dirname(each.path) not in gone]
     build, warnings = [], []
     targets = [*(_added(wanted, manifest) if wanted.add_targets else _renewed(wanted, manifest, keep))]
     for target in targets:

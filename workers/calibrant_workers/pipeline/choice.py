@@ -35,7 +35,7 @@ def ruled_out(spec: JobSpec, state: FlowState, request: EngineRequest) -> dict[P
     """For each candidate, why it cannot be built, or None."""
     found: dict[Precision, str | None] = {}
     for precision in request.candidates:
-        if precision not in state.graphs:
+        if precision in state.plan.not_tried or precision not in state.graphs:
             found[precision] = state.plan.not_tried.get(precision, "it was not tried")
         else:
             found[precision] = (

@@ -1,14 +1,16 @@
 """A build-only job: the graphs, ranges and quality that an earlier job published."""
 
 import math
+import posixpath
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from calibrant.errors import CalibrantError
-from calibrant.hardware.targets import Precision
-from calibrant.manifest import Engine, Manifest, QualityReport
+from calibrant.hardware.targets import QUANTIZED, Precision
+from calibrant.manifest import Engine, Manifest, QualityReport, part_path
 from calibrant.record import Problem, StoredFile
 from calibrant.spec import uris
 from calibrant.spec.metrics import Metric
@@ -23,8 +25,10 @@ from calibrant_workers.graph.files import load_model
 from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.graph.trial_shapes import try_profiles
 from calibrant_workers.pipeline.exporting import ranges_failed
-from calibrant_workers.pipeline.state import BuildableGraph, FlowState, Plan
+from calibrant_workers.pipeline.parts import ENGINE_FILES, GATED_AS, unmerged
+from calibrant_workers.pipeline.state import BuildableGraph, FlowState, Plan, Together
 from calibrant_workers.pipeline.task import StoredModel, Task
+from calibrant_workers.wording import naming
 
 _INHERITED = (
     "model",
@@ -38,6 +42,7 @@ _INHERITED = (
     "metrics",
     "tokenizer_sha256",
     COMPARISONS,
+    GATED_AS,
 )
 _AGAIN = "calibrate again from the ONNX file, with this gate"
 _UNUSED_OPTIONS = {
@@ -55,11 +60,36 @@ _UNUSED_OPTIONS = {
 def inherit(task: Task) -> FlowState:
     spec = task.spec
     earlier = _read(task, spec.model.removeprefix(uris.JOB).rstrip("/"))
-    earlier.require_one_graph()
-    known = earlier.provenance
+    kept = _kept_engines(earlier, spec.keep_engines or [])
+    if not earlier.parts:
+        return _graph_of(task, earlier, kept)
+    if spec.profiles or spec.quality.gates_task or spec.quality.outputs:
+        raise _unusable(
+            earlier, f"has several parts, so it takes no profiles and no limit on a task; {_AGAIN}"
+        )
+    is_alike = spec.asks_for_quantization or earlier.quality.precision in spec.precisions
+    together = (
+        Together(quality=earlier.quality) if is_alike and earlier.quality.result_of("transcription") else None
+    )
+    parts = []
+    for part in earlier.parts:
+        own = unmerged(earlier.replace(engines=kept), part)
+        with naming(part):
+            parts.append(
+                _graph_of(replace(task, id=f"{task.id}/{part}"), own, own.engines, part).replace(
+                    together=together
+                )
+            )
+    return parts[0].replace(parts=parts)
+
+
+def _graph_of(task: Task, earlier: Manifest, kept: list[Engine], part: str | None = None) -> FlowState:
+    spec, known = task.spec, earlier.provenance
     if spec.exports_ranges and known.get("observed") != "all":
         raise _unusable(earlier, "did not observe every tensor, as a cache export needs; calibrate again")
     qualities, not_tried = _passing(task, earlier)
+    if gated := known.get(GATED_AS):
+        not_tried |= dict.fromkeys(QUANTIZED - {gated}, f"the parts were gated together with it in {gated}")
     names = {precision: graph_name(earlier, precision) for precision in qualities}
     forms = {precision: _forms(task, earlier, precision) for precision in qualities}
     wanted = {f"model.{precision}.onnx" for precision in names} | {*names.values(), "ranges.json"}
@@ -67,12 +97,9 @@ def inherit(task: Task) -> FlowState:
     wanted |= {REFERENCE_NAME} if spec.reference else set()
     if ranges_failed(earlier.quality_by_precision.values()):
         wanted.remove("ranges.json")
-    kept = _kept_engines(earlier, spec.keep_engines or [])
     wanted |= {str(each.path) for each in kept}
-    wanted |= {
-        each.details[key] for each in kept for key in ("graph", "lowered_graph", "log") if key in each.details
-    }
-    files = _adopt(task, earlier, wanted | {f"{name}.data" for name in wanted})
+    wanted |= {each.details[key] for each in kept for key in ENGINE_FILES if key in each.details}
+    files = _adopt(task, earlier, part, wanted | {f"{name}.data" for name in wanted})
 
     def stored(name: str) -> StoredModel:
         return StoredModel(name=name, files={p: files[p] for p in (name, f"{name}.data") if p in files})
@@ -91,6 +118,7 @@ def inherit(task: Task) -> FlowState:
     }
     plan = Plan(
         name=spec.name or earlier.name,
+        part=part,
         model=next(iter(graphs.values())).model,
         inputs=known["inputs"],
         outputs=known["outputs"],
@@ -135,7 +163,8 @@ def _kept_engines(earlier: Manifest, paths: list[str]) -> list[Engine]:
         raise _unusable(
             earlier, f"has no engine {unknown[0]!r} to keep; it has {', '.join(engines) or 'none'}"
         )
-    kept = (each for path, each in engines.items() if path in paths)
+    folders = set(map(posixpath.dirname, paths))  # The parts of a model stay together.
+    kept = (each for path, each in engines.items() if posixpath.dirname(path) in folders)
     return [each.replace(details={"kept_from": earlier.job} | each.details) for each in kept]
 
 
@@ -257,13 +286,13 @@ def _measured_alike(earlier: Manifest, quality: QualityReport, metric: Metric) -
     )
 
 
-def _adopt(task: Task, earlier: Manifest, paths: set[str]) -> dict[str, StoredFile]:
+def _adopt(task: Task, earlier: Manifest, part: str | None, paths: set[str]) -> dict[str, StoredFile]:
     """Copy inside the store, so that removing the earlier job takes nothing from this one."""
     files = {}
     for file in earlier.files:
         if file.path in paths:
             key = task.key(file.path)
-            task.store.copy(artifact_key(earlier.job, file.path), key)
+            task.store.copy(artifact_key(earlier.job, part_path(part, file.path)), key)
             files[file.path] = StoredFile(key=key, sha256=file.sha256, size=file.size)
     return files
 

@@ -44,6 +44,7 @@ FLOW: dict[str, Stage | Parallel] = {
     "plan": Stage(
         CONTROL_QUEUE,
         [
+            Route("earlier parts", lambda state: state.graphs and state.parts, each="build", then="combine"),
             Route("earlier job", lambda state: state.graphs, each="build", then="assemble"),
             Route("data", lambda state: state.to_collect, each="collect", then="merge"),
             Route(then="sample"),
@@ -83,7 +84,7 @@ FLOW: dict[str, Stage | Parallel] = {
         [
             Route("next part", lambda state: state.to_collect, each="collect", then="merge"),
             Route("next part, no data", lambda state: not state.graphs, then="sample"),
-            Route("a part in FP16", lambda state: not state.is_built, each="build", then="combine"),
+            Route("only to build", lambda state: not state.is_built, each="build", then="combine"),
             Route("baseline", lambda state: state.to_challenge, then="challenge"),
             Route(then="assemble"),
         ],

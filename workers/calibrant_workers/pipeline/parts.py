@@ -1,18 +1,21 @@
 """The parts of a model as one: which of their graphs run together, and one manifest for them all."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import Engine, Manifest, Part, QualityReport, part_path
 from calibrant.record import Problem
+from calibrant.spec.engines import EngineRequest
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState
 from calibrant_workers.pipeline.task import Task
 
 Graphs = Sequence[BuildableGraph]  # One of each part, in their order.
 
-_PATHS = ("graph", "lowered_graph", "log")  # Among an engine's details.
+ENGINE_FILES = ("graph", "lowered_graph", "log")  # Among an engine's details.
+GATED_AS = "gated_as"  # In a part's provenance: its precision when the parts were gated together.
 
 
 def main_precision(task: Task, state: FlowState) -> Precision:
@@ -67,6 +70,20 @@ def joint_report(parts: Sequence[FlowState], graphs: Graphs) -> QualityReport:
     )
 
 
+def gated_as(part: FlowState, precision: str) -> FlowState:
+    return part.replace(plan=part.plan.replace(provenance=part.plan.provenance | {GATED_AS: precision}))
+
+
+def may_take_fp16(state: FlowState, request: EngineRequest) -> bool:
+    """`int8` is asked of a model as a whole, and one part is enough. A decoder's step seldom can give it."""
+    others = (each for each in state.parts if each.plan.part != state.plan.part)
+    return request.precision == "int8" and any(
+        not part.is_built
+        or any((each.path, each.precision) == (request.engine().path, "int8") for each in part.engines)
+        for part in others
+    )
+
+
 def only_whole(parts: Sequence[FlowState], error: Problem | None) -> list[FlowState]:
     """Without the engines of a target that lacks a part, and with no result at all if none is whole."""
     whole = [] if error else _whole_folders(parts)
@@ -87,7 +104,7 @@ def merged(manifests: Mapping[str, Manifest], quality: QualityReport) -> Manifes
     models = [each.provenance["model"] for each in manifests.values()]
     files = {file["uri"]: file for each in models for file in (each, *each["external_data"])}
     described = [{key: file[key] for key in ("uri", "size", "sha256")} for file in files.values()]
-    shared = ("calibrant", "onnx", "spec", "preprocess", "tokenizer_sha256")
+    shared = ("calibrant", "onnx", "spec", "preprocess", "tokenizer_sha256", "from_job", "from_jobs")
     provenance: dict[str, Any] = {key: first.provenance[key] for key in shared if key in first.provenance}
     provenance["model"] = described[0] | {"external_data": described[1:]}
     for side in ("inputs", "outputs"):
@@ -101,7 +118,11 @@ def merged(manifests: Mapping[str, Manifest], quality: QualityReport) -> Manifes
         for warning in each.warnings:
             warnings.setdefault(warning, []).append(part)
     return first.replace(
-        engines=[_of_part(part, engine) for part, each in manifests.items() for engine in each.engines],
+        engines=[
+            _moved(engine, part, partial(part_path, part))
+            for part, each in manifests.items()
+            for engine in each.engines
+        ],
         quality=quality,
         quality_by_precision={},
         parts={part: Part(**dict(each)) for part, each in manifests.items()},
@@ -115,11 +136,31 @@ def merged(manifests: Mapping[str, Manifest], quality: QualityReport) -> Manifes
     )
 
 
-def _of_part(part: str, engine: Engine) -> Engine:
-    paths = {key: part_path(part, engine.details[key]) for key in _PATHS if key in engine.details}
-    return engine.replace(
-        part=part, path=engine.path and part_path(part, engine.path), details=engine.details | paths
+def unmerged(manifest: Manifest, part: str) -> Manifest:
+    """That part as a job of its own."""
+    engines = [each for each in manifest.engines if each.part == part]
+    plans = {each.path for each in engines}
+    files = (
+        each for each in manifest.files if each.path in plans or each.path.startswith(part_path(part, ""))
     )
+    return manifest.replace(
+        **dict(manifest.parts[part]),
+        parts={},
+        engines=[_moved(each, None, partial(own_path, part)) for each in engines],
+        files=[each.replace(path=own_path(part, each.path)) for each in files],
+    )
+
+
+def own_path(part: str, path: str) -> str:
+    """The inverse of `part_path`."""
+    if path.startswith("engines/"):
+        return f"{posixpath.dirname(path)}/model.plan"
+    return path.removeprefix(part_path(part, ""))
+
+
+def _moved(engine: Engine, part: str | None, move: Callable[[str], str]) -> Engine:
+    paths = {key: move(engine.details[key]) for key in ENGINE_FILES if key in engine.details}
+    return engine.replace(part=part, path=engine.path and move(engine.path), details=engine.details | paths)
 
 
 def _by_folder(part: FlowState) -> dict[str, Engine]:

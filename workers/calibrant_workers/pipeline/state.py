@@ -28,7 +28,7 @@ class Plan(Record):
     outputs: list[OutputSpec]
     measured_outputs: list[OutputSpec] | None = None  # In their place, where the model is cut at a plugin.
     precisions: list[Precision]  # To write graphs for, in this order.
-    not_tried: dict[Precision, str] = {}  # Candidates that get no graph, with the reason.
+    not_tried: dict[Precision, str] = {}  # Candidates that get no engine, with the reason.
     profiles: list[Profile]
     preprocess: Preprocess | None = None  # With what its config says.
     held_out: bool = False  # There are evaluation shards, and none is a calibration shard too.
@@ -77,7 +77,7 @@ class Together(Record):
     """What decoding through all graphs showed."""
 
     quality: QualityReport | None = None
-    changed: StoredFile  # A SearchRecord with only those samples.
+    changed: StoredFile | None = None  # A SearchRecord with only those samples.
     problem: Problem | None = None  # The job's error if `quality` did not pass, and otherwise a warning.
 
 

@@ -95,7 +95,8 @@ def _of_graph(task: Task, state: FlowState) -> tuple[Manifest, Files]:
 
 
 def _with_decoded(task: Task, state: FlowState, search_record: SearchRecord) -> SearchRecord:
-    changed = task.load(state.together.changed, SearchRecord).changed if state.together else None
+    stored = state.together and state.together.changed
+    changed = task.load(stored, SearchRecord).changed if stored else None
     return search_record.replace(changed=changed or search_record.changed)
 
 

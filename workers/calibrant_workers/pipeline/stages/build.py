@@ -15,6 +15,7 @@ from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.pipeline.cards import card_by_card, other_card_warnings, widened
 from calibrant_workers.pipeline.choice import BuildResult, fastest_engine, ruled_out
 from calibrant_workers.pipeline.contenders import Site
+from calibrant_workers.pipeline.parts import may_take_fp16
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Order, Task
 from calibrant_workers.wording import listing
@@ -57,7 +58,8 @@ def join(task: Task, state: FlowState, results: list[BuildResult | Problem]) -> 
 
 
 def _requests(task: Task, state: FlowState) -> list[EngineRequest]:
-    return state.to_build or request_engines(task.spec, task.settings.default_runtime)
+    requests = state.to_build or request_engines(task.spec, task.settings.default_runtime)
+    return [each.replace(is_default=each.is_default or may_take_fp16(state, each)) for each in requests]
 
 
 def _worker_for(request: EngineRequest) -> str:

@@ -6,7 +6,7 @@ from itertools import combinations
 from calibrant.record import Problem
 from calibrant_workers.evaluation.gate import Verdict
 from calibrant_workers.pipeline.decoding import Decoding
-from calibrant_workers.pipeline.parts import Graphs, built_together, has_failed, joint_report
+from calibrant_workers.pipeline.parts import Graphs, built_together, gated_as, has_failed, joint_report
 from calibrant_workers.pipeline.state import FlowState, Together
 from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.activation_profile import ActivationProfile
@@ -50,6 +50,7 @@ def _gated(task: Task, state: FlowState, parts: list[FlowState], sets: list[Grap
             cause = "; ".join(verdict.misses)
             parts = [_in_fp16(each, cause) if number in wider else each for number, each in enumerate(parts)]
             return parts[wider[0]].replace(parts=parts)
+    parts = [gated_as(part, graph.quality.precision) for part, graph in zip(parts, sets[0], strict=True)]
     has_chosen = any(each.code == "part_kept_float" for part in parts for each in part.warnings)
     together = _together(task, changed).replace(
         quality=verdict.quality.replace(chosen_on_same_samples=has_chosen)
