@@ -2,14 +2,19 @@
 
     python -m benchmarks.ablation steps WORKLOAD...
     python -m benchmarks.ablation parts WORKLOAD... [--only PART...]
+    python -m benchmarks.ablation int4 WORKLOAD...
 
 A WORKLOAD holds model.onnx and the .npz shards calib/, tune/ and test/. `steps` runs the default job and
 scores its best candidate after each step. `parts` tunes once as it is, and once more without each part.
 Figures are the worst output's dB on the first 64 samples of test/, with the rest in FP32.
+
+`int4` takes a decoder's workload, as benchmarks.generative does, and gives the KL divergence on its test text
+as each part of tuning is added.
 """
 
 import argparse
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -17,16 +22,20 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks import timing
+from benchmarks.greedy import Model, Reference
 from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.batches import ReferenceBatch, take
 from calibrant_workers.evaluation.scoring import Comparison
 from calibrant_workers.evaluation.simulation import open_model
+from calibrant_workers.graph.files import save_model
 from calibrant_workers.pipeline import driver
 from calibrant_workers.pipeline.search_inputs import bench_for
 from calibrant_workers.quantization import scheme
 from calibrant_workers.quantization.algorithms import backgrounds, gptq, tuning
+from calibrant_workers.quantization.algorithms.block_tuning import BlockTuner
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search import optimize
+from calibrant_workers.search.awq import awq_and_gptq
 from calibrant_workers.search.range_methods import first_ranges
 from calibrant_workers.search.tune import smooth_quant_and_gptq
 from tests.support.pipeline import InProcessJob
@@ -42,12 +51,24 @@ WITHOUT = {
     "clipping-estimate": patch.object(Thresholds, "overshoots_together", (0, 0)),
     "input-peaks": patch.object(tuning.Unit, "weighs_weights", True),
 }
+INT4_WITHOUT = {
+    "Clipping": patch.object(Thresholds, "block_clippings", (1,)),
+    "GPTQ": WITHOUT["gptq"],
+    "AWQ": patch.object(BlockTuner, "_divisors", lambda *_: None),
+}
 
 
-def job_on(workload, root):
+def job_on(workload, root, **spec):
     settings = Settings(home=root, store_url=str(root / "store"), allow_local_paths=True)
-    data = {"data": workload / "calib", "eval_data": workload / "tune"}
-    return InProcessJob(root, settings, model=workload / "model.onnx", **data)
+    usual = {"model": workload / "model.onnx", "data": workload / "calib", "eval_data": workload / "tune"}
+    return InProcessJob(root, settings, **usual | spec)
+
+
+def bench_of(job):
+    job.run(until="sample")
+    task, order = job.task(), job.run_step(job.step, job.results).parallel[0]
+    state = driver.read_state(task, order, [])
+    return bench_for(state.own(task), state)
 
 
 def scorer(bench, workload):
@@ -96,10 +117,7 @@ def steps(workload, root, _):
 
 
 def parts(workload, root, names):
-    job = job_on(workload, root)
-    job.run(until="sample")
-    task, order = job.task(), job.run_step(job.step, job.results).parallel[0]
-    bench = bench_for(task, driver.read_state(task, order, []))
+    bench = bench_of(job_on(workload, root))
     score, plain = scorer(bench, workload), first_ranges(bench, "int8")
 
     def tuned():
@@ -112,21 +130,42 @@ def parts(workload, root, names):
     return row
 
 
+def int4(workload, root, _):
+    texts = {"data": workload / "calib.txt", "eval_data": workload / "tune.txt"}
+    bench = bench_of(job_on(workload, root, model=workload / "model", precision="int4", **texts))
+    reference, plain = Reference(workload / "model", workload / "test.txt"), first_ranges(bench, "int4")
+
+    def divergence(quantizer):
+        save_model(quantizer.graph(), path := root / "int4.onnx")
+        return f"{reference.divergence(Model({'model': path})):.3f}"
+
+    row, patches = [divergence(plain.quantizer)], list(INT4_WITHOUT.values())
+    for added in range(len(patches)):
+        with ExitStack() as stack:
+            for each in patches[added + 1 :]:
+                stack.enter_context(each)
+            row.append(divergence(bench.quantizer(awq_and_gptq(bench, plain)[0])))
+    return row
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["steps", "parts"])
+    parser.add_argument("what", choices=["steps", "parts", "int4"])
     parser.add_argument("workloads", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", choices=WITHOUT, default=list(WITHOUT))
     args, rows = parser.parse_args(), []
-    header = ["MSE", *(each.__name__ for each in optimize.STEPS), "In all", "The job"]
+    measure, header = {
+        "steps": (steps, ["MSE", *(each.__name__ for each in optimize.STEPS), "In all", "The job"]),
+        "parts": (parts, ["Tuned", *args.only]),
+        "int4": (int4, ["Nearest", *(f"+ {name}" for name in INT4_WITHOUT)]),
+    }[args.what]
     for workload in args.workloads:
         with tempfile.TemporaryDirectory() as root:
-            measure = steps if args.what == "steps" else parts
             rows.append([workload.name, *measure(workload.resolve(), Path(root), args.only)])
         print(*rows[-1], sep="\t", flush=True)
-    timing.print_table(["Model", *(header if args.what == "steps" else ["Tuned", *args.only])], rows)
+    timing.print_table(["Model", *header], rows)
 
 
 if __name__ == "__main__":

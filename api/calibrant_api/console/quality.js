@@ -9,6 +9,7 @@ export const METRIC_TITLES = new Map([
   ["embedding", "cosine similarity"],
   ["tokens", "top-1 by token"],
   ["ctc", "character accuracy"],
+  ["ranking", "NDCG@10"],
   ["perplexity", "perplexity ratio"],
   ["transcription", "word accuracy"],
   ["agreement", "top-1 agreement"],
