@@ -74,7 +74,7 @@ def test_jobs_are_listed_by_name_label_and_state_in_pages(api):
         (SPEC | {"labels": {"k": "\ud800"}}, (422, "invalid_spec"), "Unicode"),
         (SPEC | {"deadline_seconds": float("inf")}, (422, "invalid_spec"), "deadline_seconds"),
         (SPEC | {"model": "job://nothing", "data": []}, (422, "invalid_source"), "nothing"),
-        (SPEC | {"model": "store://zoo/"}, (422, "invalid_source"), "folder"),
+        (SPEC | {"calib": "store://zoo/"}, (422, "invalid_source"), "folder"),
         (SPEC | {"data": [], "exports": "trt-cache"}, (422, "no_data"), "exporting"),
         (SPEC | {"targets": {"gpu": "t4", "version": "10.4"}}, (422, "invalid_target"), "runtime: tensorrt"),
         ([SPEC], (422, "invalid_spec"), "mapping"),

@@ -140,7 +140,7 @@ def test_download_saves_what_fits_or_lists_what_exists(cli, api, tmp_path, monke
         (["submit", MODEL, "--data", "absent"], "absent"),
         (["submit", MODEL, "--spec", "absent.yaml"], "absent.yaml"),
         (["submit", "absent.onnx"], "absent.onnx"),
-        (["submit", "."], "not a file"),
+        (["submit", "."], "no ONNX file"),
         (["submit", "s3://elsewhere/net.onnx"], "CALIBRANT_ALLOWED_SOURCES"),
         (["status", "--url", "ftp://x"], "CALIBRANT_URL"),
         (["cancel"], "JOB"),

@@ -223,7 +223,7 @@ def test_auto_gives_each_target_its_fastest(tmp_path):
     assert all(1.05 < each["speedup"]["value"] < 2 for each in details[:2])
 
 
-@pytest.mark.parametrize(("gate", "chosen"), [(10, "int8"), (45, "fp16")])
+@pytest.mark.parametrize(("gate", "chosen"), [(10, "int4"), (25, "int8"), (45, "fp16")])
 def test_auto_takes_only_what_passes_the_gate(tmp_path, gate, chosen):
     quality = {"min_sqnr_db": gate}
     manifest, _, _ = built(tmp_path, wide_layers(2048), "l4", precision="auto", quality=quality)

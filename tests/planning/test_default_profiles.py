@@ -71,7 +71,7 @@ def test_a_long_limit_leaves_room_for_the_batch(tmp_path):
 
 
 def test_a_wide_output_leaves_room_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(default_spans, "_MOST_VALUES", 4 * 100 * 16)
+    monkeypatch.setattr(default_spans, "MOST_VALUES", 4 * 100 * 16)
     assert default_range(tmp_path, text_model("counted", 512), texts())[0][2] == [4, 100]
 
 

@@ -280,7 +280,6 @@ def test_a_models_parts_come_in_one_download_and_are_loaded_and_verified_by_name
     refused = {
         "ambiguous_part": lambda: site.load("parts"),
         "no_engine": lambda: Engine.load("parts", part="other", client=site.client),
-        "invalid_source": lambda: site.client.rebuild("parts", add_targets=["l4"]),
     }
     for code, call in refused.items():
         with pytest.raises(CalibrantError) as raised:

@@ -26,11 +26,10 @@ def rows(seed):
 
 def test_a_layer_is_refitted_to_what_it_is_fed(tmp_path):
     model, data = filter_bank(), write_shards(tmp_path / "calib", rows)
-    job = InProcessJob(tmp_path, model=model, data=data)
+    spec = {"model": model, "data": data, "quality": {"min_sqnr_db": 0}}
+    job = InProcessJob(tmp_path, **spec)
     _, out = job.finish()
-    _, plain = run_job(
-        tmp_path / "plain", model=model, data=data, search={"max_candidates": 2}, quality={"min_sqnr_db": 0}
-    )
+    _, plain = run_job(tmp_path / "plain", **spec, search={"max_candidates": 2})
     wanted, refitted, tuned = (
         run_model(each, **rows(77))[0] for each in (model, out / "model.int8.onnx", plain / "model.int8.onnx")
     )

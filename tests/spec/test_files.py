@@ -119,7 +119,7 @@ def laughs():
         (YAML.replace("12.5", "12,5"), "min_sqnr_db.*number.*12,5"),
         (YAML.replace("12.5", ".nan"), "min_sqnr_db"),
         (YAML.replace("café", "../my net"), 'try "my-net"'),
-        (f"{YAML}precision: int4", "int8.*fp8.*fp16.*fp32.*int4"),
+        (f"{YAML}precision: int2", "int8.*fp8.*int4.*fp16.*fp32.*int2"),
         (f"{YAML}data: job://earlier", "only `model`"),
     ],
     ids=lambda value: str(value)[-30:],

@@ -41,7 +41,7 @@ def test_a_half_done_job_finishes_and_workers_of_another_format_take_no_work(fle
 
 def test_the_client_tolerates_fields_and_values_that_it_does_not_know(api):
     job = api.submit()
-    manifest = api.finish(engines=[engine()]).model_dump() | {"parts": []}
+    manifest = api.finish(engines=[engine()]).model_dump() | {"signatures": []}
     manifest["engines"][0] |= {"precision": "int2", "runtime": "tensorrt-next"}
     manifest["quality_by_precision"] = {"int2": manifest["quality"] | {"precision": "int2"}}
     api.store.write(artifact_key(job), json.dumps(manifest).encode())

@@ -3,7 +3,7 @@
 import platform
 from contextlib import suppress
 
-from calibrant.catalog import ChosenEngine
+from calibrant.catalog import ALL_PARTS, ChosenEngine
 from calibrant.client import Client
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import Precision, Runtime
@@ -24,7 +24,7 @@ def find_published(
     *preferred, runtime = [runtime] if runtime else usable_runtimes() or ["tensorrt"]
     for other in preferred:
         with suppress(CalibrantError):
-            runtime = client.find_engine(reference, device.target, runtime=other, part=part).runtime
+            runtime = client.find_engine(reference, device.target, runtime=other, part=ALL_PARTS).runtime
     library = RuntimeLibrary(runtime)
     system = {"os": platform.system(), "architecture": platform.machine()}
     try:

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from calibrant.record import Options, is_absent
+from calibrant.record import Options
 from calibrant.spec.fields import AsList, Source, Text
 
 LABEL_NAMES = ("label", "labels")
@@ -83,7 +83,7 @@ class Preprocess(Options):
     normalize: bool | Literal["before_padding"] = Field(
         False, description="Give each clip a mean of 0 and a deviation of 1"
     )
-    log_mel: LogMel | None = Field(None, exclude_if=is_absent, description="Give a spectrogram of each clip")
+    log_mel: LogMel | None = Field(None, description="Give a spectrogram of each clip")
     max_length: int | None = Field(None, description="In tokens, or in a clip's samples", ge=1, le=1 << 24)
     padding: Literal["max_length", "longest"] = Field(
         "max_length", description="What shorter ones are padded to"

@@ -10,7 +10,6 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from calibrant.errors import SpecError
 from calibrant.hardware.targets import QUANTIZED, Precision, Runtime, WantedPrecision, candidates
-from calibrant.record import is_absent
 from calibrant.spec import uris
 from calibrant.spec.build import BuilderOptions, Target, check_targets
 from calibrant.spec.data import DataOptions
@@ -86,7 +85,6 @@ class JobSpec(DataOptions):
         None,
         ge=2,
         le=1 << 24,
-        exclude_if=is_absent,
         description="The most tokens that a decoder's engines take",
     )
     builder: BuilderOptions = BuilderOptions()

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from calibrant.record import Options, is_absent
+from calibrant.record import Options
 from calibrant.spec.data import LABEL_NAMES
 from calibrant.spec.fields import AnyCase, Percent, Source, Text
 
@@ -75,7 +75,7 @@ class Metric(Options):
     mask: Text | None = Field(None, description="The input that says which tokens count")
     blank: int = 0
     charset: Source | None = Field(None, description="One character a line, or a vocab.json")
-    language: Text | None = Field(None, exclude_if=is_absent, description="Such as en; by default detected")
+    language: Text | None = Field(None, description="Such as en; by default detected")
     format: Annotated[DetectionFormat, AnyCase] | None = None
     boxes: Text | None = None
     scores: Text | None = None

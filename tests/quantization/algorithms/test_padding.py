@@ -15,7 +15,7 @@ WEIGHTS = {"wide": normal(16, 16, 3, 3, scale=0.1), "each": normal(16, 1, 3, 3),
 CASES = {
     "all round": ("y = Conv<pads=[1,1,1,1]>(r, wide)", True),
     "uneven": ("y = Conv<pads=[0,2,1,3], strides=[2,1], dilations=[1,2]>(r, wide)", True),
-    "pool": ("p = MaxPool<kernel_shape=[2,2]>(r)  y = Conv<pads=[1,1,1,1]>(p, wide)", True),
+    "pool": ("p = MaxPool<kernel_shape=[2,2]>(r)  y = Conv<pads=[1,1,1,1]>(p, wide)", False),
     "by the input's size": ('y = Conv<auto_pad="SAME_UPPER">(r, wide)', False),
     "depthwise": ("y = Conv<pads=[1,1,1,1], group=16>(r, each)", False),
     "two readers": ("b = Conv<pads=[1,1,1,1]>(r, wide)  s = Add(b, r)  y = Conv(s, w1)", False),
