@@ -40,10 +40,11 @@ def test_the_matrix_after_attention_fuses(tmp_path):
     assert (details["kernels"]["products"], details.get("not_quantized")) == ({"int4": 1}, None)
 
 
-def test_the_engine_holds_a_tied_matrix_once(tmp_path):
-    manifest, _ = calibrate(
-        tmp_path, decoder(words=20_000, tied=True), tokens(0), precision="int4", **profile(1, 1)
-    )
+@pytest.mark.parametrize("words", [20_000, 20_001])
+def test_the_engine_holds_a_tied_matrix_once(tmp_path, words):
+    model = decoder(depth=3, words=words, tied=True)
+    manifest, _ = calibrate(tmp_path, model, tokens(0, words), precision="int4", **profile(1, 1))
+    assert (manifest.state, manifest.quality.sqnr_db > 20) == ("succeeded", True)
     assert manifest.engines[0].details["size"] < 1.2 * 2 * 20_000 * 192
 
 

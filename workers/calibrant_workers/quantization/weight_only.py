@@ -28,7 +28,9 @@ class WeightQuantizer(Quantizer):
             for layer in find_layers(self.model)
             if layer.op not in MATRIX_PRODUCTS or not is_one_matrix(layer)
         }
-        kept |= dict.fromkeys(self._tied, "its weight is the embedding table, which is stored once")
+        kept |= dict.fromkeys(
+            (layer.name for layer in self._tied), "its weight is the embedding table, which is stored once"
+        )
         placement = place(self.model, self.scheme.keep_float, float_layers=kept)
         wider = {
             layer.name: f"it has INT8 weights ({reason})"
@@ -62,13 +64,14 @@ class WeightQuantizer(Quantizer):
             writer.in_blocks(layer, self._nodes[layer.name], scheme.format, scheme.blocks.get(layer.name))
         for layer in self._in_int8 if placement is self.placement else ():  # Not where a few are measured.
             writer.in_int8(layer, self._nodes[layer.name])
-        for name, lookup in self._tied.items():
-            if name_of(self._nodes[name].inputs[1]) in self._original.graph.initializers:  # Not smoothed.
-                writer.tie(name, lookup)
+        for layer, lookup in self._tied.items():
+            is_smoothed = name_of(self._nodes[layer.name].inputs[1]) not in self._original.graph.initializers
+            if not is_smoothed:
+                writer.tie(layer, lookup)
         writer.finish()
 
 
-def _tied_layers(model: ir.Model) -> Iterator[tuple[str, str]]:
+def _tied_layers(model: ir.Model) -> Iterator[tuple[Layer, str]]:
     """Each layer whose matrix is a Gather's table, with that Gather. Exporters store a copy for each."""
     nodes = nodes_by_name(model)
     lookups = [node for node in model.graph if is_op(node, "Gather") and is_constant(node.inputs[0])]
@@ -78,4 +81,4 @@ def _tied_layers(model: ir.Model) -> Iterator[tuple[str, str]]:
             if input_of(lookup, 0).shape == shape and np.array_equal(
                 constant_of(lookup.inputs[0]), as_matrix(layer, layer.weight(nodes[layer.name]))[0]
             ):
-                yield layer.name, name_of(lookup)
+                yield layer, name_of(lookup)

@@ -81,13 +81,32 @@ class WeightWriter(Rewriter):
         else:
             self._restore(node, [*self._stored[key], self.constant(name, scales)], axis=layer.output_axis)
 
-    def tie(self, layer: str, lookup: str) -> None:
+    def tie(self, layer: Layer, lookup: str) -> None:
         """Let a layer read a Gather's table, which the engine then holds once."""
-        node, table = self.nodes[layer], input_of(self.nodes[lookup], 0)
-        if is_constant(table) and table.dtype == input_of(node, 1).dtype:
-            if not node.attributes.get_int("transB", 0):
-                table = self.add("Transpose", [table], f"{table.name}_transposed", table.dtype, perm=[1, 0])
-            node.replace_input_with(1, table)
+        node, table = self.nodes[layer.name], input_of(self.nodes[lookup], 0)
+        if not is_constant(table) or table.dtype != input_of(node, 1).dtype:
+            return
+        if layer.output_channels % 2 and not any(node.inputs[2:]):  # The builder would pad a copy of its own.
+            if table.shape and table.shape[0] == layer.output_channels:
+                self.nodes[lookup].replace_input_with(0, table := self._with_spare_row(table))
+            self._without_last_output(node)
+        if not node.attributes.get_int("transB", 0):
+            table = self.add("Transpose", [table], f"{table.name}_transposed", table.dtype, perm=[1, 0])
+        node.replace_input_with(1, table)
+
+    def _with_spare_row(self, table: ir.Value) -> ir.Value:
+        rows = table.const_value
+        assert rows is not None
+        shape = ir.Shape(np.add(rows.shape.numpy(), (1, 0)).tolist())
+        padded = ir.LazyTensor(lambda: ir.Tensor(np.pad(rows.numpy(), ((0, 1), (0, 0)))), rows.dtype, shape)
+        return self.constant(f"{table.name}_even", padded)
+
+    def _without_last_output(self, node: ir.Node) -> None:
+        result, readers = node.outputs[0], list(node.outputs[0].uses())
+        first, last = (self.constant(f"{node.name}_bound", np.array([each], np.int64)) for each in (0, -1))
+        own = self.add("Slice", [result, first, last, last], f"{result.name}_own", result.dtype)
+        self.take_over(result, own, readers)
+        result.shape = None
 
     def _flattened(self, layer: Layer) -> ir.Node:
         """Or the builder merges attention's heads in the product, and dequantizes the weight before it."""
