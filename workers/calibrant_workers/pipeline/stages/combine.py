@@ -56,7 +56,10 @@ def _gated(task: Task, state: FlowState, parts: list[FlowState], sets: list[Grap
         quality=verdict.quality.replace(chosen_on_same_samples=has_chosen)
     )
     if verdict.missed:
-        message = f"the parts together miss the gate: {'; '.join(verdict.misses)}"
+        message = (
+            f"the parts together miss the gate: {'; '.join(verdict.misses)}. The report shows the texts that "
+            "changed most. Use a wider precision, or allow more with --metric transcription,max_drop=POINTS"
+        )
         together = together.replace(problem=Problem(code="quality_gate", message=message))
     elif near := [each.words for each in verdict.checks if not (each.is_sure or each.is_sqnr)]:
         message = (
