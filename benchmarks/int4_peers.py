@@ -20,10 +20,15 @@ def output_layer(model):
 
 
 def model_optimizer(model, shards):
+    """AWQ's scales and clipping. It takes samples of only one shape, so they are cut to the shortest."""
     from modelopt.onnx.quantization.int4 import quantize
 
+    samples = [dict(np.load(shard)) for shard in shards]
+    cuts = {name: (*map(slice, np.min([each[name].shape for each in samples], 0)),) for name in samples[0]}
+    reader = Reader([{name: each[name][cut] for name, cut in cuts.items()} for each in samples])
     options = {"block_size": BLOCK, "nodes_to_exclude": output_layer(model), "calibration_eps": ["cpu"]}
-    return quantize(model, "awq_clip", Reader(shards), use_external_data_format=False, **options)
+    options |= {"use_external_data_format": False, "enable_fast_path_using_high_sysram": True}
+    return quantize(model, "awq_full", reader, **options)
 
 
 def onnx_runtime(model, shards):
