@@ -245,3 +245,7 @@ def test_check_goes_through_every_part(tmp_path, spec):
     found = check(JobSpec(**{key: str(each) for key, each in spec.items()}), Settings(allow_local_paths=True))
     assert found.ok
     assert list(dict.fromkeys(each.node.split("/")[0] for each in found.quantized)) == PARTS
+
+
+def test_a_folder_with_no_data_is_not_warned_of_options_that_nobody_gave(spec):
+    assert check(JobSpec(model=str(spec["model"])), Settings(allow_local_paths=True)).warnings == []

@@ -38,6 +38,7 @@ def own_spec(spec: JobSpec, part: str | None, generation: Generation | None) -> 
         for m in spec.quality.metrics
         if is_scored and not (generation.encoder and m.type == "transcription")
     ]
+    quality = spec.quality.model_copy(update={"metrics": metrics})
     return spec.model_copy(
-        update={"batch_size": 1, "quality": spec.quality.model_copy(update={"metrics": metrics})}
+        update={"batch_size": 1 if spec.data or spec.eval_data else None, "quality": quality}
     )
