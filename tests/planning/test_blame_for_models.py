@@ -31,7 +31,7 @@ def small_model(body, opset=17, **weights):
         "calibrant_workers.graph.files.tensor_in_file",
         "calibrant_workers.graph.normalize.fold_batch_norm",
         "calibrant_workers.graph.rewrites.opset._restore_names",
-        "calibrant_workers.planning.survey.made_up_feeds",
+        "calibrant_workers.planning.survey_job.made_up_feeds",
     ],
 )
 def test_a_bug_is_not_blamed_on_the_model(tmp_path, monkeypatch, function, kind):

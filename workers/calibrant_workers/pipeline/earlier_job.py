@@ -1,29 +1,23 @@
 """A build-only job: the graphs, ranges and quality that an earlier job published."""
 
-import math
 import posixpath
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from calibrant.errors import CalibrantError
 from calibrant.hardware.targets import QUANTIZED, Precision
-from calibrant.manifest import Engine, Manifest, QualityReport, part_path
+from calibrant.manifest import Engine, Manifest, part_path
 from calibrant.record import Problem, StoredFile
 from calibrant.spec import uris
-from calibrant.spec.metrics import Metric
 from calibrant.store.preprocessing import compact_inputs_of, preprocess_of
 from calibrant.store.published import artifact_key, read_manifest
 from calibrant.store.registry import Registry
 from calibrant.store.succession import COMPARISONS, lineage
 from calibrant_workers.engines.reference import REFERENCE_NAME
-from calibrant_workers.evaluation.gate import judge
-from calibrant_workers.evaluation.noise import is_categorical
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.graph.trial_shapes import try_profiles
+from calibrant_workers.pipeline.earlier_quality import AGAIN, passing, passing_forms, unusable
 from calibrant_workers.pipeline.exporting import ranges_failed
 from calibrant_workers.pipeline.parts import ENGINE_FILES, GATED_AS, unmerged
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState, Plan, Together
@@ -44,7 +38,6 @@ _INHERITED = (
     COMPARISONS,
     GATED_AS,
 )
-_AGAIN = "calibrate again from the ONNX file, with this gate"
 _UNUSED_OPTIONS = {
     "data",
     "eval_data",
@@ -64,9 +57,7 @@ def inherit(task: Task) -> FlowState:
     if not earlier.parts:
         return _graph_of(task, earlier, kept)
     if spec.profiles or spec.quality.gates_task or spec.quality.outputs:
-        raise _unusable(
-            earlier, f"has several parts, so it takes no profiles and no limit on a task; {_AGAIN}"
-        )
+        raise unusable(earlier, f"has several parts, so it takes no profiles and no limit on a task; {AGAIN}")
     is_alike = spec.asks_for_quantization or earlier.quality.precision in spec.precisions
     together = (
         Together(quality=earlier.quality) if is_alike and earlier.quality.result_of("transcription") else None
@@ -86,12 +77,12 @@ def inherit(task: Task) -> FlowState:
 def _graph_of(task: Task, earlier: Manifest, kept: list[Engine], part: str | None = None) -> FlowState:
     spec, known = task.spec, earlier.provenance
     if spec.exports_ranges and known.get("observed") != "all":
-        raise _unusable(earlier, "did not observe every tensor, as a cache export needs; calibrate again")
-    qualities, not_tried = _passing(task, earlier)
+        raise unusable(earlier, "did not observe every tensor, as a cache export needs; calibrate again")
+    qualities, not_tried = passing(task, earlier)
     if gated := known.get(GATED_AS):
         not_tried |= dict.fromkeys(QUANTIZED - {gated}, f"the parts were gated together with it in {gated}")
     names = {precision: graph_name(earlier, precision) for precision in qualities}
-    forms = {precision: _forms(task, earlier, precision) for precision in qualities}
+    forms = {precision: passing_forms(task, earlier, precision) for precision in qualities}
     wanted = {f"model.{precision}.onnx" for precision in names} | {*names.values(), "ranges.json"}
     wanted |= {form["graph"] for each in forms.values() for form in each.values()}
     wanted |= {REFERENCE_NAME} if spec.reference else set()
@@ -134,14 +125,14 @@ def _graph_of(task: Task, earlier: Manifest, kept: list[Engine], part: str | Non
     # Under its own name it is withdrawn with that job. Under another it would be on offer.
     source = Registry(task.store).find(earlier.name) if plan.name != earlier.name else None
     if source and source.withdrawn_with(earlier.job):
-        raise _unusable(earlier, "is withdrawn; restore it before building from it under another name")
+        raise unusable(earlier, "is withdrawn; restore it before building from it under another name")
     state = FlowState(plan=plan, graphs=graphs, engines=kept, artifacts=files, spans=known.get("spans", {}))
     if ignored := spec.model_dump(include=_UNUSED_OPTIONS, exclude_defaults=True):
         message = f"job {earlier.job}'s model is built as it is, without {', '.join(ignored)}"
         state = state.warn(Problem(code="option_ignored", message=message))
     if spec.profiles:
         if kept:
-            raise _unusable(earlier, "has engines for its own profiles; give either profiles or keep_engines")
+            raise unusable(earlier, "has engines for its own profiles; give either profiles or keep_engines")
         profiles = resolve_profiles(spec.profiles, plan.inputs, state.spans)
         model = load_model(task.fetch_model(plan.model))
         try_profiles(model, profiles, {tensor.name for tensor in plan.inputs if tensor.is_shape})
@@ -160,40 +151,12 @@ def described_forms(graph: BuildableGraph) -> dict[str, dict[str, Any]]:
 def _kept_engines(earlier: Manifest, paths: list[str]) -> list[Engine]:
     engines = {each.path: each for each in earlier.engines if each.path}
     if unknown := [path for path in paths if path not in engines]:
-        raise _unusable(
+        raise unusable(
             earlier, f"has no engine {unknown[0]!r} to keep; it has {', '.join(engines) or 'none'}"
         )
     folders = set(map(posixpath.dirname, paths))  # The parts of a model stay together.
     kept = (each for path, each in engines.items() if posixpath.dirname(path) in folders)
     return [each.replace(details={"kept_from": earlier.job} | each.details) for each in kept]
-
-
-def _passing(task: Task, earlier: Manifest) -> tuple[dict[Precision, QualityReport], dict[Precision, str]]:
-    """A candidate that the earlier job lacks is passed over, as long as another is left."""
-    spec, qualities, faults = task.spec, {}, {}
-    wanted = spec.precisions | {*(() if spec.keep_engines is None else earlier.quality_by_precision)}
-    for precision in sorted(wanted, key=lambda each: (each != spec.main_precision, each)):
-        try:
-            qualities[precision] = _quality(
-                task, earlier, precision, earlier.quality_by_precision.get(precision)
-            )
-        except CalibrantError as error:
-            if precision in spec.required_precisions:
-                raise
-            faults[precision] = error
-    if not qualities:
-        raise next(iter(faults.values()))
-    return qualities, {precision: error.message for precision, error in faults.items()}
-
-
-def _forms(task: Task, earlier: Manifest, precision: Precision) -> dict[str, dict[str, Any]]:
-    """Those that meet the new job's gate too."""
-    passing = {}
-    for name, form in earlier.provenance.get("forms", {}).get(precision, {}).items():
-        with suppress(CalibrantError):
-            _quality(task, earlier, precision, QualityReport.model_validate(form["quality"]))
-            passing[name] = form
-    return passing
 
 
 def _read(task: Task, job: str) -> Manifest:
@@ -211,7 +174,7 @@ def graph_name(earlier: Manifest, precision: Precision) -> str:
     for name in (f"model.{precision}-fp16.onnx", f"model.{precision}.onnx"):
         if name in paths:
             return name
-    raise _unusable(earlier, f"published no {precision} model")
+    raise unusable(earlier, f"published no {precision} model")
 
 
 def published_model(earlier: Manifest, name: str) -> StoredModel:
@@ -223,69 +186,6 @@ def published_model(earlier: Manifest, name: str) -> StoredModel:
     return StoredModel(name=name, files=files)
 
 
-def _quality(
-    task: Task, earlier: Manifest, precision: Precision, quality: QualityReport | None
-) -> QualityReport:
-    """What failed its gate stays unbuilt, and the new job's gate holds too."""
-    if quality is None:
-        others = " or ".join(earlier.quality_by_precision)
-        raise _unusable(
-            earlier,
-            f"has no {precision} model"
-            + (
-                f"; set the precision to {others}"
-                if others and precision in task.spec.required_precisions
-                else ""
-            ),
-        )
-    limits = task.spec.quality
-    lead = f"the {precision} model of job {earlier.job}"
-    if quality.passed is False:
-        raise CalibrantError("quality_gate", f"{lead} missed its quality gate; calibrate again")
-    known = earlier.provenance.get("outputs", [])
-    indices = {
-        each["name"] for each in known if is_categorical(np.empty(0, each["dtype"]))
-    }  # Format 1 may not say.
-    outputs = {name: each.replace(categorical=name in indices) for name, each in quality.outputs.items()}
-    # The default does not overrule a lower limit that the earlier job chose.
-    limits = (
-        limits
-        if limits.sets_sqnr or not quality.measured
-        else limits.model_copy(update={"min_sqnr_db": -math.inf})
-    )
-    named = [
-        metric.model_copy(update={"output": metric.output or known[0]["name"]}) for metric in limits.metrics
-    ]
-    if limits.gates_task and task.spec.label_key not in (None, earlier.provenance["spec"].get("label_key")):
-        raise CalibrantError("gate_uncheckable", f"{lead} was not measured on this label_key; {_AGAIN}")
-    for metric in named:
-        if metric.has_limit and not _measured_alike(earlier, quality, metric):
-            raise CalibrantError(
-                "gate_uncheckable", f"{lead} was not measured by this {metric.type} metric; {_AGAIN}"
-            )
-    try:
-        verdict = judge(quality.replace(outputs=outputs), limits.model_copy(update={"metrics": named}))
-    except CalibrantError as error:
-        raise CalibrantError(error.code, f"{lead} has no figure for this gate ({error}); {_AGAIN}") from None
-    if verdict.misses:
-        raise CalibrantError("quality_gate", f"{lead} misses the gate: {'; '.join(verdict.misses)}")
-    return quality
-
-
-def _measured_alike(earlier: Manifest, quality: QualityReport, metric: Metric) -> bool:
-    """Whether the earlier job has this metric's figure, with every option that is given here the same."""
-    given = metric.model_dump(
-        mode="json", exclude_unset=True, exclude_none=True, exclude={"output", "min", "max_drop", "against"}
-    )
-    measured = [
-        Metric(type=metric.type).model_dump(mode="json") | own
-        for own in earlier.provenance.get("metrics", [])
-    ]
-    return bool(quality.result_of(metric.type, metric.output)) and any(
-        own["output"] == metric.output and given.items() <= own.items() for own in measured
-    )
-
-
 def _adopt(task: Task, earlier: Manifest, part: str | None, paths: set[str]) -> dict[str, StoredFile]:
     """Copy inside the store, so that removing the earlier job takes nothing from this one."""
     files = {}
@@ -295,7 +195,3 @@ def _adopt(task: Task, earlier: Manifest, part: str | None, paths: set[str]) -> 
             task.store.copy(artifact_key(earlier.job, part_path(part, file.path)), key)
             files[file.path] = StoredFile(key=key, sha256=file.sha256, size=file.size)
     return files
-
-
-def _unusable(earlier: Manifest, cause: str) -> CalibrantError:
-    return CalibrantError("invalid_source", f"job {earlier.job} {cause}")

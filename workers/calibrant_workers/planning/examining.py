@@ -15,7 +15,9 @@ from calibrant_workers.planning import requirements
 from calibrant_workers.planning.metrics import Measures, MetricSurvey
 from calibrant_workers.planning.parts import Part
 from calibrant_workers.planning.raw_data import Keep
-from calibrant_workers.planning.survey import Survey, describe_pinning, survey_data, survey_job
+from calibrant_workers.planning.survey import Survey, describe_pinning
+from calibrant_workers.planning.survey_data import survey_data
+from calibrant_workers.planning.survey_job import survey_job
 
 
 def examine(
