@@ -28,6 +28,7 @@ def model_optimizer(model, shards):
     reader = Reader([{name: each[name][cut] for name, cut in cuts.items()} for each in samples])
     options = {"block_size": BLOCK, "nodes_to_exclude": output_layer(model), "calibration_eps": ["cpu"]}
     options |= {"use_external_data_format": False, "enable_fast_path_using_high_sysram": True}
+    model = onnx.version_converter.convert_version(model, 21)
     return quantize(model, "awq_full", reader, awqlite_fuse_nodes=False, **options)  # Fusing needs CuPy.
 
 
