@@ -54,8 +54,8 @@ def nncf(model, shards):
         dataset=nncf.Dataset([dict(np.load(shard)) for shard in shards]),
         awq=True,
         scale_estimation=True,
-        backup_mode=nncf.BackupMode.NONE,
-        all_layers=not output_layer(model),
+        all_layers=True,
+        ignored_scope=nncf.IgnoredScope(types=["Gather"], names=output_layer(model)),
     )
 
 
