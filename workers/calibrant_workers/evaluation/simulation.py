@@ -17,10 +17,11 @@ from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import cut_at_plugins
 from calibrant_workers.graph.splitting import keep_outputs, split_off_front
-from calibrant_workers.graph.tensors import FLOAT_TYPES
+from calibrant_workers.graph.tensors import FLOAT_TYPES, is_op
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import run_on_device
 from calibrant_workers.inference.session import batches_and_threads, open_session
+from calibrant_workers.quantization.rewriter import is_constant
 from calibrant_workers.thread_pool import in_order
 
 _MOST_COPIED_BYTES = 512 * MIB
@@ -33,7 +34,20 @@ def simulated(model: ir.Model, settings: Settings) -> ir.Model:
     seed_random_nodes(model)
     if choose_device(settings) == "cpu":
         multiply_as_integers(model)
+    _dequantize_late(model.graph)
     return model
+
+
+def _dequantize_late(graph: ir.Graph) -> None:
+    """ONNX Runtime computes a node's later inputs first, so it would hold all weights as floats at once."""
+    weights = [
+        node
+        for node in graph
+        if is_op(node, "DequantizeLinear") and all(map(is_constant, filter(None, node.inputs)))
+    ]
+    graph.remove(weights)
+    if weights:
+        graph.insert_before(graph[0], weights)
 
 
 def stays_mapped(model: ir.Model) -> bool:

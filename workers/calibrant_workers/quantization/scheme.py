@@ -169,7 +169,8 @@ class Quantizer:
 
     def correct(self, model: ir.Model, layers: list[Layer]) -> None:
         """Correct the biases of those layers that were tuned."""
-        rewriter, weights = Rewriter(model), self._weights_of(layers)
+        tuned = [layer for layer in layers if layer.name in self.scheme.tuned]
+        rewriter, weights = Rewriter(model), self._weights_of(tuned)
 
         def find(layer: Layer) -> None:
             tuned = self.scheme.tuned[layer.name].shifted(self.padded.get(layer.name, 0))
@@ -184,7 +185,6 @@ class Quantizer:
                 lost += change
             self._lost[layer.name] = lost
 
-        tuned = [layer for layer in layers if layer.name in self.scheme.tuned]
         side_by_side(find, [layer for layer in tuned if layer.name not in self._lost])
         for layer in tuned:
             add_bias(rewriter, layer, self._lost[layer.name])
