@@ -21,7 +21,6 @@ from calibrant_workers.graph.tensors import FLOAT_TYPES, is_op
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import run_on_device
 from calibrant_workers.inference.session import batches_and_threads, open_session
-from calibrant_workers.quantization.rewriter import is_constant
 from calibrant_workers.thread_pool import in_order
 
 _MOST_COPIED_BYTES = 512 * MIB
@@ -39,15 +38,16 @@ def simulated(model: ir.Model, settings: Settings) -> ir.Model:
 
 
 def _dequantize_late(graph: ir.Graph) -> None:
-    """ONNX Runtime computes a node's later inputs first, so it would hold all weights as floats at once."""
-    weights = [
+    """ONNX Runtime computes a node's latest input first, so a weight that comes first is restored last."""
+    others = [
         node
         for node in graph
-        if is_op(node, "DequantizeLinear") and all(map(is_constant, filter(None, node.inputs)))
+        if not (
+            is_op(node, "DequantizeLinear") and all(each.is_initializer() for each in node.inputs if each)
+        )
     ]
-    graph.remove(weights)
-    if weights:
-        graph.insert_before(graph[0], weights)
+    graph.remove(others)
+    graph.extend(others)
 
 
 def stays_mapped(model: ir.Model) -> bool:
