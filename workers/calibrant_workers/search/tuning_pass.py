@@ -29,8 +29,6 @@ from calibrant_workers.search.bench import Bench
 from calibrant_workers.search.forward_pass import Run, forward_pass
 from calibrant_workers.wording import listing
 
-_SMALL_BYTES = 16 * MIB
-
 
 class Watcher(Protocol):
     def add(self, activations: Arrays) -> None: ...
@@ -50,7 +48,7 @@ def draw_tuning_samples(bench: Bench, sized_on: int = 1) -> StoredBatches:
     path = bench.scratch / "tuning.batches"
     least, most = Thresholds.tuning_samples
     share = math.ceil(calibration.samples * Thresholds.enough_tuned_share)
-    enough = min(max(fitting(first, most, _SMALL_BYTES), least, share), most)
+    enough = min(max(fitting(first, most, Thresholds.tuning_mib * MIB), least, share), most)
     count = fitting(first, bench.spec.search.samples or enough, DEFAULT_BYTES)
     sizes = write_batches(path, take(calibration.draw(count), count, 2 * DEFAULT_BYTES))
     bench.notes.tuning = StoredBatches(path, sizes, bench.monitor.progress)
