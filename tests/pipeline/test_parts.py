@@ -112,8 +112,8 @@ def test_a_later_job_quantizes_no_part_that_was_gated_in_fp16(tmp_path, spec, mo
     quality = labelled(tmp_path, spec, max_drop=90)
     first, _ = run_job(tmp_path, **spec, targets=["rtx3080"], quality=quality)
     barely_quantized(monkeypatch)
-    for gpu in ("l4", "a100"):  # Nor does a job that is built from that one.
-        first, _ = run_job(tmp_path, model=f"job://{first.job}", targets=[gpu])
+    for gpu, precision in (("l4", None), ("a100", "int8")):  # Nor does a job that is built from that one.
+        first, _ = run_job(tmp_path, model=f"job://{first.job}", targets=[gpu], precision=precision)
         assert [each.precision for each in first.engines] == ["fp16", "int8", "int8"]
         assert "gated together with it in fp16" in first.engines[0].details["reason"]
 

@@ -41,7 +41,7 @@ def ruled_out(spec: JobSpec, state: FlowState, request: EngineRequest) -> dict[P
             found[precision] = (
                 "it is below the quality gate" if state.graphs[precision].quality.passed is False else None
             )
-    if request.is_default and found["int8"] and not spec.yields_to_fp16:
+    if request.is_default and found["int8"] and not (spec.yields_to_fp16 or "int8" in state.plan.not_tried):
         del found["fp16"]
     return found
 
