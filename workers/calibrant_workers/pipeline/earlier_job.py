@@ -54,23 +54,20 @@ def inherit(task: Task) -> FlowState:
     spec = task.spec
     earlier = _read(task, spec.model.removeprefix(uris.JOB).rstrip("/"))
     kept = _kept_engines(earlier, spec.keep_engines or [])
-    if not earlier.parts:
-        return _graph_of(task, earlier, kept)
+    return _parts_of(task, earlier, kept) if earlier.parts else _graph_of(task, earlier, kept)
+
+
+def _parts_of(task: Task, earlier: Manifest, kept: list[Engine]) -> FlowState:
+    spec, parts = task.spec, []
     if spec.profiles or spec.quality.gates_task or spec.quality.outputs:
         raise unusable(earlier, f"has several parts, so it takes no profiles and no limit on a task; {AGAIN}")
-    is_alike = spec.asks_for_quantization or earlier.quality.precision in spec.precisions
-    together = (
-        Together(quality=earlier.quality) if is_alike and earlier.quality.result_of("transcription") else None
-    )
-    parts = []
     for part in earlier.parts:
         own = unmerged(earlier.replace(engines=kept), part)
         with naming(part):
-            parts.append(
-                _graph_of(replace(task, id=f"{task.id}/{part}"), own, own.engines, part).replace(
-                    together=together
-                )
-            )
+            parts.append(_graph_of(replace(task, id=f"{task.id}/{part}"), own, own.engines, part))
+    is_alike = spec.asks_for_quantization or earlier.quality.precision in spec.precisions
+    if is_alike and earlier.quality.result_of("transcription"):  # There is no data to decode again.
+        parts = [each.replace(together=Together(quality=earlier.quality)) for each in parts]
     return parts[0].replace(parts=parts)
 
 
