@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 import httpx
 
 from calibrant.jobs.dispatch import WAKE_TASK, broker_queue, create_celery
+from calibrant.system.liveness import workers_folder
 from calibrant.system.tether import tethered
 from tests.support.fleet import Fleet, environment_for, scripted
 from tests.support.servers import free_port, wait_for
@@ -55,7 +56,8 @@ def test_it_is_the_celery_message_that_wakes_an_idle_worker(tmp_path, redis_url,
     ):
         fleet.start_workers()
         wait_for(lambda: listeners(fleet) == 1)
-        wait_for(lambda: any(tmp_path.rglob("held-*/ready")))  # It looks for tasks when its checkup ends.
+        # It looks for tasks when its checkup ends.
+        wait_for(lambda: any(workers_folder(fleet.settings).glob("held-*/ready")))
         assert len(app.control.ping(timeout=1)) == 1
         monkeypatch.setattr(fleet.ledger.dispatcher, "top_up", lambda: None)
         job = fleet.submit(scripted())
