@@ -69,13 +69,10 @@ def _submit_all(
 ) -> JobBatch | Response:
     jobs: list[SubmittedJob] = []
     for number, spec in enumerate(specs):
+        # No header can hold a line break, so these keys never meet a single job's.
+        key = f"{idempotency_key}\n{number}" if idempotency_key else None
         try:
-            # No header can hold a line break, so these keys never meet a single job's.
-            jobs.append(
-                queue_job(service, caller, spec, f"{idempotency_key}\n{number}" if idempotency_key else None)[
-                    0
-                ]
-            )
+            jobs.append(queue_job(service, caller, spec, key)[0])
         except CalibrantError as error:
             return problem_response(error, submitted=[job.id for job in jobs])
     return JobBatch(jobs=jobs)

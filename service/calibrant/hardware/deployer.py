@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from typing import Any
 
@@ -13,25 +15,32 @@ from calibrant.hardware.targets import Runtime, usual_architecture
 _DISTRIBUTION = re.compile(r"tensorrt(-rtx)?(-cu\d+)?(-bindings|-libs)?")
 
 
-def local_gpu() -> str:
-    """Return the GPUs that CUDA would offer here: "t4", or "sm75" if they differ or are not known by name."""
+@contextmanager
+def _nvml() -> Iterator[Any]:
+    """Without a driver, this raises NVMLError."""
     import pynvml
 
+    pynvml.nvmlInit()
     try:
-        pynvml.nvmlInit()
-        try:
-            devices = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-            found = {
-                (str(index), pynvml.nvmlDeviceGetUUID(device)): (
-                    "sm{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(device)),
-                    card_of(pynvml.nvmlDeviceGetName(device)),
-                )
-                for index, device in enumerate(devices)
-            }
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        found = {}
+        yield pynvml
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def local_gpu() -> str:
+    """Return the GPUs that CUDA would offer here: "t4", or "sm75" if they differ or are not known by name."""
+    from pynvml import NVMLError
+
+    found = {}
+    with suppress(NVMLError), _nvml() as nvml:
+        devices = [nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())]
+        found = {
+            (str(index), nvml.nvmlDeviceGetUUID(device)): (
+                "sm{}{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(device)),
+                card_of(nvml.nvmlDeviceGetName(device)),
+            )
+            for index, device in enumerate(devices)
+        }
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     chosen = [
         gpu
@@ -47,16 +56,11 @@ def local_gpu() -> str:
 
 
 def driver_version() -> str | None:
-    import pynvml
+    from pynvml import NVMLError
 
-    try:
-        pynvml.nvmlInit()
-        try:
-            return str(pynvml.nvmlSystemGetDriverVersion())
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return None
+    with suppress(NVMLError), _nvml() as nvml:
+        return str(nvml.nvmlSystemGetDriverVersion())
+    return None
 
 
 def lacking(error: ImportError) -> CalibrantError:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 
 from calibrant.errors import CalibrantError
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.editing import replace_node
 from calibrant_workers.graph.rewrites.constants import fold_constants, lift_constants
 from calibrant_workers.graph.rewrites.names import name_nodes
@@ -24,14 +25,7 @@ from calibrant_workers.graph.tensors import all_values, is_foreign, is_op
 from calibrant_workers.quantization.fp16 import FLOAT, HALF, widen
 from calibrant_workers.quantization.lone_factors import offset_lone_factors
 from calibrant_workers.quantization.mild_masks import soften_masks
-from calibrant_workers.quantization.rewriter import (
-    Array,
-    Rewriter,
-    constant_of,
-    input_of,
-    is_constant,
-    name_of,
-)
+from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant, name_of
 
 OPSET = 17
 FP32_NODES = "calibrant.fp32_nodes"  # In the model's metadata, as JSON, for other builds of the same file.

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Scorer
 from calibrant_workers.evaluation.noise import DB_LIMIT
 from calibrant_workers.evaluation.scoring import BatchScores
 from calibrant_workers.evaluation.task_tally import Scored
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import PAST
 
 _KEPT = 8

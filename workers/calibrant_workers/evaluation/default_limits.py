@@ -7,7 +7,8 @@ from calibrant.manifest import AppliedLimits, MetricResult, Tolerance
 from calibrant.spec.quality import Quality
 
 _ON_LABELS = 1
-# Against the float model any change is a loss. Each is about twice the most that a model of the zoo loses.
+# Against the float model any change is a loss. Each is about twice the most that a model of the zoo loses,
+# but for the last three, which rest on two models each.
 _ON_FLOAT = {
     "classification": 3,
     "segmentation": 3,

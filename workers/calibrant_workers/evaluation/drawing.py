@@ -5,15 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from calibrant_workers.quantization.rewriter import Array
+from calibrant_workers.arrays import Array
 
 _LEAST_SHARDS = 16
 _LEAST_GROUPS = 64  # A figure rests on their number, however many samples each has.
 _MOST_GROWTH = 8
 
-Draw = tuple[
-    int, set[int], bool | None
-]  # A shard's number, samples of it, and the half that groups put them in.
+# A shard's number, samples of it, and the half that groups put them in.
+Draw = tuple[int, set[int], bool | None]
 
 
 def draw_samples(sizes: list[int], samples: int) -> Iterator[Draw]:

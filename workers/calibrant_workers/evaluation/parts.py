@@ -8,8 +8,9 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.outputs import ELEMENTWISE, carried_operands, joined_parts
-from calibrant_workers.quantization.rewriter import Array, Rewriter, input_of, name_of
+from calibrant_workers.quantization.rewriter import Rewriter, input_of, name_of
 
 _INT = ir.DataType.INT32
 

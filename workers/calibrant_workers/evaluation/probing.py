@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
 from calibrant.system.settings import Settings
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.parts import add_part_numbers, collapsed
 from calibrant_workers.evaluation.rounding import round_if_quantized
@@ -25,7 +26,7 @@ from calibrant_workers.inference.collector import ModelFailedError, explain_fail
 from calibrant_workers.inference.session import batches_and_threads, open_session
 from calibrant_workers.quantization.activation_profile import ActivationProfile
 from calibrant_workers.quantization.layers import find_layers, multiply_adds
-from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, peak
+from calibrant_workers.quantization.rewriter import Rewriter, name_of, peak
 from calibrant_workers.thread_pool import in_order
 
 # Their output reaches no further than their input.

@@ -7,11 +7,10 @@ import numpy as np
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.metrics import Metric
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.class_names import in_metadata
-from calibrant_workers.evaluation.metrics.layouts import detection_format, find_output
-from calibrant_workers.planning.ultralytics import is_rt_detr
-from calibrant_workers.quantization.rewriter import Array
+from calibrant_workers.evaluation.metrics.layouts import detection_format, find_output, is_rt_detr
 from calibrant_workers.signature import OutputSpec, show_shape
 
 _LARGEST_UNIT = 2  # A box may reach past the picture's edge.

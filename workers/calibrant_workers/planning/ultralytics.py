@@ -9,6 +9,7 @@ from calibrant.sources.datasets import is_dataset
 from calibrant.spec import JobSpec
 from calibrant.spec.data import Preprocess
 from calibrant.spec.metrics import Metric
+from calibrant_workers.evaluation.metrics.layouts import is_rt_detr
 from calibrant_workers.signature import TensorSpec
 
 BOX_TASKS = ("detect", "segment", "pose")
@@ -48,10 +49,6 @@ def own_preprocess(spec: JobSpec, metadata: Mapping[str, str], inputs: list[Tens
     with suppress(ValueError):
         return Preprocess(**steps)
     return None
-
-
-def is_rt_detr(metadata: Mapping[str, str]) -> bool:
-    return metadata.get("head") == "RTDETRDecoder"
 
 
 def _value(metadata: Mapping[str, str], key: str) -> Any:

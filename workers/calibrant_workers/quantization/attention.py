@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calibrant_workers.arrays import library_of, on_host, reduced
+from calibrant_workers.arrays import Array, library_of, on_host, reduced
 from calibrant_workers.graph.editing import replace_node
 from calibrant_workers.graph.tensors import is_op, only_consumer
 from calibrant_workers.quantization.attention_blocks import Block
 from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
-from calibrant_workers.quantization.rewriter import Array, Rewriter, input_of, is_constant, peak
+from calibrant_workers.quantization.rewriter import Rewriter, input_of, is_constant, peak
 
 _HEAD_SIZES = (16, 32, 64)
 _LONGEST = 512

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.tensors import is_op
 from calibrant_workers.quantization.algorithms.smoothing import is_smoothing
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.placement import Edge
-from calibrant_workers.quantization.rewriter import Array, constant_of, input_of, is_constant, name_of
+from calibrant_workers.quantization.rewriter import constant_of, input_of, is_constant, name_of
 
 _SWAP_HEADS, _KEYS_LAST = [0, 2, 1, 3], [0, 2, 3, 1]
 _MASKED = -1000

@@ -3,10 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.tensors import is_op, only_consumer
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, per_column
-from calibrant_workers.quantization.rewriter import Array, Rewriter, constant_of, input_of, is_constant
+from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant
 
 
 def add_bias(rewriter: Rewriter, layer: Layer, amounts: Array) -> None:

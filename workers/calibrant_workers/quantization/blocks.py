@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from calibrant_workers.arrays import library_of
+from calibrant_workers.arrays import Array, library_of
 from calibrant_workers.quantization.grids import Format
-from calibrant_workers.quantization.rewriter import Array
 
 
 def in_blocks(matrix: Array, size: int) -> Array:

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.tensors import all_values, is_foreign, is_op
 from calibrant_workers.quantization.grids import FP16_MAX
 from calibrant_workers.quantization.layers import ALL_PRODUCTS
-from calibrant_workers.quantization.rewriter import Array, Rewriter, is_constant, name_of, peak
+from calibrant_workers.quantization.rewriter import Rewriter, is_constant, name_of, peak
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _NEVER = {

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.layers import Layer
-from calibrant_workers.quantization.rewriter import Array, name_of, nodes_by_name
+from calibrant_workers.quantization.rewriter import name_of, nodes_by_name
 from calibrant_workers.thread_pool import side_by_side
 
 FP16_MAX = 65504.0

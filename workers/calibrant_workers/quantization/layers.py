@@ -8,14 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.quantization.rewriter import (
-    Array,
-    channel_peaks,
-    constant_of,
-    input_of,
-    is_constant,
-    name_of,
-)
+from calibrant_workers.arrays import Array
+from calibrant_workers.quantization.rewriter import channel_peaks, constant_of, input_of, is_constant, name_of
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul")

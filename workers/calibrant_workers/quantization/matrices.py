@@ -3,9 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.arrays import library_of
+from calibrant_workers.arrays import Array, library_of
 from calibrant_workers.quantization.layers import Layer
-from calibrant_workers.quantization.rewriter import Array
 
 
 def is_one_matrix(layer: Layer) -> bool:

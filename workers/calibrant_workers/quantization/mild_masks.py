@@ -7,10 +7,11 @@ then turns every score into NaN.
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.tensors import FLOAT_TYPES, is_op
 from calibrant_workers.quantization.fp32_nodes import CARRYING, OVERFLOW_MARGIN
 from calibrant_workers.quantization.grids import FP16_MAX
-from calibrant_workers.quantization.rewriter import Array, constant_of, is_constant
+from calibrant_workers.quantization.rewriter import constant_of, is_constant
 
 _MILD = -1e4  # BERT's own. A few of them still add up within FP16.
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.grids import Grid
 from calibrant_workers.quantization.placement import Edge, Placement, broadcasts
-from calibrant_workers.quantization.rewriter import Array, Rewriter, input_of, is_constant, name_of, peak
+from calibrant_workers.quantization.rewriter import Rewriter, input_of, is_constant, name_of, peak
 
 _POINTWISE = {
     *("Add", "BatchNormalization", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish"),

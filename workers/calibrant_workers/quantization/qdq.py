@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.grids import (
     FP16_MAX,
     FP16_SMALLEST_NORMAL,
@@ -16,14 +17,7 @@ from calibrant_workers.quantization.grids import (
 )
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.placement import Placement
-from calibrant_workers.quantization.rewriter import (
-    Array,
-    Rewriter,
-    constant_of,
-    input_of,
-    is_constant,
-    name_of,
-)
+from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant, name_of
 
 
 def activation_scales(placement: Placement, ranges: Mapping[str, float], grid: Grid) -> dict[str, float]:

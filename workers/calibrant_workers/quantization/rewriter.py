@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from calibrant_workers.arrays import reduced
+from calibrant_workers.arrays import Array, reduced
 from calibrant_workers.graph.editing import Editor
-
-Array = NDArray[Any]
 
 
 def name_of(item: ir.Value | ir.Node | None) -> str:

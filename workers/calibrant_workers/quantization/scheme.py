@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.tensors import all_values
 from calibrant_workers.quantization.activation_profile import ActivationProfile
@@ -30,7 +31,7 @@ from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.product_factors import factor_products
 from calibrant_workers.quantization.qdq import activation_scales, insert_qdq
-from calibrant_workers.quantization.rewriter import Array, Rewriter, name_of, nodes_by_name, peak
+from calibrant_workers.quantization.rewriter import Rewriter, name_of, nodes_by_name, peak
 from calibrant_workers.thread_pool import side_by_side
 
 _LARGE_BIAS = "its input is centred, and the bias that makes up for that needs more digits than FP16 has"

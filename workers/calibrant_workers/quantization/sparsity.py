@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.weights import is_weight
-from calibrant_workers.quantization.rewriter import Array, constant_of
+from calibrant_workers.quantization.rewriter import constant_of
 
 _GROUP, _KEPT = 4, 2
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.tensors import is_op
 from calibrant_workers.quantization.blocks import block_steps, in_blocks
@@ -16,7 +17,7 @@ from calibrant_workers.quantization.grids import INT8, Format, storable, weight_
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix
 from calibrant_workers.quantization.qdq import can_scale_after, scale_after
-from calibrant_workers.quantization.rewriter import Array, Rewriter, input_of, is_constant, name_of
+from calibrant_workers.quantization.rewriter import Rewriter, input_of, is_constant, name_of
 
 _OPSET, _IR_VERSION = 21, 10  # The first with INT4 and blocks.
 _QUIETEST_CHANNEL = 2.0**-8  # Beside the loudest, so that no result nears FP16's least before its scale.

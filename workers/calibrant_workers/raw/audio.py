@@ -11,9 +11,9 @@ from scipy.signal import resample_poly
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.data import LogMel, Preprocess
+from calibrant_workers.arrays import Array
 from calibrant_workers.raw.lengths import fixed_length
 from calibrant_workers.raw.spectrogram import log_mel
-from calibrant_workers.shards.column import Array
 from calibrant_workers.shards.errors import DamageError, parsing
 from calibrant_workers.signature import TensorSpec
 from calibrant_workers.wording import listing

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant_workers.shards.column import Array
+from calibrant_workers.arrays import Array
 from calibrant_workers.shards.errors import DamageError, MisfitError
 from calibrant_workers.shards.values import convert
 from calibrant_workers.signature import TensorSpec

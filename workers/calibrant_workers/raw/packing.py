@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant_workers.shards.column import Array
+from calibrant_workers.arrays import Array
 
 _SHARD_SAMPLES = 64
 _SHARD_BYTES = 64 << 20

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import get_window
 
 from calibrant.spec.data import LogMel
-from calibrant_workers.shards.column import Array
+from calibrant_workers.arrays import Array
 
 _DECADES = 8  # Kept below the loudest value.
 # Slaney's scale is linear up to a knee, and logarithmic from there.

@@ -8,9 +8,9 @@ from tokenizers import Padding, Tokenizer, Truncation
 from calibrant.errors import CalibrantError
 from calibrant.spec.data import Preprocess
 from calibrant.system.text import decode
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.text_inputs import ROBERTA_PAD, USUAL_LENGTH, role_of
 from calibrant_workers.raw.lengths import fixed_length
-from calibrant_workers.shards.column import Array
 from calibrant_workers.shards.errors import DamageError
 from calibrant_workers.signature import TensorSpec, Tokens
 from calibrant_workers.wording import listing

@@ -8,10 +8,10 @@ from PIL import Image, ImageDraw
 
 from calibrant.artifacts.figures import metric_title
 from calibrant.record import Record
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.changes import Change
 from calibrant_workers.evaluation.metrics.base import Scorer
 from calibrant_workers.evaluation.metrics.segmentation import enlarged
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import is_channels_last
 
 _SIDE = 360

@@ -6,11 +6,11 @@ from operator import methodcaller
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import DEFAULT_BYTES, fitting
 from calibrant_workers.evaluation.switches import switchable_pairs
 from calibrant_workers.inference.device_arrays import array_library
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.scheme import Quantizer
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench

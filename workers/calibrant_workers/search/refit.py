@@ -7,11 +7,12 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.algorithms.observations import finite_rows
 from calibrant_workers.quantization.algorithms.refitting import refit_weight, wanted_rows
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import input_rows
-from calibrant_workers.quantization.rewriter import Array, name_of, nodes_by_name
+from calibrant_workers.quantization.rewriter import name_of, nodes_by_name
 from calibrant_workers.quantization.scheme import Quantizer, TunedLayer
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step

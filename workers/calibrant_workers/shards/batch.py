@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from calibrant_workers.shards.column import Array, Placing
+from calibrant_workers.arrays import Array
+from calibrant_workers.shards.column import Placing
 
 
 @dataclass(frozen=True)

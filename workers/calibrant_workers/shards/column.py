@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from calibrant_workers.arrays import Array
+
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 UNNAMED = ""

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calibrant_workers.shards.column import Array, Placing
+from calibrant_workers.arrays import Array
+from calibrant_workers.shards.column import Placing
 from calibrant_workers.signature import TensorSpec, picture_size
 
 _WIDTH_FIRST = "orig_target_sizes"  # RT-DETR's and D-FINE's. The others have the height first.

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from calibrant.spec.data import DataOptions, Preprocess
-from calibrant_workers.shards.column import Array, Column, Placing
+from calibrant_workers.arrays import Array
+from calibrant_workers.shards.column import Column, Placing
 from calibrant_workers.shards.errors import DamageError, MisfitError, parsing
 from calibrant_workers.shards.limits import MAX_PICTURE_PIXELS
 from calibrant_workers.shards.placing import Placer

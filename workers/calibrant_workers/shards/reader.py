@@ -12,9 +12,10 @@ import numpy as np
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.data import DataOptions
+from calibrant_workers.arrays import Array
 from calibrant_workers.shards import values
 from calibrant_workers.shards.batch import Batch, Origin, join
-from calibrant_workers.shards.column import UNNAMED, Allocate, Array, Column, DamagedSample, Part
+from calibrant_workers.shards.column import UNNAMED, Allocate, Column, DamagedSample, Part
 from calibrant_workers.shards.errors import DamageError, MisfitError, UnreadableShard
 from calibrant_workers.shards.fitting import Layout, Samples
 from calibrant_workers.shards.limits import MAX_HELD_BYTES, check_size

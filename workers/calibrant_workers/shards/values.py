@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant_workers.shards.column import Array
+from calibrant_workers.arrays import Array
 from calibrant_workers.shards.errors import DamageError, MisfitError
 
 _HUGE_NEGATIVE = -1e4

@@ -10,9 +10,9 @@ from calibrant.record import Record
 from calibrant.sources.reader import SourceFile
 from calibrant.spec.metrics import Metric
 from calibrant.spec.parsing import explain
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.labels.files import ByName, as_text, unreadable
 from calibrant_workers.evaluation.metrics.base import LabelError
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Origin
 
 

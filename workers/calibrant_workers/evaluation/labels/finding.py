@@ -9,6 +9,7 @@ from calibrant.record import Record
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec.data import PICTURE_SUFFIXES
 from calibrant.spec.metrics import Metric
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Member, ReferenceBatch
 from calibrant_workers.evaluation.labels.coco import CocoBoxes
 from calibrant_workers.evaluation.labels.files import read_bytes, unreadable
@@ -17,7 +18,6 @@ from calibrant_workers.evaluation.labels.lists import NamedList, OrderedList, re
 from calibrant_workers.evaluation.labels.masks import MaskPictures
 from calibrant_workers.evaluation.labels.yolo import OwnClasses, YoloBoxes
 from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Batch, Origin
 
 _ROW = re.compile(r"((?:the query in )?(?:line|row) \d+(?: at token \d+)?)\.\w+")

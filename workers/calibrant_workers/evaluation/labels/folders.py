@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from calibrant.sources.reader import SourceFile
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.labels.files import ByName
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Origin
 
 _ANY_FILE = "file"

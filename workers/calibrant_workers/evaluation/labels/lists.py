@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from calibrant.sources.reader import SourceFile
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.labels.files import ByName, as_text, unreadable
 from calibrant_workers.evaluation.metrics.base import LabelError
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Origin
 from calibrant_workers.shards.errors import DamageError, MisfitError
 from calibrant_workers.shards.formats import npy

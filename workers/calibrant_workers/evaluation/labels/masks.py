@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from calibrant.sources.reader import SourceFile
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.labels.files import ByName, unreadable
 from calibrant_workers.evaluation.metrics.base import LabelError
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Origin
 from calibrant_workers.shards.errors import DamageError
 from calibrant_workers.shards.pictures import open_picture, put_in_place

@@ -9,10 +9,10 @@ import numpy as np
 from calibrant.record import Record
 from calibrant.sources.datasets import is_dataset, read_description
 from calibrant.sources.reader import SourceFile
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.labels.files import as_text, unreadable
 from calibrant_workers.evaluation.metrics.base import LabelError
 from calibrant_workers.evaluation.metrics.class_names import in_order, key
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.batch import Origin
 
 _FORM = "a class, and then a box's centre, width and height, or an outline's points, from 0 to 1"

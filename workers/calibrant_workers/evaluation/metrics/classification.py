@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import (
     LabelError,
@@ -16,7 +17,6 @@ from calibrant_workers.evaluation.metrics.base import (
 from calibrant_workers.evaluation.metrics.class_names import ClassNameError, key, unknown_name
 from calibrant_workers.evaluation.metrics.scores import class_count, decide, divergence
 from calibrant_workers.evaluation.noise import is_categorical
-from calibrant_workers.quantization.rewriter import Array
 
 _CHANCE_ERRORS = 2.5
 _LEAST_TRIALS = 8

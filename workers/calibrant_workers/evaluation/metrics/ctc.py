@@ -4,10 +4,10 @@ import unicodedata
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer, class_numbers
 from calibrant_workers.evaluation.metrics.scores import class_count, decide, divergence
-from calibrant_workers.quantization.rewriter import Array
 
 Text = str | list[int]  # Class numbers stand for the characters where no transcript has to be read.
 

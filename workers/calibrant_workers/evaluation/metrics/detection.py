@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import (
     LabelError,
@@ -19,7 +20,6 @@ from calibrant_workers.evaluation.metrics.base import (
     class_numbers,
 )
 from calibrant_workers.evaluation.metrics.detectors import CLASS, READERS, SCORE
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.shards.picture_inputs import box_scales
 
 CROWD = 4  # In a truth, which has this flag where a detection has its score.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Scorer
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
-from calibrant_workers.quantization.rewriter import Array
 
 
 class Embedding(Scorer):

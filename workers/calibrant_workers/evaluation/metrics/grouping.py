@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, Member, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Scorer
-from calibrant_workers.quantization.rewriter import Array
 
 
 class _Result(NamedTuple):

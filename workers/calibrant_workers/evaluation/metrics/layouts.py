@@ -17,11 +17,15 @@ _NAMES = {
 }
 
 
+def is_rt_detr(metadata: Mapping[str, str]) -> bool:
+    return metadata.get("head") == "RTDETRDecoder"
+
+
 def detection_format(
     outputs: Sequence[OutputSpec], output: OutputSpec, values: Arrays, metadata: Mapping[str, str]
 ) -> DetectionFormat | None:
     rank, middle, last = len(output.shape or ()), output.size(1), output.size(-1)
-    if rank == 3 and metadata.keys() >= {"task", "end2end"} and metadata.get("head") != "RTDETRDecoder":
+    if rank == 3 and metadata.keys() >= {"task", "end2end"} and not is_rt_detr(metadata):
         return "nms" if metadata["end2end"] == "True" or "'nms': True" in metadata.get("args", "") else "yolo"
     if len(outputs) > 1 and find_output(outputs, "boxes"):
         scores = find_output(outputs, "scores")

@@ -3,8 +3,8 @@
 import numpy as np
 
 from calibrant.errors import CalibrantError
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import ReferenceBatch
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import show_shape
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from calibrant.errors import CalibrantError
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Scorer, Signature
-from calibrant_workers.quantization.rewriter import Array
 
 
 class Plugin(Scorer):

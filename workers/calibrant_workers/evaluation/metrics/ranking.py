@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from calibrant.spec.metrics import Metric
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import OutputSpec
 
 _PLACES = 10

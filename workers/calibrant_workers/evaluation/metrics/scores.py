@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrant_workers.quantization.rewriter import Array
+from calibrant_workers.arrays import Array
 
 
 def decide(scores: Array, threshold: float | None = None) -> Array:

@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.intervals import percent
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer, class_numbers
 from calibrant_workers.evaluation.metrics.scores import class_count, decide, divergence
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.signature import picture_size
 
 Pixels = Counter[tuple[str, int]]  # By "both" or "either", and class.

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer, class_numbers
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
 from calibrant_workers.evaluation.metrics.scores import class_count, decide, divergence
-from calibrant_workers.quantization.rewriter import Array
 
 _SHOWN_TOKENS = 48
 

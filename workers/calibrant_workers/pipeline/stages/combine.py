@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
+from calibrant.hardware.targets import QUANTIZED
 from calibrant.record import Problem
 from calibrant_workers.evaluation.gate import Verdict
 from calibrant_workers.pipeline.decoding import Decoding
@@ -12,8 +13,6 @@ from calibrant_workers.pipeline.task import Task
 from calibrant_workers.quantization.activation_profile import ActivationProfile
 from calibrant_workers.report.samples import ChangedSample
 from calibrant_workers.report.search_record import SearchRecord
-
-_FLOAT = ("fp16", "fp32")
 
 
 def run(task: Task, state: FlowState) -> FlowState:
@@ -80,7 +79,7 @@ def _widenings(task: Task, parts: list[FlowState], sets: list[Graphs]) -> Iterat
         number: task.load(part.activation_profile, ActivationProfile).all_multiply_adds
         / sum(part.reference_samples)
         for number, part in enumerate(parts)
-        if any(each[number].quality.precision not in _FLOAT for each in sets)
+        if any(each[number].quality.precision in QUANTIZED for each in sets)
         and part.activation_profile
         and "fp16" in part.graphs
         and part.graphs["fp16"].quality.passed
@@ -95,7 +94,7 @@ def _in_fp16(part: FlowState, cause: str) -> FlowState:
     """To be built again, as though its quantized graphs had missed their own gate."""
     graphs = {
         precision: graph
-        if precision in _FLOAT
+        if precision not in QUANTIZED
         else graph.replace(quality=graph.quality.replace(passed=False))
         for precision, graph in part.graphs.items()
     }

@@ -6,9 +6,9 @@ of them, so later layers add it up where they would average noise away.
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling
 from calibrant_workers.quantization.grids import INT8
-from calibrant_workers.quantization.rewriter import Array
 
 # A background is a twentieth of the positions or more, within a twentieth of a step.
 _SHARE = _WIDTH = 0.05

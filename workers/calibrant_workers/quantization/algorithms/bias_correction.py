@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.grids import QuantizedWeight
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, per_column
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.thresholds import Thresholds
 
 

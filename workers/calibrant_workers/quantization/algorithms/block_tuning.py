@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.arrays import library_of, on_host
+from calibrant_workers.arrays import Array, library_of, on_host
 from calibrant_workers.quantization.algorithms.gptq import Gptq
 from calibrant_workers.quantization.algorithms.observations import Moments, covariance_bytes
 from calibrant_workers.quantization.algorithms.tuning import Unit, input_key
@@ -19,7 +19,6 @@ from calibrant_workers.quantization.blocks import block_steps, in_blocks
 from calibrant_workers.quantization.grids import Format
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, input_rows
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.thresholds import Thresholds
 
 _JUDGING_OUTPUTS = 256  # Of a matrix, to choose a strength on.

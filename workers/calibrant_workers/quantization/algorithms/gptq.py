@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from calibrant_workers.arrays import library_of, on_host
+from calibrant_workers.arrays import Array, library_of, on_host
 from calibrant_workers.quantization.algorithms.observations import Moments
 from calibrant_workers.quantization.grids import FP8, Grid
-from calibrant_workers.quantization.rewriter import Array
 
 DAMPING = 0.01
 _BLOCK = 64  # The CUDA kernel has room for no more.

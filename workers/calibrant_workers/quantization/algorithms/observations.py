@@ -9,9 +9,8 @@ from types import ModuleType
 
 import numpy as np
 
-from calibrant_workers.arrays import library_of, on_host, reduced
+from calibrant_workers.arrays import Array, library_of, on_host, reduced
 from calibrant_workers.quantization.layers import Layer
-from calibrant_workers.quantization.rewriter import Array
 
 KEPT_ROWS = 512
 _WIDEST_BAND = 1152

@@ -6,12 +6,12 @@ can stand in for what others lost. Ridge regression finds the weights that best 
 
 import numpy as np
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.algorithms.gptq import Gptq
 from calibrant_workers.quantization.algorithms.observations import Moments
 from calibrant_workers.quantization.grids import INT8, weight_scales
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, from_matrix
-from calibrant_workers.quantization.rewriter import Array
 from calibrant_workers.quantization.thresholds import Thresholds
 
 _MOST_ROWS, _MOST_VALUES = 12_288, 2**25

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.graph.editing import replace_node
 from calibrant_workers.graph.tensors import is_op, only_consumer
 from calibrant_workers.quantization.algorithms.padding import pad_apart
@@ -16,7 +17,7 @@ from calibrant_workers.quantization.bias import add_bias, add_to_constant, respo
 from calibrant_workers.quantization.grids import FP16_MAX, INT8, QuantizedWeight, storable
 from calibrant_workers.quantization.layers import Layer, find_layer
 from calibrant_workers.quantization.matrices import as_matrix, from_matrix, is_one_matrix
-from calibrant_workers.quantization.rewriter import Array, Rewriter, constant_of, input_of, is_constant
+from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant
 
 _BELOW, _ABOVE = INT8.limit + 1, INT8.limit  # Levels on each side of zero.
 _QUIET_INPUTS = 16

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.arrays import library_of
+from calibrant_workers.arrays import Array, library_of
 from calibrant_workers.quantization.algorithms.regions import Region
 from calibrant_workers.quantization.algorithms.shifting import shift
 from calibrant_workers.quantization.bias import add_bias, add_to_constant, response
 from calibrant_workers.quantization.layers import Layer
-from calibrant_workers.quantization.rewriter import Array, Rewriter, constant_of, input_of, name_of
+from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, name_of
 from calibrant_workers.thread_pool import side_by_side
 
 

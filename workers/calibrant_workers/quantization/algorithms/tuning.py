@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.arrays import library_of, on_host
+from calibrant_workers.arrays import Array, library_of, on_host
 from calibrant_workers.quantization.algorithms.backgrounds import Backgrounds
 from calibrant_workers.quantization.algorithms.gptq import Gptq
 from calibrant_workers.quantization.algorithms.observations import Channels, Moments
@@ -20,7 +20,7 @@ from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.matrices import as_matrix, from_matrix, is_one_matrix, per_column
 from calibrant_workers.quantization.placement import Placement
-from calibrant_workers.quantization.rewriter import Array, nodes_by_name
+from calibrant_workers.quantization.rewriter import nodes_by_name
 from calibrant_workers.quantization.thresholds import Thresholds
 
 # So many random mixtures of a product's outputs have nearly the noise power of them all.

@@ -5,10 +5,10 @@ from types import ModuleType
 import numpy as np
 import onnx_ir as ir
 
+from calibrant_workers.arrays import Array
 from calibrant_workers.quantization.algorithms.observations import Channels, Moments
 from calibrant_workers.quantization.algorithms.tuning import Tuner, Unit, input_key
 from calibrant_workers.quantization.matrices import input_rows
-from calibrant_workers.quantization.rewriter import Array
 
 
 class WatchedUnit:

@@ -11,7 +11,8 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from calibrant_workers.shards.column import UNNAMED, Array, Column, Part
+from calibrant_workers.arrays import Array
+from calibrant_workers.shards.column import UNNAMED, Column, Part
 from calibrant_workers.shards.errors import DamageError, parsing
 
 MAGIC = b"\x93NUMPY"

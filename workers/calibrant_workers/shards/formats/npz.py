@@ -9,7 +9,8 @@ from typing import IO
 import numpy as np
 from zlib_ng import zlib_ng
 
-from calibrant_workers.shards.column import Array, Column, Part
+from calibrant_workers.arrays import Array
+from calibrant_workers.shards.column import Column, Part
 from calibrant_workers.shards.errors import DamageError, parsing
 from calibrant_workers.shards.formats import npy
 from calibrant_workers.shards.formats.zipped import open_member, open_zip
