@@ -56,6 +56,7 @@ class Probe:
         self._bounded_by: dict[str, str] = {}
         self._extremes: dict[str, list[str]] = {}
         self._sizes: dict[str, tuple[str, int]] = {}
+        self._pooled: dict[str, Array] = {}
         self._exposed: set[str] = set()
         self._lock = threading.Lock()
 
@@ -84,11 +85,9 @@ class Probe:
                 self._extremes[name] = [report(op, name, ir.DataType.FLOAT, keepdims=0) for op in ops]
             for node, per_value in counted.get(name, {}).items():
                 self._sizes[node] = report("Size", name, ir.DataType.INT64), per_value
-        self._pooled = {
-            report("Shape", name_of(node.inputs[0]), ir.DataType.INT64): _least_sizes(node)
-            for node in model.graph
-            if is_op(node, "AveragePool", "LpPool", "MaxPool")
-        }
+            for pool in values[name].consumers():
+                if is_op(pool, "AveragePool", "LpPool", "MaxPool") and pool.graph is probed.graph:
+                    self._pooled[report("Shape", name, ir.DataType.INT64)] = _least_sizes(pool)
         round_if_quantized(probed)
         seed_random_nodes(probed)
         save_model(probed, self._path, apart=True)
