@@ -73,21 +73,28 @@ class Noise:
         for start in range(0, expected.size, _VALUES_AT_ONCE):
             piece = slice(start, start + _VALUES_AT_ONCE)
             wanted, got = expected[piece].astype(np.float64), actual[piece].astype(np.float64)
-            finite, is_finite = np.isfinite(wanted), np.isfinite(got)
-            self._non_finite += int(np.count_nonzero(finite & ~is_finite))
             with np.errstate(invalid="ignore"):
                 error = got - wanted
-                is_mask = (wanted <= _MASK_LEVEL) & (np.abs(error) <= -1e-3 * wanted)
-            counts = finite & is_finite & ~is_mask
-            squares = np.square(wanted[counts]), np.square(error[counts])
+            counts = self._counting(wanted, error)
+            wanted, error = wanted[counts], error[counts]
             if flat_numbers is None:
-                sums[:, 0] += [each.sum() for each in squares]
+                sums[:, 0] += wanted @ wanted, error @ error
                 continue
+            squares = np.square(wanted), np.square(error)
             part = flat_numbers[piece][counts]
             is_index = self._is_index[part]
             squares[0][is_index], squares[1][is_index] = 1, 2 * (squares[1][is_index] > 0)
             sums += [np.bincount(part, each, len(self._is_index)) for each in squares]
         return sums
+
+    def _counting(self, wanted: Array, error: Array) -> Array | slice:
+        """Which values count. Usually all do, and then none need be copied."""
+        is_finite = np.isfinite(error)
+        if is_finite.all() and wanted.min() > _MASK_LEVEL:
+            return slice(None)
+        self._non_finite += int(np.count_nonzero(np.isfinite(wanted) & ~is_finite))
+        is_mask: Array = (wanted <= _MASK_LEVEL) & (np.abs(error) <= -1e-3 * wanted)
+        return ~is_mask & is_finite
 
     def _counted(self, signal: Array) -> list[int]:
         """The classes of a list's many faint detections change freely, so they are left out."""
