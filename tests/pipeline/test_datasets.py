@@ -79,12 +79,20 @@ def test_an_export_and_its_dataset_need_nothing_else(tmp_path):
         ("set/data.yml", "path: /content/gone\ntrain: [images/train]\nvalidation: images\\val"),
         ("cfg/own.yaml", "path: ../set\ntrain: images/train\nval: images/val/"),
         ("cfg/own.yaml", "path: set\ntrain: not/downloaded\nval: val.txt"),
+        ("set/data.yaml", "train: set/images/train\nval: set/images/val"),
+        ("set/data.yaml", "train: /content/set/images/train\nval: C:\\sets\\images\\val"),
+        ("set/data.yaml", "train: unfetched.txt\nval: moved.txt"),
         ("own.yaml", "val: {root}/set/images/val\nnames: {{0: other, 1: words}}"),
     ],
 )
 def test_paths_are_found_as_people_write_them(tmp_path, place, text):
     dataset(tmp_path / "set")
-    (tmp_path / "set/val.txt").write_text("".join(f"./images/val/a_jpg.rf.{n}f.png\n" for n in range(9)))
+    for name, folder in {
+        "val": "./images/val",
+        "moved": "data/images/val",
+        "unfetched": "images/all",
+    }.items():
+        (tmp_path / f"set/{name}.txt").write_text("".join(f"{folder}/a_jpg.rf.{n}f.png\n" for n in range(9)))
     (path := tmp_path / place).parent.mkdir(exist_ok=True)
     path.write_text(text.format(root=tmp_path))
     assert float_map(tmp_path, path) == 100
@@ -220,6 +228,7 @@ def test_a_folder_of_labels_may_lie_apart_or_among_the_pictures(tmp_path, labels
     ("text", "row", "code", "facts"),
     [
         ("model: m.onnx", box, "invalid_dataset", ["data.yaml", "`val`"]),
+        ("val: gone/images", box, "invalid_dataset", ["gone/images", "`path`"]),
         ("val: images/test", box, "invalid_dataset", ["images/test", "`path`"]),
         (PLAIN, lambda *_: "0 24 16 8 8", "invalid_labels", [".txt", "line 1", "0 24 16 8 8"]),
         (PLAIN, lambda *_: "red 0.5 0.5 0.1 0.1", "invalid_labels", ["line 1", "red 0.5"]),

@@ -51,7 +51,7 @@ def read_description(content: bytes, name: str) -> dict[str, Any]:
         described = read_document(content)
     except CalibrantError as error:
         raise CalibrantError("invalid_dataset", f"{name}: {error}") from None
-    if not isinstance(described, dict) or not described.keys() & {"val", "validation"}:
+    if not isinstance(described, dict) or not (described.get("val") or described.get("validation")):
         raise CalibrantError("invalid_dataset", f"{name} has no `val`, so it is no dataset of Ultralytics'")
     return described
 
@@ -70,7 +70,10 @@ class NamedFiles:
                 uri, "it names files that were not uploaded with it; use `calibrant submit`, or s3://"
             )
         if not is_dataset(uri):
-            return _by_path(self._listed(uri, SHARD_SUFFIXES | AUDIO_SUFFIXES))
+            paths = self._paths_in(uri, SHARD_SUFFIXES | AUDIO_SUFFIXES)
+            if not (listed := self._located(uri, paths)):
+                raise CalibrantError("not_found", f"{uri} names {paths[0]}, and there is no such file")
+            return _by_path(listed)
         described = read_description(self.read(uri), posixpath.basename(uri))
         entries = described.get("val") or described.get("validation")
         roots = _roots(uri, str(described.get("path") or "."))
@@ -78,9 +81,13 @@ class NamedFiles:
             ((each, found) for each in roots if (found := self._split(each, entries))), ("", [])
         )
         if not found:
-            raise _invalid(uri, f"its val, {entries}, has no pictures under {roots[0]}; correct its `path`")
+            raise _invalid(
+                uri, f"its val, {entries}, has no pictures under {roots[0]}; correct that, or its `path`"
+            )
         val = _by_path(_some(found, max(spec.quality.samples or 0, PICTURES)))
-        train = _by_path(_some(self._split(root, described.get("train")) * (uri in spec.data), PICTURES))
+        train = _by_path(
+            _some(self._split(root, described.get("train") if uri in spec.data else []), PICTURES)
+        )
         labels = {posixpath.splitext(path)[0] + ".txt": _label_file(each) for path, each in val.items()}
         present = {
             file for folder in {*map(posixpath.dirname, labels.values())} for file in self.find(folder)
@@ -93,17 +100,16 @@ class NamedFiles:
         )
 
     def _split(self, root: str, entries: Any) -> list[str]:
-        """Each entry is a folder or a list. Roboflow's begin with ../ and yet lie beside the file."""
+        """Each entry is a folder or a list. Either may be of pictures that were never fetched."""
         pictures = []
         for entry in map(str, filter(None, entries if isinstance(entries, list) else [entries])):
-            places = (_joined(root, each) for each in (entry, entry.removeprefix("../")))
-            found = next(filter(None, map(self.find, places)), [])
-            is_list = found and entry.lower().endswith(".txt")
-            pictures += self._listed(found[0], PICTURE_SUFFIXES) if is_list else found
+            found = next(filter(None, (self.find(_joined(root, each)) for each in _endings(entry))), [])
+            if found and entry.lower().endswith(".txt"):
+                found = self._located(found[0], self._paths_in(found[0], PICTURE_SUFFIXES))
+            pictures += found
         return sorted({each for each in pictures if _suffix(each) in PICTURE_SUFFIXES})
 
-    def _listed(self, uri: str, suffixes: frozenset[str]) -> list[str]:
-        """Relative paths start from the list's folder or, as Darknet's do, from one above it."""
+    def _paths_in(self, uri: str, suffixes: frozenset[str]) -> list[str]:
         lines = [line.strip().strip('"') for line in decode(self.read(uri), "replace").splitlines()]
         paths = [line for line in lines if line and not line.startswith("#")]
         if odd := next((each for each in paths if _suffix(each) not in suffixes), None if paths else " "):
@@ -111,10 +117,28 @@ class NamedFiles:
                 "no_data",
                 f'{posixpath.basename(uri)} has "{odd:.80}", which is no path of a sample; {RAW_ADVICE}',
             )
-        base = next((each for each in _above(uri) if self.find(_joined(each, paths[0]))), None)
-        if base is None:
-            raise CalibrantError("not_found", f"{uri} names {paths[0]}, and there is no such file")
-        return list(dict.fromkeys(_joined(base, each) for each in paths))
+        return [each.replace("\\", "/") for each in paths]
+
+    def _located(self, uri: str, paths: list[str]) -> list[str]:
+        """A list's paths start from its folder or, as Darknet's do, from one above it. Or they have moved."""
+        first, folders = paths[0], _above(uri)
+        moves = [(folders[0], first.removesuffix(each)) for each in _endings(first)[1:] if "/" in each]
+        for base, old in (*((each, "") for each in folders), *moves):
+            if self.find(_joined(base, first.removeprefix(old))):
+                return list(dict.fromkeys(_joined(base, each.removeprefix(old)) for each in paths))
+        return []
+
+
+def _endings(path: str) -> list[str]:
+    """It, and then with ever fewer of its first folders, which Roboflow, CVAT and other machines put there.
+
+    `images` alone may hold every split.
+    """
+    parts = path.replace("\\", "/").rstrip("/").split("/")
+    starts = (
+        n for n in range(1, len(parts)) if parts[n] and (parts[n:] != ["images"] or parts[n - 1] == "..")
+    )
+    return [path, *("/".join(parts[start:]) for start in starts)]
 
 
 def _roots(uri: str, path: str) -> list[str]:
