@@ -151,6 +151,7 @@ def listing_model(last, inputs="", **metadata):
             end2end="False",
             args="{'nms': True}",
         ),
+        listing_model("y = Concat<axis=2>(corners, score, kind, more)", task="pose", args="{'nms': True}"),
         listing_model("u = Div(centres, size)  y = Concat<axis=2>(u, score, kind)", head="RTDETRDecoder"),
         listing_model(
             """s = Cast<to=1>(orig_target_sizes)  both = Concat<axis=1>(s, s)  u = Div(corners, size)

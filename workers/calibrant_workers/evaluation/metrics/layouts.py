@@ -25,8 +25,11 @@ def detection_format(
     outputs: Sequence[OutputSpec], output: OutputSpec, values: Arrays, metadata: Mapping[str, str]
 ) -> DetectionFormat | None:
     rank, middle, last = len(output.shape or ()), output.size(1), output.size(-1)
-    if rank == 3 and metadata.keys() >= {"task", "end2end"} and not is_rt_detr(metadata):
-        return "nms" if metadata["end2end"] == "True" or "'nms': True" in metadata.get("args", "") else "yolo"
+    if rank == 3 and "task" in metadata and not is_rt_detr(metadata):
+        if metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", ""):
+            return "nms"
+        if "end2end" in metadata:  # Older exports do not say whether their head needs NMS.
+            return "yolo"
     if len(outputs) > 1 and find_output(outputs, "boxes"):
         scores = find_output(outputs, "scores")
         if (
