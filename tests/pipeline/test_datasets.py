@@ -117,6 +117,13 @@ def test_classes_go_by_name_where_the_dataset_has_the_models_in_another_order(tm
     assert float_map(tmp_path, dataset(tmp_path / "set", text, row=lambda k, *at: box(1 - k, *at))) == 100
 
 
+def test_objects_of_a_class_that_the_model_lacks_do_not_count(tmp_path):
+    def row(kind, *at):
+        return f"{box(0, 0.5, 0.5)}\n{box(kind + 1, *at)}"
+
+    assert float_map(tmp_path, dataset(tmp_path / "set", PLAIN.replace("[", "[blue, "), row=row)) == 100
+
+
 def test_frames_of_one_name_keep_their_own_labels(tmp_path):
     names = [f"clip{number}/frame" for number in range(9)]
     assert float_map(tmp_path, dataset(tmp_path / "set", names=names)) == 100

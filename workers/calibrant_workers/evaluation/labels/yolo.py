@@ -15,6 +15,7 @@ from calibrant_workers.evaluation.metrics.base import LabelError
 from calibrant_workers.evaluation.metrics.class_names import in_order, key
 from calibrant_workers.shards.batch import Origin
 
+_UNKNOWN = -1  # A class that the model lacks. Its objects do not count.
 _FORM = "a class, and then a box's centre, width and height, or an outline's points, from 0 to 1"
 
 
@@ -29,7 +30,7 @@ class YoloBoxes:
     def __init__(self, files: list[SourceFile], read: Callable[[SourceFile], bytes], own: OwnClasses) -> None:
         self._read, self._has_keypoints = read, own.has_keypoints
         self._by_stem: dict[str, list[SourceFile]] = defaultdict(list)
-        self._numbers: list[int] = []
+        self._numbers: dict[float, int] = {}
         for file in files:
             if file.name.lower().endswith(".txt"):
                 self._by_stem[PurePosixPath(file.name).stem].append(file)
@@ -57,7 +58,7 @@ class YoloBoxes:
         file = self.file_for(origin.name)
         lines = enumerate(as_text(self._read(file), file).split("\n") if file else (), 1)
         rows = {self._row(line, number, file) for number, line in lines if file and line.strip()}
-        boxes = np.array(sorted(rows), np.float64).reshape(-1, 6)
+        boxes = np.array(sorted(row for row in rows if row[4] != _UNKNOWN), np.float64).reshape(-1, 6)
         boxes[:, :4] = boxes[:, :4] * np.tile(placing.size, 2) + np.tile(placing.corner, 2)
         return boxes
 
@@ -77,7 +78,7 @@ class YoloBoxes:
             if is_outline
             else (points[0] - points[1] / 2, points[0] + points[1] / 2)
         )
-        return *ends[0], *ends[1], self._numbers[int(kind)] if kind < len(self._numbers) else kind, 0
+        return *ends[0], *ends[1], self._numbers.get(kind, kind), 0
 
 
 def _folders(name: str) -> list[str]:
@@ -85,10 +86,14 @@ def _folders(name: str) -> list[str]:
     return [each for each in reversed(PurePosixPath(name).parent.parts) if each not in ("images", "labels")]
 
 
-def _renumbering(names: object, own: list[str]) -> list[int]:
-    """A dataset may have only some of the model's classes, or another order. Other names go by number."""
+def _renumbering(names: object, own: list[str]) -> dict[float, int]:
+    """By name, once a name has another number in the model. Otherwise they may be other spellings."""
     try:
         given, known = [*map(key, in_order(names))], [*map(key, own)]
     except ValueError:
-        return []
-    return [*map(known.index, given)] if given != known and {*given} <= {*known} else []
+        return {}
+    moved = [name for n, name in enumerate(given) if name in known and known[n : n + 1] != [name]]
+    # Numbers as names may only count from another start.
+    if not moved or (all(map(str.isdecimal, moved)) and not {*given} <= {*known}):
+        return {}
+    return {n: known.index(name) if name in known else _UNKNOWN for n, name in enumerate(given)}
