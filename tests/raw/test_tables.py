@@ -40,6 +40,11 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, suffix, content):
     assert [(*row.cells, row.label) for row in read(tmp_path, suffix, content)] == ROWS
 
 
+def test_a_last_row_of_totals_is_no_sample(tmp_path):
+    rows = read(tmp_path, ".csv", "id,text,label\n,total,1\n2,good,1\n,Total:,2\n,,\n")
+    assert [row.fault or row.cells for row in rows] == [("total",), ("good",), "it holds the totals"]
+
+
 def test_a_quotation_mark_that_is_only_text_swallows_no_row(tmp_path):
     rows = read(tmp_path, ".tsv", 'text\tlabel\n"so\t1\ngood"\t0\n')
     assert [row.cells for row in rows] == [('"so',), ('good"',)]

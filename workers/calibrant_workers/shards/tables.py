@@ -27,6 +27,7 @@ _PARQUET_ROWS = 64
 
 _MOST_CELL = 1 << 24  # Characters. An open quotation mark would take in the whole file.
 _INDEX_NAMES = ("", "id", "index", "unnamed: 0", "__index_level_0__")
+_TOTAL = re.compile(r"(grand )?(totals?|totale|totaal|sum|summe|gesamt(summe|ergebnis)?):?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 Lines = Callable[[], Iterator[str]]  # Each call reads the file from its start.
@@ -288,8 +289,10 @@ def _table(found: Records, columns: Columns) -> Iterator[Row]:
         titles = next((n for n, (_, each) in enumerate(first) if columns.places(each)), 0)
         start, header = titles + 1, first[titles][1]
     places = columns.require(header)
-    for line, cells in chain(first[start:], found):
-        if any(map(str.strip, cells[len(header) :])):
+    for (line, cells), (following, _) in pairwise(chain(first[start:], found, [(0, [])])):
+        if not following and header[1:] and _TOTAL.fullmatch(next(filter(None, map(str.strip, cells)))):
+            yield Row(f"line {line}", fault="it holds the totals")
+        elif any(map(str.strip, cells[len(header) :])):
             yield Row(f"line {line}", fault=f"it has {len(cells)} cells for {len(header)} columns")
         elif cells != header or columns.are_numbered:  # Files that were joined repeat their header.
             yield _row(f"line {line}", [*map(str.strip, cells), *[""] * len(header)], places)
