@@ -40,6 +40,11 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, suffix, content):
     assert [(*row.cells, row.label) for row in read(tmp_path, suffix, content)] == ROWS
 
 
+def test_only_the_column_that_is_missing_is_named_so(tmp_path):
+    with pytest.raises(MisfitError, match='lacks the column "passage", and'):
+        read(tmp_path, ".csv", "query,text\na,b\n", "query", "passage")
+
+
 def test_a_last_row_of_totals_is_no_sample(tmp_path):
     rows = read(tmp_path, ".csv", "id,text,label\n,total,1\n2,good,1\n,Total:,2\n,,\n")
     assert [row.fault or row.cells for row in rows] == [("total",), ("good",), "it holds the totals"]

@@ -88,7 +88,8 @@ class Columns:
                     f"the model takes {self.numbers or 'only'} numbers, and the columns are {own}; name the "
                     "label's in label_key, or the model's in preprocess.column; with no header, count from 1"
                 )
-            wanted = listing(self.named) if self.named else " or ".join(f'"{each}"' for each in self.usual)
+            missing = [each for each in self.named if not replace(self, named=[each]).places(header)]
+            wanted = listing(missing) if missing else " or ".join(f'"{each}"' for each in self.usual)
             raise MisfitError(
                 f"it lacks the column {wanted}, and has {own}; set "
                 "preprocess.column to a name or, for a table with no header, to a number from 1"
