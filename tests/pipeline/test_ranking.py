@@ -59,6 +59,12 @@ def test_the_value_is_scikit_learns(tmp_path, scores, gains, expected, width):
     assert measured(tmp_path, shard, hopeless, alone).float_value == pytest.approx(expected / 2, abs=1e-3)
 
 
+@pytest.mark.parametrize("labels", [["False", "TRUE"], ["0,0", "0,5"]])
+def test_relevance_is_read_as_a_tables_other_numbers_are(tmp_path, labels):
+    result = measured(tmp_path, {"x": np.float32([[2], [1]]), "query": [0, 0], "label": labels})
+    assert result.float_value == pytest.approx(100 / np.log2(3), abs=1e-3)
+
+
 def test_of_vectors_the_first_is_the_query(tmp_path):
     x = np.float32([[1, 0, 0], [9, 9, 0], [2, 0.1, 0], [0, 0, 1]])
     result = measured(tmp_path, {"x": x, "query": [7] * 4, "label": [-1, 1, 0, 0]})

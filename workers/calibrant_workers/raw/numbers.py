@@ -1,18 +1,14 @@
 """Turning a table's row of numbers into a model's inputs."""
 
 import math
-import re
 from typing import Any
 
 import numpy as np
 
 from calibrant_workers.arrays import Array
 from calibrant_workers.shards.errors import DamageError, MisfitError
-from calibrant_workers.shards.values import convert
+from calibrant_workers.shards.values import cell_numbers, convert
 from calibrant_workers.signature import TensorSpec
-
-_FLAGS = {"true": "1", "false": "0"}
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 class NumberDecoder:
@@ -31,7 +27,7 @@ class NumberDecoder:
         self.count = max(sum(self._sizes), 0)  # 0 where the model takes any number.
 
     def __call__(self, cells: tuple[Any, ...]) -> dict[str, Array]:
-        values = np.concatenate([_numbers(cell) for cell in cells])
+        values = np.concatenate([cell_numbers(cell) for cell in cells])
         if len(values) != self.count if self.count else len(values) % -self._sizes[0]:
             raise MisfitError(f"a row has {len(values)} numbers, which do not fill the model's inputs")
         if not np.isfinite(values).all():
@@ -41,18 +37,3 @@ class NumberDecoder:
             tensor.name: convert(tensor.name, part.reshape(1, *shape), np.dtype(tensor.dtype))
             for tensor, part, shape in zip(self._inputs, parts, self._shapes, strict=True)
         }
-
-
-def _numbers(cell: Any) -> Array:
-    """A Parquet cell may hold a whole vector."""
-    number = cell
-    if isinstance(cell, str):
-        if _THOUSANDS.fullmatch(cell):
-            raise MisfitError(
-                f'it is ambiguous whether "{cell}" has decimals or thousands; save it with no comma'
-            )
-        number = _FLAGS.get(cell.lower(), cell.replace(",", "."))
-    try:
-        return np.array(number, np.float64).ravel()
-    except (TypeError, ValueError):
-        raise DamageError(f'"{cell!s:.40}" is no number') from None

@@ -1,5 +1,6 @@
 """A shard's numbers as the model's type, and which samples hold numbers that are no use."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from calibrant_workers.arrays import Array
 from calibrant_workers.shards.errors import DamageError, MisfitError
 
 _HUGE_NEGATIVE = -1e4
+_FLAGS = {"true": "1", "false": "0"}
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def check_type(name: str, found: np.dtype[Any]) -> None:
@@ -47,6 +50,21 @@ def convert(name: str, array: Array, wanted: np.dtype[Any]) -> Array:
     if wanted.kind == "f" and _mask_values(array).all():
         return np.where(lost, np.finfo(wanted).min, converted).astype(wanted)
     raise MisfitError(f"{lead}, which cannot hold its value {array[lost][0]}")
+
+
+def cell_numbers(cell: Any) -> Array:
+    """A Parquet cell may hold a whole vector."""
+    number = cell
+    if isinstance(cell, str):
+        if _THOUSANDS.fullmatch(cell):
+            raise MisfitError(
+                f'it is ambiguous whether "{cell}" has decimals or thousands; save it with no comma'
+            )
+        number = _FLAGS.get(cell.lower(), cell.replace(",", "."))
+    try:
+        return np.array(number, np.float64).ravel()
+    except (TypeError, ValueError):
+        raise DamageError(f'"{cell!s:.40}" is no number') from None
 
 
 def in_byte_units(name: str, array: Array, scale: Array, offset: Array, wanted: np.dtype[Any]) -> Array:

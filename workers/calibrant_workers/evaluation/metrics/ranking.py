@@ -9,6 +9,8 @@ from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
+from calibrant_workers.shards.errors import DamageError, MisfitError
+from calibrant_workers.shards.values import cell_numbers
 from calibrant_workers.signature import OutputSpec
 
 _PLACES = 10
@@ -44,8 +46,8 @@ class Ranking(Scorer):
 
     def truth(self, label: Array, result: Array) -> Array:
         try:
-            gain = float(label.item())
-        except ValueError:
+            gain = cell_numbers(label.item()).item()
+        except (ValueError, DamageError, MisfitError):
             raise LabelError(
                 f"it is {label.tolist()!r:.100}, where one number for its relevance is needed"
             ) from None
