@@ -65,6 +65,15 @@ def test_relevance_is_read_as_a_tables_other_numbers_are(tmp_path, labels):
     assert result.float_value == pytest.approx(100 / np.log2(3), abs=1e-3)
 
 
+@pytest.mark.parametrize("labels", [[1, 1, 1], [1, -1, 1]])
+def test_labels_that_every_order_meets_gate_nothing(tmp_path, labels):
+    shard = {"x": normal(24, 1), "query": np.arange(24) // 3, "label": labels * 8}
+    manifest, _ = calibrate(tmp_path, passing(1), shard, precision="fp32", quality={"metrics": [RANKING]})
+    assert (manifest.quality.metrics, manifest.quality.limits.min_sqnr_db) == ([], 20)
+    with pytest.raises(CalibrantError, match="differ in relevance"):
+        measured(tmp_path, shard, max_drop=1)
+
+
 def test_of_vectors_the_first_is_the_query(tmp_path):
     x = np.float32([[1, 0, 0], [9, 9, 0], [2, 0.1, 0], [0, 0, 1]])
     result = measured(tmp_path, {"x": x, "query": [7] * 4, "label": [-1, 1, 0, 0]})

@@ -171,13 +171,22 @@ def _unchecked(quality: QualityReport, limits: Quality) -> Iterator[str]:
     for metric in limits.metrics:
         result = quality.result_of(metric.type, metric.output, _against(metric))
         if metric.has_limit and result is None:
-            advice = "; lower its min_score, or give labels" if metric.type == "detection" else ""
-            yield f"metric {metric.type} found nothing to count in the evaluation samples{advice}"
+            yield nothing_counted(metric)
         elif result and metric.max_drop is not None and result.float_value <= metric.max_drop < 100:
             yield (
                 f"the float model itself has only {result.float_value:.2f}% by metric {metric.type}, so "
                 "any model would meet max_drop; check that the labels belong to these samples and classes"
             )
+
+
+def nothing_counted(metric: Metric) -> str:
+    advice = {
+        "detection": "; lower its min_score, or give labels",
+        "ranking": f'; some rows with one "{metric.group}" have to differ in relevance, '
+        "and a negative label counts as none",
+    }.get(metric.type, "")
+    named = f'; check that they have "{metric.label_key}"' * bool(metric.label_key)
+    return f"metric {metric.type} found nothing to count in the evaluation samples{named}{advice}"
 
 
 def _against(metric: Metric) -> str | None:

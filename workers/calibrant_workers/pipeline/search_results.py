@@ -8,6 +8,7 @@ from calibrant.artifacts.ranges import Ranges
 from calibrant.hardware.targets import QUANTIZED
 from calibrant.manifest import QualityReport
 from calibrant.record import Problem, Record, StoredFile
+from calibrant_workers.evaluation.gate import nothing_counted
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.rewrites.branch_layers import idle_nodes, restore_branches
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState
@@ -107,9 +108,8 @@ def _doubts(state: FlowState, bench: Bench, graph: Graph) -> Iterator[Problem]:
         )
         yield Problem(code="gate_within_noise", message=message)
     given = [each for each in state.plan.metrics if not each.implied]
-    if missing := [each.spec.type for each in given if not quality.result_of(each.spec.type, each.output)]:
-        message = f"metric {missing[0]} found nothing to count in the evaluation samples"
-        yield Problem(code="option_ignored", message=message)
+    if missing := [each.spec for each in given if not quality.result_of(each.spec.type, each.output)]:
+        yield Problem(code="option_ignored", message=nothing_counted(missing[0]))
     if (best := graph.candidate) is None:
         return
     idle = idle_nodes(best.quantizer.model.graph, graph.profile.peaks)

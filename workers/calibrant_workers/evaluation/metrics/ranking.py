@@ -7,6 +7,7 @@ import numpy as np
 from calibrant.spec.metrics import Metric
 from calibrant_workers.arrays import Array
 from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.evaluation.intervals import percent
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
 from calibrant_workers.shards.errors import DamageError, MisfitError
@@ -57,12 +58,17 @@ class Ranking(Scorer):
         gains = truth[result.ndim - 1 :]
         scores, gains = (each[~np.isnan(gains)] for each in (_scores(result), gains))
         if len(gains) < 2:
-            return np.zeros(2)
+            return np.zeros(3)
         discounts = (np.arange(len(gains)) < _PLACES) / np.log2(np.arange(len(gains)) + 2)
         _, tie, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
         reached = np.repeat(np.bincount(tie, gains) / sizes, sizes) @ discounts
         ideal = np.sort(gains)[::-1] @ discounts
-        return np.array([reached / ideal if ideal else 0, 1])
+        return np.array([reached / ideal if ideal else 0, 1, np.ptp(gains) > 0])
+
+    def value(self, counts: Array) -> float:
+        """Where no group's gains differ, every order scores alike, and any model would pass."""
+        total, groups, graded = counts
+        return percent(total, groups if graded else 0)
 
     def distance(self, expected: Array, actual: Array) -> float:
         scale = np.square(expected).sum() if expected.ndim else 1
