@@ -80,6 +80,13 @@ def test_of_vectors_the_first_is_the_query(tmp_path):
     assert result.float_value == pytest.approx(100 / np.log2(3), abs=1e-3)
 
 
+def test_scores_of_several_grades_are_not_taken_for_vectors(tmp_path):
+    model = parse_model("g (float[N,3] x) => (float[N,3] logits) { logits = Identity(x) }")
+    data = write_shards(tmp_path / "d", {"x": normal(4, 3), "query": [0] * 4})
+    error = refusal(tmp_path, model=model, data=data, precision="fp32", quality={"metrics": [RANKING]})
+    assert (error.code, "two scores" in error.message) == ("metric_mismatch", True)
+
+
 def test_without_labels_the_float_models_order_is_the_truth(tmp_path):
     tied = measured(tmp_path, {"x": np.float32([[1], [1], [0], [2]]), "query": [0] * 4})
     assert (tied.against, tied.value) == ("float", 100)

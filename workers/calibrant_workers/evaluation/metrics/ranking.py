@@ -30,6 +30,11 @@ class Ranking(Scorer):
         rows = self.rows(batch, outputs)
         if rows.dtype.kind != "f" or rows.ndim > 3 or not rows.size:
             raise self.misfit(outputs)
+        output = next(each for each in self.signature.outputs if each.name == self.metric.output)
+        if rows.ndim > 1 and rows.shape[-1] > _MOST_SCORES and _holds_scores(output):
+            raise self.misfit(
+                outputs, "it holds more than two scores a sample; export only the one that ranks"
+            )
         if rows.ndim == 3 and rows.shape[2] > _MOST_SCORES:
             kept = kept_tokens(batch, rows.shape[1], self.spec.mask)
             return [row[tokens].mean(0, np.float32) for row, tokens in zip(rows, kept, strict=True)]
@@ -73,6 +78,11 @@ class Ranking(Scorer):
     def distance(self, expected: Array, actual: Array) -> float:
         scale = np.square(expected).sum() if expected.ndim else 1
         return float(np.nan_to_num(np.square(expected - actual).sum() / (scale or 1), nan=1, posinf=1))
+
+
+def _holds_scores(output: OutputSpec) -> bool:
+    """As those of grades or classes, which are no vector to compare with a query's."""
+    return output.last_op in ("Softmax", "LogSoftmax") or output.is_named("logit|prob|score")
 
 
 def _scores(results: Array) -> Array:
