@@ -10,9 +10,10 @@ const PLACES = {
   config: "preprocess.config",
   metric: `${METRIC}.type`,
   max_drop: `${METRIC}.max_drop`,
+  group: `${METRIC}.group`,
   labels: `${METRIC}.labels`,
 };
-const TYPED = [...OPTIONS, "metric", "max_drop"];
+const TYPED = [...OPTIONS, "metric", "max_drop", "group"];
 
 const stepsOf = (place) => place.match(/[^.[\]]+/g);
 const isMapping = (value) => typeof value === "object" && value !== null;
@@ -26,7 +27,7 @@ export async function readSpec(controls, given, owners = []) {
   const steps = await readBox(controls.preprocess, controls.preprocess.value.replace(/.*\S.*/, "{$&}"));
   const typed = TYPED.map((id) => [id, controls[id].selectedIndex === 0 ? "" : controls[id].value.trim()]);
   const values = { ...Object.fromEntries(typed), ...given, ...(controls.folders.checked && { label_key: "folder" }) };
-  if (!values.metric && (values.labels || values.max_drop)) throw fault(controls.metric, "choose the one that the label file or the drop is for");
+  if (!values.metric && (values.labels || values.max_drop || values.group)) throw fault(controls.metric, "choose the one that the label file, the drop or the query column is for");
   owners.push(...Object.keys(spec).map((name) => [[name], controls.more]));
   for (const [path, value, control] of [
     ...Object.entries(steps).map(([name, value]) => [["preprocess", name], value, controls.preprocess]),

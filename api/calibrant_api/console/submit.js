@@ -114,6 +114,7 @@ const qualityFields = () => [
   field("Task metric", select("metric", "as the model shows", ...[...METRIC_TITLES.keys()].filter((type) => type !== "agreement"))),
   field("Most it may drop", input("max_drop", "Points under the float model")),
   field("Label column", input("label_key", "A column or an array")),
+  field("Query column", input("group", "For ranking: the rows' group")),
   el("label.row.wide", {}, el("input", { id: "folders", type: "checkbox" }), "Each class has a folder of its own"),
 ];
 

@@ -208,6 +208,15 @@ def test_a_task_metric_and_its_label_file_are_set_and_survive_editing(page, api,
     assert api.ledger.get(submit(page)).spec == api.ledger.get(first).spec
 
 
+def test_ranking_gets_its_group(page, api):
+    page.goto(f"{api.url}/#/submit")
+    page.fill("#model", "store://net.onnx")
+    page.get_by_label("Task metric").select_option("ranking")
+    page.get_by_label("Query column").fill("qid")
+    (metric,) = api.ledger.get(submit(page)).spec["quality"]["metrics"]
+    assert (metric["type"], metric["group"]) == ("ranking", "qid")
+
+
 def test_the_form_and_its_uploads_outlast_going_back_and_a_stray_key(page, api):
     page.goto(f"{api.url}/#/submit")
     page.set_input_files("#model_files", files("net.onnx"))
