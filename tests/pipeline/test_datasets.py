@@ -179,6 +179,13 @@ def test_a_metric_with_a_limit_gets_the_labels_and_other_pictures_may_calibrate(
     assert float_map(tmp_path, tmp_path / "set/images/train", **spec) == 100
 
 
+def test_a_preprocess_that_loses_the_letterbox_is_named(tmp_path):
+    write_split(tmp_path / "images", tmp_path / "labels")
+    spec = {"data": tmp_path / "images", "preprocess": {"size": [32, 48]}, "precision": "fp32"}
+    manifest, _ = run_job(tmp_path, model=yolo(**METADATA), **spec)
+    assert any("`resize: letterbox`" in each.message for each in manifest.warnings)
+
+
 def test_only_so_many_pictures_are_taken(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "PICTURES", 4)
     spec = {"data": dataset(tmp_path / "set"), "method": "max", "quality": {"samples": 6}}

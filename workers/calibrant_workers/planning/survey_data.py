@@ -14,7 +14,7 @@ from calibrant_workers.planning.data import Data, DataSurvey, is_picture
 from calibrant_workers.planning.data_files import find_data
 from calibrant_workers.planning.raw_data import Converted, Keep, RawData
 from calibrant_workers.planning.survey import Survey
-from calibrant_workers.planning.ultralytics import own_preprocess
+from calibrant_workers.planning.ultralytics import overridden, own_preprocess
 from calibrant_workers.raw.fields import refuse_idle_fields
 from calibrant_workers.shards.reader import ShardReader
 
@@ -25,8 +25,10 @@ def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, 
     spec, survey.label_files = found.spec, found.labels
     places, steps = (spec.data, spec.eval_data), spec.preprocess
     survey.inputs = with_tokens(survey.model, survey.inputs, scratch)
-    if not steps and any(map(is_picture, chain(*found.sets))):
-        steps = own_preprocess(spec, survey.model.metadata_props, survey.inputs)
+    if any(map(is_picture, chain(*found.sets))):
+        own = own_preprocess(spec, survey.model.metadata_props, survey.inputs)
+        survey.warnings += overridden(own, steps)
+        steps = steps or own
     raw = RawData(sources, survey.signature, spec.reading_with(steps), scratch, keep, survey.feeder)
     survey.preprocess, converted = raw.preprocess, raw.convert(found.sets)
     reader = ShardReader(survey.inputs, spec.reading_with(raw.preprocess))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from calibrant.record import Problem
 from calibrant.sources.datasets import is_dataset
 from calibrant.spec import JobSpec
 from calibrant.spec.data import Preprocess
@@ -49,6 +50,17 @@ def own_preprocess(spec: JobSpec, metadata: Mapping[str, str], inputs: list[Tens
     with suppress(ValueError):
         return Preprocess(**steps)
     return None
+
+
+def overridden(own: Preprocess | None, given: Preprocess | None) -> list[Problem]:
+    """A stored spec repeats its defaults, so it does not show whether stretching was asked for."""
+    if not own or not given or given.config or given.resize != "stretch" or own.resize == "stretch":
+        return []
+    message = (
+        f"pictures are stretched, since `preprocess` replaces Ultralytics' {own.resize}; "
+        f"add `resize: {own.resize}` if the model was trained so"
+    )
+    return [Problem(code="option_ignored", message=message)]
 
 
 def _value(metadata: Mapping[str, str], key: str) -> Any:
