@@ -106,3 +106,9 @@ def test_a_drop_has_to_be_beyond_chance(tmp_path, samples, state):
     model = parse_model("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=np.eye(32, dtype="f"))
     manifest, _ = calibrate(tmp_path, model, {"x": x, "label": labels})
     assert (manifest.state, 92 < manifest.quality.accuracy < 97) == (state, True)
+
+
+def test_a_job_with_no_labels_is_not_told_that_they_do_not_fit(tmp_path):
+    model = parse_model("g (float[N,4] x) => (float[A] y) { y = Reshape(x, flat) }", flat=np.int64([-1]))
+    manifest, _ = calibrate(tmp_path, model, {"x": normal(8, 4)}, precision="fp32")
+    assert "labels_unused" not in [each.code for each in manifest.warnings]

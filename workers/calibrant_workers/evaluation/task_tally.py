@@ -47,7 +47,8 @@ class TaskTally:
             samples = [] if self.fault else self._score(batch, actual, labels)
         except (LabelError, CalibrantError) as error:
             if self.scorer.metric.implied:
-                self.fault = error if isinstance(error, LabelError) else LabelError(str(error))
+                if labels is None or any(each is not None for each in labels):  # Or there is nothing to fit.
+                    self.fault = error if isinstance(error, LabelError) else LabelError(str(error))
                 return []
             raise (
                 CalibrantError("label_mismatch", str(error)) if isinstance(error, LabelError) else error
