@@ -41,6 +41,15 @@ def test_it_tries_the_data(tmp_path, capsys, channels, status, said):
     assert said in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize(("gpu", "status"), [("t4", 1), ("rtx3080", 0)])
+def test_products_in_float64_are_refused_where_they_cannot_be_built(tmp_path, capsys, gpu, status):
+    model = parse_model(
+        "g (double[N,8] x) => (double[N,8] y) { y = MatMul(x, w) }", w=normal(8, 8).astype("d")
+    )
+    assert main(["check", str(write_model(model, tmp_path / "model.onnx")), "--target", gpu]) == status
+    assert ("float32" in capsys.readouterr().err) == status
+
+
 def test_no_operator_is_refused_that_the_real_parser_knows():
     library = Library("tensorrt-rtx")
     builder = library.trt.Builder(library.logger)

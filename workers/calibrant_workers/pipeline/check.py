@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.hardware.targets import QUANTIZED, Runtime
 from calibrant.record import Problem, Record
@@ -26,6 +28,7 @@ from calibrant_workers.planning.requirements import asks_rtx, describe, refusals
 from calibrant_workers.planning.survey import Survey, runtimes
 from calibrant_workers.planning.tasks import as_flag, certain_tasks
 from calibrant_workers.quantization.fp16 import fp32_products
+from calibrant_workers.quantization.layers import ALL_PRODUCTS
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from calibrant_workers.wording import listing, naming
 
@@ -164,9 +167,21 @@ def _require_builds(survey: Survey, spec: JobSpec, settings: Settings) -> None:
         survey.warnings += without_data(spec)
     for request in request_engines(spec, settings.default_runtime):
         is_turing = (request.runtime, request.capability) == ("tensorrt-rtx", 75)
+        if is_turing and (products := _double_products(survey.model)):
+            raise CalibrantError(
+                "fp32_product_unsupported",
+                f"{request.gpu}: TensorRT-RTX refuses float64 matrix products for sm75, such as "
+                f"{listing(products, 3)}; export the model in float32, or use runtime: tensorrt",
+            )
         if is_turing and request.precision == "fp32" and (products := fp32_products(survey.model)):
             raise CalibrantError(
                 "fp32_product_unsupported",
                 f"{request.gpu}: TensorRT-RTX refuses FP32 matrix products for sm75, such as "
                 f"{listing(products, 3)}; use classic TensorRT (runtime: tensorrt) or another precision",
             )
+
+
+def _double_products(model: ir.Model) -> list[str]:
+    """No precision turns these into FP16, and the parser reads them as FP32."""
+    products = (node for node in model.graph.all_nodes() if node.op_type in ALL_PRODUCTS)
+    return [node.name or "" for node in products if node.outputs[0].dtype == ir.DataType.DOUBLE]
