@@ -71,7 +71,7 @@ def _reference(rebuild: AliasRebuild) -> str:
 def _cells(rebuild: AliasRebuild) -> list[str]:
     build = [" ".join(filter(None, [t.gpu, t.precision, t.runtime, t.version])) for t in rebuild.build]
     keep, drop = (
-        {dirname(each.path): f"{each.gpu} {each.runtime_version}" for each in side}.values()
+        {dirname(each.path): f"{each.gpu} {each.precision} {each.runtime_version}" for each in side}.values()
         for side in (rebuild.keep, rebuild.drop)
     )
     nothing = "(refused)" if rebuild.error else "nothing"
