@@ -85,6 +85,7 @@ def _earlier_name(model: str, store: Store) -> str | None:
     earlier = read_manifest(store, model.removeprefix(uris.JOB))
     if earlier is None:
         raise SpecError(
-            "invalid_source", f"{model} has published nothing; check the id, or wait until it ends"
+            "invalid_source",
+            f"{model} has published nothing; check the id, wait until it ends, or give NAME@ALIAS",
         )
     return earlier.name
