@@ -7,6 +7,8 @@ import pytest
 
 from calibrant.errors import CalibrantError
 from calibrant_workers.pipeline.samples import evaluation_samples
+from calibrant_workers.shards.errors import DamageError
+from calibrant_workers.shards.values import cell_numbers
 from tests.support.messages import lacks
 from tests.support.models import parse_model
 from tests.support.pipeline import InProcessJob
@@ -68,3 +70,16 @@ def test_a_table_that_does_not_fit_is_refused_in_its_own_terms(tmp_path, content
     with pytest.raises(CalibrantError) as raised:
         fed(tmp_path, content)
     assert not lacks(raised.value.message, *facts)
+
+
+@pytest.mark.parametrize(
+    "cell", ["-1,200.5", "-1.200,5", "-1 200,5", "-1\u202f200,50", "-1'200.5", "\N{MINUS SIGN}1200.5"]
+)
+def test_a_number_is_read_as_a_spreadsheet_shows_it(cell):
+    assert cell_numbers(cell).tolist() == [-1200.5]
+
+
+@pytest.mark.parametrize("cell", ["1.200.000", "1,200,5", "12 34"])
+def test_digits_in_groups_that_may_mean_something_else_are_no_number(cell):
+    with pytest.raises(DamageError):
+        cell_numbers(cell)

@@ -11,6 +11,8 @@ from calibrant_workers.shards.errors import DamageError, MisfitError
 _HUGE_NEGATIVE = -1e4
 _FLAGS = {"true": "1", "false": "0"}
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# Points count only before a decimal comma: a column with 1.200.000 may also hold 1.200.
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,'\s]|\.(?=.*,))\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
 
 def check_type(name: str, found: np.dtype[Any]) -> None:
@@ -60,7 +62,10 @@ def cell_numbers(cell: Any) -> Array:
             raise MisfitError(
                 f'it is ambiguous whether "{cell}" has decimals or thousands; save it with no comma'
             )
-        number = _FLAGS.get(cell.lower(), cell.replace(",", "."))
+        number = cell.replace("\N{MINUS SIGN}", "-")
+        if grouped := _GROUPED.fullmatch(number):
+            number = number.replace(grouped[1], "")
+        number = _FLAGS.get(cell.lower(), number.replace(",", "."))
     try:
         return np.array(number, np.float64).ravel()
     except (TypeError, ValueError):
