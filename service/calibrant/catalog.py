@@ -186,7 +186,7 @@ def choose_parts(engine: PublishedEngine, entry: IndexEntry, part: str | None) -
     names = ", ".join(each.part for each in together if each.part)
     if part:
         cause = f'"{entry.name}" has no part {part!r}; it has {names or "one graph"}'
-        raise EngineChoiceError("no_engine", cause, together)
+        raise EngineChoiceError("not_found", cause, together)
     cause = (
         f'"{entry.name}" has the parts {names}; name one as `part`, or fetch all with `calibrant download`'
     )

@@ -99,11 +99,14 @@ def test_of_several_profiles_the_one_tuned_for_the_nearest_shape_runs(build):
     assert [profile for profile, _ in trt.runs] == [1, 0, 1]
 
 
-def test_an_alias_with_no_engine_for_this_machine_says_what_there_is_and_how_to_build_one(api, monkeypatch):
+@pytest.mark.parametrize("part", [None, "encoder_model"])
+def test_an_alias_with_no_engine_for_this_machine_says_what_there_is_and_how_to_build_one(
+    api, monkeypatch, part
+):
     equip(monkeypatch, "11.4")
     api.client.promote("net", publish(api.store, engines=[published("t4"), published("l4")]).job)
     with pytest.raises(CalibrantError) as raised:
-        Engine.load("net@production")
+        Engine.load("net@production", part=part)
     assert raised.value.code == "no_engine"
     advice = "calibrant rebuild net@production --add-target t4 --runtime tensorrt --version 11.4"
     assert not lacks(raised.value.message, "10.4.0.26", advice)

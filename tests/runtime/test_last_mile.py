@@ -279,7 +279,7 @@ def test_a_models_parts_come_in_one_download_and_are_loaded_and_verified_by_name
     assert (status, result["recorded"], result["samples"] > 0) == (0, True, True)
     refused = {
         "ambiguous_part": lambda: site.load("parts"),
-        "no_engine": lambda: Engine.load("parts", part="other", client=site.client),
+        "not_found": lambda: Engine.load("parts", part="other", client=site.client),
     }
     for code, call in refused.items():
         with pytest.raises(CalibrantError) as raised:

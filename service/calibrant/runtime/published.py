@@ -38,7 +38,7 @@ def find_published(
             **system,
         )
     except CalibrantError as error:
-        if error.code == "no_engine" and not part:
+        if error.code == "no_engine":
             flags = flags_for("--add-target", device, library)
             error.message += f". To build one: calibrant rebuild {reference} {flags} --promote"
         raise
