@@ -62,3 +62,10 @@ def test_a_matrix_at_one_token_is_not_taken_for_a_convolution():
     weights = [Tensor((1, 576, 1024), "int4"), Tensor((1, 9, 1024), "fp16")]
     kernel = Kernel("product", [Tensor((1, 1, 576), "fp16")], weights, [Tensor((1, 1, 1024), "fp16")], [])
     assert (kernel.dtype, multiply_adds(kernel)) == ("int4", 576 * 1024)
+
+
+def test_attention_that_appends_to_its_caches_is_counted_by_its_new_token():
+    past, present = (Tensor((1, 4, length, 40), "fp32") for length in (128, 129))
+    new, result = Tensor((1, 1, 160), "fp16"), Tensor((4, 1, 40), "fp16")
+    kernel = Kernel("attention", [past, past, new, new, new], [], [present, present, result], [])
+    assert multiply_adds(kernel) == 2 * 160 * 129

@@ -80,6 +80,8 @@ def multiply_adds(kernel: Kernel) -> float:
     if not result.size or len(result.shape) < 2:
         return 0
     if kernel.kind == "attention":
+        if result is not kernel.outputs[-1]:  # It is a cache that the kernel appends to.
+            return 2 * kernel.outputs[-1].size * result.shape[-2]
         keys = others[0].size / (math.prod(result.shape[:-2]) * result.shape[-1])
         return 2 * result.size * keys
     # Beside the second operand there may be scales, a bias, and a residual of the result's own shape.
