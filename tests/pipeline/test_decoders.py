@@ -124,7 +124,7 @@ def test_other_forms_of_a_decoder_give_the_same_perplexity(tmp_path, spec, form)
     graphs = {
         "no caches": {"model": prompt},
         "split": {"decoder_model": prompt, "decoder_with_past_model": step},
-        "merged": {"decoder_model_merged": merged(prompt, step)},
+        "merged": {"decoder_model_merged_fp32": merged(prompt, step)},
     }
     folders = spec["model"], language_model(tmp_path / "other", **graphs[form])
     usual, other = (run_job(tmp_path, **spec | {"model": each, "precision": "fp16"})[0] for each in folders)
@@ -143,6 +143,20 @@ def test_an_uploaded_folder_has_what_the_job_reads_and_no_more(tmp_path, spec):
     assert sorted(listing["files"]) == ["config.json", "model.onnx", "model.onnx_data", "tokenizer.json"]
     manifest, _ = run_job(tmp_path, **sent.model_dump(exclude_unset=True))
     assert (manifest.name, manifest.quality.metrics[0].type) == ("tiny", "perplexity")
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        ("model model_fp16 model_q4f16", {"model": "model"}),
+        ("model_bnb4 model_fp16 model_quantized", {"model": "model_fp16"}),
+        ("det_fp16 rec rec_int8", {"det": "det_fp16", "rec": "rec"}),
+        ("a_fp16_in a_fp16_out", {"a_fp16_in": "a_fp16_in", "a_fp16_out": "a_fp16_out"}),
+    ],
+)
+def test_of_a_graphs_copies_the_one_that_has_lost_least_is_taken(files, chosen):
+    graphs = choose_graphs([f"onnx/{each}.onnx" for each in files.split()], "lm", bytes)
+    assert graphs == {part: f"onnx/{stem}.onnx" for part, stem in chosen.items()}
 
 
 def test_a_folders_processor_is_left_alone_for_arrays(tmp_path):

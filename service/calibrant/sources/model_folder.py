@@ -46,11 +46,6 @@ _TASKS = {
 def choose_graphs(paths: Collection[str], where: str, read: Callable[[str], bytes]) -> dict[str, str]:
     """Each part's file, in the order that they run. A merged decoder stands for both of its branches."""
     graphs = _graphs_in(paths, "") or _graphs_in(paths, "onnx")
-    graphs = {
-        stem: path
-        for stem, path in graphs.items()
-        if not ((copy := _COPY.fullmatch(stem)) and copy[1] in graphs)
-    }
     if not graphs:
         raise _without_graph(paths, where, read)
     if merged := graphs.pop(MERGED, None):  # TensorRT-RTX cannot build its If for a range of shapes.
@@ -69,8 +64,16 @@ def choose_graphs(paths: Collection[str], where: str, read: Callable[[str], byte
 
 
 def _graphs_in(paths: Collection[str], folder: str) -> dict[str, str]:
+    """Without the copies of a graph. Where the original is missing, one in float takes its name."""
     found = (path for path in sorted(paths) if posixpath.dirname(path) == folder)
-    return {posixpath.basename(path)[:-5]: path for path in found if path.lower().endswith(".onnx")}
+    files = {posixpath.basename(path)[:-5]: path for path in found if path.lower().endswith(".onnx")}
+    graphs = {}
+    for stem, path in files.items():
+        original = copy[1] if (copy := _COPY.fullmatch(stem)) else stem
+        floats = (original, *(original + mark + kind for kind in ("fp32", "fp16") for mark in "_.-"))
+        best = next((files[each] for each in floats if each in files), None)
+        graphs[original if best else stem] = best or path
+    return graphs
 
 
 def _without_graph(paths: Collection[str], where: str, read: Callable[[str], bytes]) -> SpecError:

@@ -112,7 +112,7 @@ def _open_graph(
         if file.sha256 and PurePosixPath(each).is_relative_to(base)
     }
     with open_model(sources, main.uri, listed | spec.model_files, scratch) as source:
-        is_merged = PurePosixPath(path).stem == MERGED
+        is_merged = PurePosixPath(path).name.startswith(MERGED)
         yield (
             replace(source, load=lambda: take_branch(source.load(), with_past=name == STEP))
             if is_merged
