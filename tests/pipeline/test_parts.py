@@ -1,6 +1,7 @@
 """Several graphs in one job: a recogniser, an encoder-decoder for text, and graphs that only lie together."""
 
 import numpy as np
+import onnx
 import pytest
 
 from calibrant.errors import CalibrantError
@@ -239,6 +240,25 @@ def test_what_cannot_work_is_refused_in_planning(tmp_path, spec):
         },
     }
     assert [refusal(tmp_path, **spec | each).code for each in faults.values()] == list(faults)
+
+
+@pytest.mark.parametrize(
+    ("missing", "advice"),
+    [
+        ("encoder_model.onnx", "or encoder_model and decoder_model"),
+        ("preprocessor_config.json", "--preprocess"),
+    ],
+)
+def test_a_folder_that_lacks_a_file_is_told_which(tmp_path, spec, missing, advice):
+    (spec["model"] / missing).unlink()
+    assert advice in refusal(tmp_path, **spec).message
+
+
+def test_an_input_that_decoding_cannot_fill_is_named(tmp_path, spec):
+    model = onnx.load(path := spec["model"] / "encoder_model.onnx")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "frames_in"
+    onnx.save(model, path)
+    assert 'cannot fill "frames_in [' in refusal(tmp_path, **spec).message
 
 
 def test_check_goes_through_every_part(tmp_path, spec):

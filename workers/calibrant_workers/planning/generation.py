@@ -14,6 +14,7 @@ from calibrant_workers.graph.decoders import LOGITS, can_feed, longest_prompt, p
 from calibrant_workers.graph.text_inputs import USUAL_LENGTH
 from calibrant_workers.graph.trial_shapes import find_fault
 from calibrant_workers.planning.survey import Survey
+from calibrant_workers.signature import PAST
 from calibrant_workers.wording import listing
 
 Config = Mapping[str, Any]
@@ -56,6 +57,19 @@ def find_generation(surveys: Mapping[str, Survey], config: Config, spec: JobSpec
         suppressed=config.get("suppress_tokens", []),
         suppressed_first=config.get("begin_suppress_tokens", []),
     )
+
+
+def refuse_raw_data(surveys: Mapping[str, Survey], model: str) -> None:
+    """For a folder with no generation, if a graph takes what only decoding would make of such data."""
+    inputs = [each for survey in surveys.values() for each in survey.inputs]
+    decoded = (each.name.startswith((PAST, "decoder_input_ids", "encoder_hidden_states")) for each in inputs)
+    if not (any(decoded) and any(role_of(each.name) == "ids" for each in inputs)):
+        return
+    cause = f"it is not one decoder, or {ENCODER} and {DECODER} as Optimum writes them without --monolith"
+    if unfit := [f"{each.name} {each.shown_shape}" for each in inputs if not can_feed([each])]:
+        cause = f"a decoding loop cannot fill {listing(unfit, 3)}"
+    message = f"{model} cannot be fed from raw data, since {cause}; export it again, or give inputs as .npz"
+    raise CalibrantError("invalid_preprocess", message)
 
 
 def _start(config: Config) -> list[int | None]:

@@ -23,7 +23,7 @@ from calibrant.sources.model_folder import (
 )
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
-from calibrant.spec.data import TEXT_SUFFIXES, Preprocess
+from calibrant.spec.data import AUDIO_SUFFIXES, PICTURE_SUFFIXES, SHARD_SUFFIXES, TEXT_SUFFIXES, Preprocess
 from calibrant.spec.metrics import Metric
 from calibrant.system.settings import Settings
 from calibrant_workers.evaluation.batches import Arrays
@@ -33,7 +33,7 @@ from calibrant_workers.evaluation.labels.files import read_bytes
 from calibrant_workers.graph.decoders import take_branch
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.inference.session import open_session
-from calibrant_workers.planning.generation import default_profiles, find_generation
+from calibrant_workers.planning.generation import default_profiles, find_generation, refuse_raw_data
 from calibrant_workers.planning.requirements import require_samples
 from calibrant_workers.planning.source_model import SourceModel, open_model
 from calibrant_workers.planning.survey import Survey, survey_model
@@ -127,6 +127,8 @@ def _described(
     generation = _generation(surveys, folder, spec, sources, scratch)
     places = [*spec.data, *spec.eval_data]
     suffixes = {PurePosixPath(file.name).suffix.lower() for file in sources.expand(places)}
+    if suffixes and not generation and suffixes.isdisjoint(SHARD_SUFFIXES - PICTURE_SUFFIXES):
+        refuse_raw_data(surveys, spec.model)
 
     @cache
     def session(name: str) -> InferenceSession:
@@ -177,12 +179,14 @@ def _preprocess(
     """With the folder's tokenizer or processor, if the data is raw and the spec names neither."""
     if not suffixes or suffixes & _ARRAYS or (given and (given.sources or given.sample_rate)):
         return given
-    takes_text = any(each.name == "input_ids" for each in survey.inputs)
+    inputs = {each.name for each in survey.inputs}
+    takes_text = "input_ids" in inputs
     field, name = ("tokenizer", TOKENIZER) if takes_text else ("config", PROCESSOR)
     if takes_text and suffixes.isdisjoint({".parquet", *TEXT_SUFFIXES}):
         return given
-    if takes_text and name not in folder:
-        message = f"the model's folder has no {name}; save a fast tokenizer into it, or give --tokenizer"
+    if name not in folder and (takes_text or ("input_features" in inputs and suffixes & AUDIO_SUFFIXES)):
+        kind, flag = ("fast tokenizer", "--tokenizer") if takes_text else ("processor", "--preprocess")
+        message = f"the model's folder has no {name}; name one that has, save a {kind} there, or give {flag}"
         raise CalibrantError("invalid_preprocess", message)
     own = {key: getattr(given, key) for key in given.given} if given else {}
     return Preprocess.model_validate(own | {field: folder[name].uri}) if name in folder else given
