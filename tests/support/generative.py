@@ -149,7 +149,8 @@ def encoder_decoder(folder, *, of_text=False, forms=("split",)):
     if not of_text:
         languages = {"lang_to_id": {"<|en|>": 3, "<|de|>": 4}, "task_to_id": {"transcribe": 0}}
         files["generation_config"] = languages | {
-            "suppress_tokens": [0, 1, 3, 4],
+            "suppress_tokens": [0, 1],
+            "bad_words_ids": [[3], [4], [5, 6]],
             "begin_suppress_tokens": [2],
         }
         sizes = {

@@ -45,6 +45,7 @@ def find_generation(surveys: Mapping[str, Survey], config: Config, spec: JobSpec
         message = f"context_length is {spec.context_length:,}, but the model has {own:,} positions; lower it"
         raise CalibrantError("invalid_profile", message)
     ends = config.get("eos_token_id")
+    bad = [each[0] for each in config.get("bad_words_ids", []) if len(each) == 1]  # Marian's padding is one.
     return Generation(
         encoder=ENCODER if ENCODER in surveys else None,
         prompt=prompt,
@@ -54,7 +55,7 @@ def find_generation(surveys: Mapping[str, Survey], config: Config, spec: JobSpec
         start=_start(config) if ENCODER in surveys else [],
         languages=_languages(config, transcription_of(spec).language),
         ends=[ends] if isinstance(ends, int) else ends or [],
-        suppressed=config.get("suppress_tokens", []),
+        suppressed=[*config.get("suppress_tokens", []), *bad],
         suppressed_first=config.get("begin_suppress_tokens", []),
     )
 
