@@ -195,6 +195,12 @@ def test_parts_that_miss_their_gate_together_publish_only_why(tmp_path, spec, mo
     )
 
 
+def test_parts_that_decode_no_word_are_not_taken_for_gated_together(tmp_path, spec, monkeypatch):
+    monkeypatch.setattr(Decoding, "_words", lambda *_: "")
+    manifest, _ = run_job(tmp_path, **spec, precision="fp16")
+    assert [each.code for each in manifest.warnings] == ["quality_unmeasured"]
+
+
 def test_a_part_that_misses_its_own_gate_ends_the_job(tmp_path, spec):
     manifest, _ = run_job(tmp_path, **spec, targets=["l4"], quality={"min_sqnr_db": 90})
     assert (manifest.state, manifest.error.code, results_in(manifest)) == ("failed", "quality_gate", [])

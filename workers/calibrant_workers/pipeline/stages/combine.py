@@ -60,6 +60,12 @@ def _gated(task: Task, state: FlowState, parts: list[FlowState], sets: list[Grap
             "changed most. Use a wider precision, or allow more with --metric transcription,max_drop=POINTS"
         )
         together = together.replace(problem=Problem(code="quality_gate", message=message))
+    elif not verdict.quality.metrics:
+        message = (
+            "the float model decodes no word from the evaluation samples, so each part is gated only by "
+            "itself; give samples like those that the model will get"
+        )
+        together = together.replace(problem=Problem(code="quality_unmeasured", message=message))
     elif near := [each.words for each in verdict.checks if not (each.is_sure or each.is_sqnr)]:
         message = (
             f"the parts meet their gate by less than {verdict.quality.samples:,} samples can tell: {near[0]}"
