@@ -195,6 +195,12 @@ def test_parts_that_miss_their_gate_together_publish_only_why(tmp_path, spec, mo
     )
 
 
+def test_a_transcript_that_runs_on_is_not_excused_as_chance(tmp_path, spec, monkeypatch):
+    monkeypatch.setattr(Decoding, "_transcripts", lambda self, _: ["ba di " * 200, *self._of_float[1][1:]])
+    manifest, _ = run_job(tmp_path, **spec, precision="fp16")
+    assert (manifest.error.code, manifest.quality.metrics[0].drop_interval[0] < 10) == ("quality_gate", True)
+
+
 def test_parts_that_decode_no_word_are_not_taken_for_gated_together(tmp_path, spec, monkeypatch):
     monkeypatch.setattr(Decoding, "_words", lambda *_: "")
     manifest, _ = run_job(tmp_path, **spec, precision="fp16")
