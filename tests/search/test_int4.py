@@ -6,10 +6,13 @@ import onnx
 import pytest
 
 from calibrant.errors import CalibrantError
+from calibrant.spec import JobSpec
+from calibrant.system.settings import Settings
+from calibrant_workers.pipeline.check import check
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search import awq
 from tests.support.decoders import decoder, tokens
-from tests.support.models import normal, parse_model, run_model, sqnr_db
+from tests.support.models import normal, parse_model, run_model, sqnr_db, write_model
 from tests.support.pipeline import InProcessJob, calibrate
 from tests.support.quantizing import Inspected, uneven, write_shards
 
@@ -147,3 +150,12 @@ def test_a_model_with_no_matrix_for_it_is_told_why(tmp_path):
     with pytest.raises(CalibrantError, match="over 64 input channels") as raised:
         job_for(tmp_path, decoder(width=32, inner=64)).finish()
     assert raised.value.code == "nothing_to_quantize"
+
+
+@pytest.mark.parametrize(("width", "layers", "code"), [(192, 6, None), (32, 0, "nothing_to_quantize")])
+def test_check_goes_by_the_matrices_that_int4_takes(tmp_path, width, layers, code):
+    model = write_model(decoder(width=width, inner=2 * width), tmp_path / "model.onnx")
+    data = write_shards(tmp_path / "calib", tokens)
+    spec = JobSpec(model=str(model), data=str(data), precision="int4")
+    found = check(spec, Settings(allow_local_paths=True))
+    assert (len(found.quantized), found.error and found.error.code) == (layers, code)

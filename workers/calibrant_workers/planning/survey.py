@@ -32,9 +32,12 @@ from calibrant_workers.graph.validity import check_loads
 from calibrant_workers.planning.data import Data
 from calibrant_workers.planning.imported_cache import ImportedCache
 from calibrant_workers.planning.source_model import SourceModel
+from calibrant_workers.quantization.grids import FORMATS
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.rewriter import name_of
+from calibrant_workers.quantization.scheme import Scheme
+from calibrant_workers.quantization.weight_only import WeightQuantizer
 from calibrant_workers.raw.feeding import Feeder
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from calibrant_workers.wording import listing
@@ -137,6 +140,8 @@ def survey_model(source: SourceModel, spec: JobSpec, *, expects_data: bool = Fal
         },
         fp8="int8" not in spec.precisions and quantizes(spec),
     )
+    if spec.precisions & QUANTIZED == {"int4"} and not (keeps_all or unseen):
+        placement = WeightQuantizer(model, Scheme(FORMATS["int4"], {}, spec.keep_float)).placement
     survey = Survey(
         model,
         inputs,
