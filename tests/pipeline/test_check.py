@@ -42,10 +42,21 @@ def test_it_tries_the_data(tmp_path, capsys, channels, status, said):
 
 
 @pytest.mark.parametrize(("gpu", "status"), [("t4", 1), ("rtx3080", 0)])
-def test_products_in_float64_are_refused_where_they_cannot_be_built(tmp_path, capsys, gpu, status):
-    model = parse_model(
-        "g (double[N,8] x) => (double[N,8] y) { y = MatMul(x, w) }", w=normal(8, 8).astype("d")
-    )
+@pytest.mark.parametrize(
+    ("graph", "dtype"),
+    [
+        ("g (double[N,8] x) => (double[N,8] y) { y = MatMul(x, w) }", "float64"),
+        (
+            """g (float16[8,8] x) => (float[8,8] y) {
+                h = MatMul(x, w)  wide = Cast<to=1>(h)  y = MatMul(wide, wide) }""",
+            "float16",
+        ),
+    ],
+)
+def test_products_that_stay_wide_are_refused_where_they_cannot_be_built(
+    tmp_path, capsys, graph, dtype, gpu, status
+):
+    model = parse_model(graph, w=normal(8, 8).astype(dtype))
     assert main(["check", str(write_model(model, tmp_path / "model.onnx")), "--target", gpu]) == status
     assert ("float32" in capsys.readouterr().err) == status
 

@@ -12,7 +12,7 @@ from calibrant.hardware.targets import QUANTIZED, Runtime
 from calibrant.record import Problem, Record
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec, uris
-from calibrant.spec.engines import request_engines
+from calibrant.spec.engines import EngineRequest, request_engines
 from calibrant.spec.outlook import foresee, without_data
 from calibrant.store import open_store
 from calibrant.system.settings import Settings
@@ -27,7 +27,7 @@ from calibrant_workers.planning.parts import Part, open_parts
 from calibrant_workers.planning.requirements import asks_rtx, describe, refusals_for, require_data
 from calibrant_workers.planning.survey import Survey, runtimes
 from calibrant_workers.planning.tasks import as_flag, certain_tasks
-from calibrant_workers.quantization.fp16 import fp32_products
+from calibrant_workers.quantization.fp16 import fp32_products, is_fp16
 from calibrant_workers.quantization.layers import ALL_PRODUCTS
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from calibrant_workers.wording import listing, naming
@@ -166,22 +166,23 @@ def _require_builds(survey: Survey, spec: JobSpec, settings: Settings) -> None:
     elif spec.targets and not survey.already_quantized:  # A model can be checked before there is data.
         survey.warnings += without_data(spec)
     for request in request_engines(spec, settings.default_runtime):
-        is_turing = (request.runtime, request.capability) == ("tensorrt-rtx", 75)
-        if is_turing and (products := _double_products(survey.model)):
-            raise CalibrantError(
-                "fp32_product_unsupported",
-                f"{request.gpu}: TensorRT-RTX refuses float64 matrix products for sm75, such as "
-                f"{listing(products, 3)}; export the model in float32, or use runtime: tensorrt",
-            )
-        if is_turing and request.precision == "fp32" and (products := fp32_products(survey.model)):
-            raise CalibrantError(
-                "fp32_product_unsupported",
-                f"{request.gpu}: TensorRT-RTX refuses FP32 matrix products for sm75, such as "
-                f"{listing(products, 3)}; use classic TensorRT (runtime: tensorrt) or another precision",
-            )
+        if (request.runtime, request.capability) == ("tensorrt-rtx", 75):
+            _require_half_products(survey, request)
 
 
-def _double_products(model: ir.Model) -> list[str]:
-    """No precision turns these into FP16, and the parser reads them as FP32."""
-    products = (node for node in model.graph.all_nodes() if node.op_type in ALL_PRODUCTS)
-    return [node.name or "" for node in products if node.outputs[0].dtype == ir.DataType.DOUBLE]
+def _require_half_products(survey: Survey, request: EngineRequest) -> None:
+    model, quantized = survey.model, {each.name for each in survey.placement.layers}
+    # The parser reads float64 as FP32, and no precision turns it into FP16.
+    nodes = (node for node in model.graph.all_nodes() if node.op_type in ALL_PRODUCTS)
+    products = [node.name or "" for node in nodes if node.outputs[0].dtype == ir.DataType.DOUBLE]
+    remedy = "export the model in float32"
+    if request.precision == "fp32" and not products:
+        products, remedy = fp32_products(model), "choose another precision"
+    elif is_fp16(model) and not survey.already_quantized:  # It keeps its own types.
+        products += [n for n in fp32_products(model) if request.precision == "fp16" or n not in quantized]
+    if products:
+        raise CalibrantError(
+            "fp32_product_unsupported",
+            f"{request.gpu}: TensorRT-RTX refuses FP32 and float64 matrix products for sm75, such as "
+            f"{listing(products, 3)}; use classic TensorRT (runtime: tensorrt), or {remedy}",
+        )
