@@ -159,6 +159,14 @@ def test_of_a_graphs_copies_the_one_that_has_lost_least_is_taken(files, chosen):
     assert graphs == {part: f"onnx/{stem}.onnx" for part, stem in chosen.items()}
 
 
+def test_a_graph_that_decoding_would_leave_out_is_refused():
+    files = ["decoder_model_merged.onnx", "decoder_model_merged_q4.onnx", "model.onnx"]
+    assert [*choose_graphs(files, "lm", bytes)] == ["decoder_model", "decoder_with_past_model"]
+    with pytest.raises(CalibrantError, match=r"vision_encoder\.onnx") as raised:
+        choose_graphs([*files, "vision_encoder.onnx"], "lm", bytes)
+    assert raised.value.code == "invalid_source"
+
+
 def test_a_folders_processor_is_left_alone_for_arrays(tmp_path):
     write_model(conv_model(), tmp_path / "conv/onnx/model.onnx")
     (tmp_path / "conv/preprocessor_config.json").write_text('{"image_processor_type": "Unheard"}')

@@ -51,6 +51,12 @@ def choose_graphs(paths: Collection[str], where: str, read: Callable[[str], byte
     if merged := graphs.pop(MERGED, None):  # TensorRT-RTX cannot build its If for a range of shapes.
         graphs |= {} if {DECODER, STEP} <= graphs.keys() else {DECODER: merged, STEP: merged}
     if DECODER in graphs:
+        # Any other export of the same model has such a name too.
+        if other := next(
+            (stem for stem in graphs if not stem.startswith(("model", ENCODER, "decoder_"))), None
+        ):
+            cause = f"{where} has {graphs[other]} beside its decoder, and decoding has no place for that"
+            raise SpecError("invalid_source", f"{cause}; remove it, or give each graph a job of its own")
         return {stem: graphs[stem] for stem in (ENCODER, DECODER, STEP) if stem in graphs}
     if len(graphs) > _MOST_PARTS:
         message = f"{where} has {len(graphs)} ONNX files, and a model may have {_MOST_PARTS} parts; name one"
