@@ -13,6 +13,7 @@ from calibrant_workers.evaluation.default_limits import applied, drops_of
 
 NO_SAMPLES = "the job has no data to compare on; give eval_data"
 _MOST_MISSES = 4
+_MOST_BY_CHANCE = 10  # Points, or three whole samples where that is more.
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _metric_checks(quality: QualityReport, metric: Metric) -> Iterator[Check]:
 
 
 def _default_check(quality: QualityReport, allowed: Tolerance) -> Check | None:
-    """A figure without an interval misses nothing, since chance may explain any drop."""
+    """One ruined sample widens an interval by more than it loses, so chance excuses only so much."""
     if not (result := _result(quality, allowed)):
         return None
     drop, span = round(result.float_value - result.value, 3), result.drop_interval
@@ -130,7 +131,8 @@ def _default_check(quality: QualityReport, allowed: Tolerance) -> Check | None:
         f'{metric_title(result.type)} of output "{result.output}" is {result.value:.2f}% against the float '
         f"model's {result.float_value:.2f}%, and by default may lose {allowed.max_drop:g} beyond chance"
     )
-    margin = allowed.max_drop - (span[0] if span else 0)
+    chance = max(_MOST_BY_CHANCE, 300 / max(quality.samples, 1))
+    margin = allowed.max_drop - max(span[0] if span else 0, drop - chance)
     return Check(
         figure_key(result.type, result.output), margin, drop <= allowed.max_drop or margin < 0, words
     )

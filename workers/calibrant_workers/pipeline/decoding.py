@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.errors import CalibrantError
-from calibrant.manifest import MetricResult, QualityReport
+from calibrant.manifest import QualityReport
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.changes import MostChanged
 from calibrant_workers.evaluation.default_limits import default_limits, with_defaults
@@ -32,13 +32,6 @@ from calibrant_workers.thread_pool import in_order
 
 _DEFAULT_SAMPLES = 128
 _PROMPT_TOKENS, _NEW_TOKENS = 16, 16
-_MOST_BY_CHANCE = 10  # Points of word accuracy.
-
-
-def _with_less_doubt(result: MetricResult) -> MetricResult:
-    """One text that runs on widens the interval by more than it loses, which would excuse any loss."""
-    span, least = result.drop_interval, result.float_value - result.value - _MOST_BY_CHANCE
-    return result.replace(drop_interval=span and (max(span[0], least), span[1]))
 
 
 class Decoding:
@@ -79,9 +72,7 @@ class Decoding:
         if defaults:  # Each part has met its own.
             defaults = defaults.replace(min_sqnr_db=limits.min_sqnr_db)
         own = limits.model_copy(update={"metrics": [spec]})
-        judged = [_with_less_doubt(each) for each in results] if defaults else results
-        verdict = judge(report.replace(metrics=judged, samples=len(expected)), with_defaults(own, defaults))
-        verdict = replace(verdict, quality=verdict.quality.replace(metrics=results))
+        verdict = judge(report.replace(metrics=results, samples=len(expected)), with_defaults(own, defaults))
         return verdict, [show(each, scorer, report.precision) for each in changed.changes]
 
     def continued(
