@@ -12,6 +12,7 @@ from calibrant_workers.pipeline.check import check
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search import awq
 from tests.support.decoders import decoder, tokens
+from tests.support.devices import DEVICES
 from tests.support.models import normal, parse_model, run_model, sqnr_db, write_model
 from tests.support.pipeline import InProcessJob, calibrate
 from tests.support.quantizing import Inspected, uneven, write_shards
@@ -57,7 +58,10 @@ def test_matrices_are_in_blocks_with_fp16_scales_and_the_figure_holds_on_new_dat
     assert manifest.quality.sqnr_db == pytest.approx(new_data_db(model, out), abs=0.3)
 
 
-def test_scales_clipping_and_gptq_each_gain(tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", DEVICES)
+def test_scales_clipping_and_gptq_each_gain(tmp_path, monkeypatch, device):
+    monkeypatch.setenv("CALIBRANT_DEVICE", device)
+
     def db(**spec):
         return new_data_db(decoder(), job_for(tmp_path, decoder(), **spec).finish()[1])
 
