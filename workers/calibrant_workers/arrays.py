@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Arrays = dict[str, Array]  # By a tensor's name.
 
 
 def library_of(array: Any) -> ModuleType:

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibrant.spec.shapes import Profile, ShapeRange
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.signature import OutputSpec, TensorSpec
-
-Feeds = dict[str, NDArray[Any]]
 
 
 def fit(
@@ -62,11 +61,11 @@ def rows_of(batch: ReferenceBatch, rows: NDArray[Any]) -> ReferenceBatch:
     return ReferenceBatch(inputs, len(rows), outputs=outputs, parts=batch.parts)
 
 
-def at_optimum(profile: Profile, inputs: Sequence[TensorSpec], example: Feeds | None) -> Feeds:
+def at_optimum(profile: Profile, inputs: Sequence[TensorSpec], example: Arrays | None) -> Arrays:
     """Return inputs of the profile's `opt` shapes: the example cropped or repeated, or else made up."""
     if example and any(each.sizes_batch for each in inputs) and _fits(example, profile, inputs):
         return example  # Its lengths would fit no other shape.
-    feeds: Feeds = {}
+    feeds: Arrays = {}
     for tensor in inputs:
         sizes: Any = profile[tensor.name].opt if tensor.name in profile else tensor.shape
         if tensor.is_shape:
@@ -81,7 +80,7 @@ def at_optimum(profile: Profile, inputs: Sequence[TensorSpec], example: Feeds | 
     return feeds
 
 
-def _fits(feeds: Feeds, profile: Profile, inputs: Sequence[TensorSpec]) -> bool:
+def _fits(feeds: Arrays, profile: Profile, inputs: Sequence[TensorSpec]) -> bool:
     for tensor in inputs:
         if bounds := profile.get(tensor.name):
             sizes = np.ravel(feeds[tensor.name] if tensor.is_shape else feeds[tensor.name].shape)

@@ -23,7 +23,8 @@ from calibrant.runtime.plans import open_plan
 from calibrant.runtime.runner import EngineRunner, latencies_in_turn
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import Profile, ShapeRange
-from calibrant_workers.engines.feeds import Feeds, at_optimum, fit
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.engines.feeds import at_optimum, fit
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.reference import REFERENCE_NAME, limits_for, load_reference
 from calibrant_workers.evaluation.batches import ReferenceBatch
@@ -92,7 +93,7 @@ class Proof:
     def _read(self, path: str) -> bytes:
         return self.read(part_path(self.engine.part, path))
 
-    def _usual_feeds(self, profile: Profile) -> Feeds:
+    def _usual_feeds(self, profile: Profile) -> Arrays:
         return at_optimum(profile, self._inputs, next((each.inputs for each in self._reference), None))
 
     def _judged(self, result: Verification, runner: EngineRunner) -> Verification:
@@ -169,7 +170,7 @@ class Proof:
             return build_engine(self.library, graph, self.device.capability, self._profiles[:1], options).plan
 
 
-def _nans(outputs: Feeds, reference: Sequence[ReferenceBatch]) -> list[str]:
+def _nans(outputs: Arrays, reference: Sequence[ReferenceBatch]) -> list[str]:
     """At the `opt` shapes there is nothing to compare with, and a mask may be infinite on purpose."""
     return [
         f'output "{name}" has NaN at the opt shapes'

@@ -15,7 +15,8 @@ import numpy as np
 from calibrant.manifest import QualityReport
 from calibrant.spec.quality import Gate, Quality
 from calibrant.spec.shapes import Profile
-from calibrant_workers.engines.feeds import Feeds, fit, is_by_rows, rows_of
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.engines.feeds import fit, is_by_rows, rows_of
 from calibrant_workers.evaluation.batches import ReferenceBatch, take
 from calibrant_workers.evaluation.gate import sqnr_limits
 from calibrant_workers.signature import OutputSpec, TensorSpec
@@ -33,7 +34,7 @@ def choose_samples(
     profiles: Sequence[Profile],
     inputs: Sequence[TensorSpec],
     outputs: Sequence[OutputSpec],
-    float_model: Callable[[Feeds], Feeds],
+    float_model: Callable[[Arrays], Arrays],
 ) -> list[ReferenceBatch]:
     """Some for each profile that any sample fits."""
 

@@ -12,7 +12,8 @@ from calibrant.record import Record
 from calibrant.runtime.runner import EngineRunner
 from calibrant.spec.quality import Gate, Quality
 from calibrant.spec.shapes import Profile
-from calibrant_workers.engines.feeds import Feeds, at_optimum, fit
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.engines.feeds import at_optimum, fit
 from calibrant_workers.engines.inspection import layer_precisions
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.gate import Verdict, checks_of, judge
@@ -26,7 +27,7 @@ _PROFILE_ALLOWANCE_DB = 3
 @dataclass(frozen=True)
 class Reference:
     batches: Callable[[], Iterable[ReferenceBatch]] | None
-    float_model: Callable[[Feeds], Feeds]
+    float_model: Callable[[Arrays], Arrays]
 
 
 class ProfileRun(Record):
@@ -86,7 +87,7 @@ def _compare(
     signature: Signature,
     reference: Reference,
     comparisons: Sequence[Comparison],
-) -> Feeds | None:
+) -> Arrays | None:
     """Run the samples that fit the profile, and return some real inputs, within it if any are."""
     example = None
     for whole in reference.batches() if reference.batches else ():
@@ -100,10 +101,10 @@ def _compare(
     return example
 
 
-def _non_finite(feeds: Feeds, actual: Feeds, reference: Reference) -> list[str]:
+def _non_finite(feeds: Arrays, actual: Arrays, reference: Reference) -> list[str]:
     """Made-up inputs may give the model itself such values, and a mask is infinite on purpose."""
 
-    def counts(outputs: Feeds) -> dict[str, int]:
+    def counts(outputs: Arrays) -> dict[str, int]:
         return {name: int((~np.isfinite(array)).sum()) for name, array in outputs.items()}
 
     if not any((found := counts(actual)).values()):

@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from calibrant_workers.arrays import Array
+from calibrant_workers.arrays import Array, Arrays
 
 if TYPE_CHECKING:  # `calibrant verify` runs without it.
     from onnxruntime import InferenceSession
 
 DEFAULT_BYTES = 128 * 2**20
 _LEAST_TO_SPLIT = 64
-
-Arrays = dict[str, Array]
 
 
 class Member(NamedTuple):

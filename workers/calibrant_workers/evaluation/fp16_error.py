@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from calibrant.spec.quality import Quality
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.noise import DB_LIMIT
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig

@@ -8,8 +8,7 @@ import numpy as np
 from onnxruntime import InferenceSession
 
 from calibrant.errors import CalibrantError
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays
+from calibrant_workers.arrays import Array, Arrays
 from calibrant_workers.evaluation.generation import Generation
 from calibrant_workers.graph.decoders import LOGITS, role_of
 from calibrant_workers.inference.collector import ModelFailedError, explain_failure

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays
+from calibrant_workers.arrays import Array, Arrays
 from calibrant_workers.evaluation.noise import is_categorical
 
 _MOST_PAIRS = 1 << 24  # Past this, entries that are not identical go by their order.

@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from calibrant.errors import CalibrantError
 from calibrant.system.settings import Settings
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.parts import add_part_numbers, collapsed
 from calibrant_workers.evaluation.rounding import round_if_quantized
 from calibrant_workers.evaluation.seeding import seed_random_nodes

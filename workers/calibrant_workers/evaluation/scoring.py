@@ -7,7 +7,8 @@ from operator import attrgetter
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import Interval, MetricResult, OutputQuality, QualityReport
 from calibrant.spec.quality import Quality
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.gate import figure_key, sqnr_limits
 from calibrant_workers.evaluation.matching import aligned
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Signature

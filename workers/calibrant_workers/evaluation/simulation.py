@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnxruntime import InferenceSession
 
 from calibrant.system.settings import MIB, Settings
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.integer_products import multiply_as_integers
 from calibrant_workers.evaluation.rounding import round_fp16_values
 from calibrant_workers.evaluation.seeding import seed_random_nodes

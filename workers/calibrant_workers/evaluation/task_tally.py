@@ -8,8 +8,8 @@ from typing import Any, Literal
 from calibrant.errors import CalibrantError
 from calibrant.manifest import MetricResult
 from calibrant.record import Problem
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.intervals import LEAST_GROUPS, Estimate, Groups
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
 from calibrant_workers.evaluation.noise import decibels

@@ -4,20 +4,18 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.graph.text_inputs import USUAL_LENGTH, role_of
 from calibrant_workers.graph.trial_shapes import find_fault, show_shapes
 from calibrant_workers.signature import ShapeSpan, TensorSpec
 
 Spans = dict[str, ShapeSpan]
-Feeds = dict[str, NDArray[Any]]
 Shapes = Mapping[str, Sequence[int]]
 Axis = tuple[str, int]
 
@@ -32,8 +30,8 @@ class DefaultSpans:
         data: Spans,
         inputs: list[TensorSpec],
         seen: Sequence[Shapes],
-        example: Feeds,
-        runs: Callable[[Feeds], bool],
+        example: Arrays,
+        runs: Callable[[Arrays], bool],
     ) -> None:
         """`seen` has the shapes of batches that ran, and `example` is one of them."""
         self._inputs, self._seen, self._example, self._runs = inputs, seen, example, runs
@@ -53,7 +51,7 @@ class DefaultSpans:
         ]
         self._batch = next(iter(_alike(ranging, seen).values()), [])
 
-    def fit(self, model: ir.Model, outputs: Feeds, *, is_needed: bool) -> None:
+    def fit(self, model: ir.Model, outputs: Arrays, *, is_needed: bool) -> None:
         """For a job that gives no profile. `outputs` are the example's. With no target, none `is_needed`."""
         if any(tensor.is_shape for tensor in self._inputs):
             return  # No other shape can be tried, since it may have to agree with their values.
@@ -91,7 +89,7 @@ class DefaultSpans:
             sizes = " to ".join(map(str, dict.fromkeys(ends)))
             self._warn(f"the model fails on other batches, so the engine takes batches of {sizes} only")
 
-    def _lengthen(self, axes: list[Axis], outputs: Feeds) -> None:
+    def _lengthen(self, axes: list[Axis], outputs: Arrays) -> None:
         """Up to the model's limit. The engine stays tuned for the data's length."""
         tensors = {tensor.name: tensor for tensor in self._inputs}
         texts = [(name, axis, tokens) for name, axis in axes if (tokens := tensors[name].tokens)]
@@ -123,7 +121,7 @@ class DefaultSpans:
             }
             self.spans = _with_range(self.spans | tuned, axes, self.spans[name].min[axis], longest)
 
-    def _of_one_sample(self, size: int) -> Feeds:
+    def _of_one_sample(self, size: int) -> Arrays:
         feeds = dict(self._example)
         for name, axis in self._batch:
             feeds[name] = feeds[name].take([0] * size, axis)
@@ -173,8 +171,8 @@ def _with_least_length(
     spans: Spans,
     inputs: list[TensorSpec],
     seen: Sequence[Shapes],
-    example: Feeds,
-    runs: Callable[[Feeds], bool],
+    example: Arrays,
+    runs: Callable[[Arrays], bool],
 ) -> Spans:
     """Where the inputs share one length, as of a text, it starts at the least with which the model `runs`."""
     axes = _lengths(inputs)
@@ -218,7 +216,7 @@ def _alike(axes: list[Axis], seen: Sequence[Shapes]) -> dict[tuple[int, ...], li
     return alike
 
 
-def _resized(feeds: Feeds, axes: list[Axis], size: int) -> Feeds:
+def _resized(feeds: Arrays, axes: list[Axis], size: int) -> Arrays:
     """Cut short, or repeated."""
     feeds = dict(feeds)
     for name, axis in axes:

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from calibrant.errors import CalibrantError
 from calibrant.spec.shapes import Profile
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.graph.runtime import RuntimeRefusalError, run_once
 from calibrant_workers.signature import TensorSpec
-
-Feeds = dict[str, NDArray[Any]]
 
 # Rounding alone stays far above these; a changed meaning falls far below.
 _LEAST_SQNR_DB = {2: 30.0, 4: 50.0, 8: 50.0}
@@ -21,7 +20,7 @@ _PERFECT_DB = 200.0
 _UNKNOWN_SIZE = 32
 
 
-def compare_outputs(original: Path, converted: Path, outputs: Sequence[TensorSpec], feeds: Feeds) -> float:
+def compare_outputs(original: Path, converted: Path, outputs: Sequence[TensorSpec], feeds: Arrays) -> float:
     """Return the worst float output's signal-to-noise ratio in dB, or refuse the conversion.
 
     Raises RuntimeRefusalError if the original does not run on `feeds`, so that nothing can be said.
@@ -45,7 +44,7 @@ def compare_outputs(original: Path, converted: Path, outputs: Sequence[TensorSpe
     return worst
 
 
-def made_up_feeds(inputs: list[TensorSpec], profile: Profile) -> Feeds:
+def made_up_feeds(inputs: list[TensorSpec], profile: Profile) -> Arrays:
     """Stand in for data, for this comparison only."""
     random = np.random.default_rng(0)
     feeds = {}

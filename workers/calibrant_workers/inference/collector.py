@@ -6,10 +6,9 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.graph.runtime import first_line
 from calibrant_workers.stats.histogram import Statistics
-
-Feeds = dict[str, NDArray[Any]]
 
 
 class ModelFailedError(Exception):
@@ -26,7 +25,7 @@ class Tally(Protocol):
     def allocate(self, shape: Any, dtype: Any) -> NDArray[Any]:
         """Return an empty array in the memory that `add` takes the quickest."""
 
-    def add(self, feeds: Feeds) -> None:
+    def add(self, feeds: Arrays) -> None:
         """Start running a batch and counting its activations. The arrays must not change afterwards."""
 
     def take(self) -> Statistics:

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibrant.system.settings import Settings
-from calibrant_workers.inference.collector import Feeds, explain_failure
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.inference.collector import explain_failure
 from calibrant_workers.inference.cpu_binning import count_values
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.resources import memory_limit, thread_count
@@ -57,10 +58,10 @@ class CpuCollector:
         """One tally alone has to feed every thread; many share them."""
         return self._threads // len(self._tallies) + 2
 
-    def start(self, feeds: Feeds) -> Future[Statistics]:
+    def start(self, feeds: Arrays) -> Future[Statistics]:
         return self._pool.submit(self._measure, feeds)
 
-    def _measure(self, feeds: Feeds) -> Statistics:
+    def _measure(self, feeds: Arrays) -> Statistics:
         with self._room:
             try:
                 outputs = self._session.run(self.tensors, feeds)
@@ -106,7 +107,7 @@ class _CpuTally:
     def allocate(self, shape: Any, dtype: Any) -> NDArray[Any]:
         return np.empty(shape, dtype)
 
-    def add(self, feeds: Feeds) -> None:
+    def add(self, feeds: Arrays) -> None:
         self._running.append(self._collector.start(feeds))
         while len(self._running) >= self._collector.batches_ahead:
             self._sum.add(self._running.popleft().result())

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from pycuda.tools import PageLockedMemoryPool
 
 from calibrant.system.settings import Settings
-from calibrant_workers.inference.collector import BatchTooLargeError, Feeds, explain_failure
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.inference.collector import BatchTooLargeError, explain_failure
 from calibrant_workers.inference.cuda_binning import (
     HISTOGRAM_BYTES,
     DeviceBuffer,
@@ -152,7 +153,7 @@ class _CudaTally:
         array: NDArray[Any] = self._collector.host_memory.allocate(tuple(map(int, shape)), np.dtype(dtype))
         return array
 
-    def add(self, feeds: Feeds) -> None:
+    def add(self, feeds: Arrays) -> None:
         self._slots.rotate()
         slot = self._slots[0]
         slot.wait()

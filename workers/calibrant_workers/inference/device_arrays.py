@@ -13,7 +13,7 @@ import onnx
 from onnxruntime import InferenceSession
 
 from calibrant.system.settings import Settings
-from calibrant_workers.inference.collector import Feeds
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.inference.device import choose_device
 
 _MEMORY_SHARE = 0.5  # Of what is free. The rest is for the model's run.
@@ -49,7 +49,7 @@ def array_library(settings: Settings) -> Iterator[ModuleType]:
         pool.free_all_blocks()
 
 
-def run_on_device(session: InferenceSession, names: list[str], batches: Iterable[Feeds]) -> Iterator[Feeds]:
+def run_on_device(session: InferenceSession, names: list[str], batches: Iterable[Arrays]) -> Iterator[Arrays]:
     import cupy
 
     def borrowed(value: Any) -> Any:

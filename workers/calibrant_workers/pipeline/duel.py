@@ -7,7 +7,8 @@ from dataclasses import replace
 from calibrant.manifest import Engine, Manifest
 from calibrant.store.preprocessing import changed_preprocessing, compact_inputs_of, preprocess_of
 from calibrant.store.succession import is_same_model
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch, take
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch, take
 from calibrant_workers.evaluation.challenge import Ruling, Showing, contest, showing
 from calibrant_workers.evaluation.scoring import Comparison
 from calibrant_workers.evaluation.simulation import Simulation

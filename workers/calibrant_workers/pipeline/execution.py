@@ -14,7 +14,8 @@ from calibrant.runtime.device import device_memory
 from calibrant.runtime.runner import EngineRunner, latencies_in_turn
 from calibrant.spec.engines import EngineRequest
 from calibrant.spec.shapes import Profile
-from calibrant_workers.engines.feeds import Feeds, at_optimum
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.engines.feeds import at_optimum
 from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.reference import (
     REFERENCE_NAME,
@@ -96,7 +97,7 @@ def _reference(task: Task, state: FlowState) -> Reference:
         save_model(model, path := task.scratch / "reference.onnx")
         return open_session(path, task.settings.replace(device="cpu"))
 
-    def float_model(feeds: Feeds) -> Feeds:
+    def float_model(feeds: Arrays) -> Arrays:
         names = [output.name for output in session().get_outputs()]
         return dict(zip(names, session().run(names, feeds), strict=True))
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from calibrant.spec.metrics import Metric
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Signature
 from calibrant_workers.planning.detector_defaults import shown_by_detector
 from calibrant_workers.signature import OutputSpec, is_channels_last, picture_size

@@ -26,7 +26,7 @@ from calibrant.spec import JobSpec
 from calibrant.spec.data import AUDIO_SUFFIXES, PICTURE_SUFFIXES, SHARD_SUFFIXES, TEXT_SUFFIXES, Preprocess
 from calibrant.spec.metrics import Metric
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.batches import Arrays
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.evaluation.generation import Generation, own_spec, transcription_of
 from calibrant_workers.evaluation.generator import Generator
 from calibrant_workers.evaluation.labels.files import read_bytes

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from calibrant.system.settings import MIB
-from calibrant_workers.evaluation.batches import Arrays
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.evaluation.generator import Generator
 from calibrant_workers.graph.decoders import role_of
 from calibrant_workers.graph.text_inputs import USUAL_LENGTH

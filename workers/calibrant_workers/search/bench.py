@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 from calibrant.spec import JobSpec
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch, StoredBatches
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch, StoredBatches
 from calibrant_workers.evaluation.scoring import MetricConfig
 from calibrant_workers.evaluation.simulation import Simulation, activations
 from calibrant_workers.inference.gpu_memory import within_gpu_memory

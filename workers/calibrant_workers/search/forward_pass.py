@@ -10,8 +10,8 @@ from types import ModuleType
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.arrays import on_host
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch, StoredBatches
+from calibrant_workers.arrays import Arrays, on_host
+from calibrant_workers.evaluation.batches import ReferenceBatch, StoredBatches
 from calibrant_workers.graph.splitting import cut_into_parts
 from calibrant_workers.search.bench import Bench
 

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from calibrant.hardware.targets import Precision
 from calibrant.manifest import QualityReport
 from calibrant.spec.quality import Quality
-from calibrant_workers.evaluation.batches import DEFAULT_BYTES, Arrays, ReferenceBatch, take
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.evaluation.batches import DEFAULT_BYTES, ReferenceBatch, take
 from calibrant_workers.evaluation.changes import MostChanged
 from calibrant_workers.evaluation.default_limits import drops_of
 from calibrant_workers.evaluation.gate import NO_SAMPLES, Verdict, checks_of, figure_key, judge, sqnr_limits

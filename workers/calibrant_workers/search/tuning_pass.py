@@ -12,14 +12,8 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from calibrant.system.settings import MIB
-from calibrant_workers.evaluation.batches import (
-    DEFAULT_BYTES,
-    Arrays,
-    StoredBatches,
-    fitting,
-    take,
-    write_batches,
-)
+from calibrant_workers.arrays import Arrays
+from calibrant_workers.evaluation.batches import DEFAULT_BYTES, StoredBatches, fitting, take, write_batches
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import array_library, cupy_obstacle
 from calibrant_workers.quantization.algorithms.tuning import Unit

@@ -10,8 +10,8 @@ import numpy as np
 from calibrant.errors import CalibrantError
 from calibrant.record import Record
 from calibrant.spec.metrics import Metric
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.intervals import percent
 from calibrant_workers.evaluation.metrics.class_names import ClassNames
 from calibrant_workers.signature import PRESENT, OutputSpec, TensorSpec, show_shape

@@ -11,8 +11,8 @@ import numpy as np
 import onnx.parser
 
 from calibrant.spec.metrics import DetectionFormat
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Scorer
 from calibrant_workers.evaluation.metrics.scores import softmax
 from calibrant_workers.graph.runtime import load_once

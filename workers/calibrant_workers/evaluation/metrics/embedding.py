@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Scorer
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, Member, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import Member, ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Scorer
 
 

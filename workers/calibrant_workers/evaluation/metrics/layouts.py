@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from calibrant.spec.metrics import DetectionFormat
-from calibrant_workers.evaluation.batches import Arrays
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.signature import OutputSpec
 
 SCORE_OPS = ("Softmax", "LogSoftmax", "Sigmoid")

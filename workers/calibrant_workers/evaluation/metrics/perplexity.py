@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
 

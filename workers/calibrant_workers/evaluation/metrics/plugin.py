@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from calibrant.errors import CalibrantError
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Scorer, Signature
 
 

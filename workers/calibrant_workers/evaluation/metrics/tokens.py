@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant_workers.arrays import Array
-from calibrant_workers.evaluation.batches import Arrays, ReferenceBatch
+from calibrant_workers.arrays import Array, Arrays
+from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer, class_numbers
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
 from calibrant_workers.evaluation.metrics.scores import class_count, decide, divergence
