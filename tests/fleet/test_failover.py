@@ -1,12 +1,14 @@
 """A fleet follows Redis's primary, wherever and however it is reached."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import httpx
 import pytest
+import redis
 
 from calibrant.errors import CalibrantError
-from calibrant.jobs.dispatch import create_celery
+from calibrant.jobs.connection import connection_class
+from calibrant.jobs.dispatch import WAKE_TASK, create_celery
 from calibrant.jobs.ledger import Ledger
 from calibrant.system.settings import Settings
 from tests.support.failover import RedisPair, Sentinel, command, make_certificate
@@ -50,6 +52,32 @@ def test_all_leave_a_demoted_primary_behind_a_stable_address(tmp_path, gate):
             return sum(each["cmd"] == "brpop" for each in command(pair.primary, "CLIENT LIST")) == 2
 
         wait_for(listening, what="both workers to listen to the new primary's broker")
+
+
+def test_a_token_taken_just_before_a_failover_does_not_block_the_next(tmp_path):
+    with RedisPair(tmp_path) as pair, closing(create_celery(Settings(redis_url=pair.url))) as app:
+        app.send_task(WAKE_TASK, queue="tokens")
+        with app.connection_for_read() as connection:
+            channel = connection.default_channel
+            channel.basic_qos(prefetch_count=1)
+            token = channel.basic_get("tokens")
+            pair.cut()
+            pair.fail_over()
+            with suppress(redis.ConnectionError):  # Celery only logs it.
+                token.ack()
+            assert channel.qos.can_consume()
+
+
+def test_a_script_in_a_transaction_leaves_a_demoted_primary(tmp_path):
+    with RedisPair(tmp_path) as pair:
+        kind = connection_class(Settings(redis_url=pair.url))
+        with redis.Redis.from_pool(redis.ConnectionPool(connection_class=kind, protocol=2)) as client:
+            client.ping()
+            pair.cut()
+            pair.fail_over()
+            with suppress(redis.ConnectionError):
+                client.pipeline().eval("return redis.call('SET', 'a', 1)", 0).execute()
+            assert client.role()[0] == b"master"
 
 
 def test_a_reader_leaves_a_demoted_primary_that_is_no_longer_kept_up_to_date(tmp_path):

@@ -69,11 +69,18 @@ def connection_class(settings: Settings, *, probing: bool = False) -> Any:
 
         def read_response(self, *arguments: Any, **named: Any) -> Any:
             try:
-                return super().read_response(*arguments, **named)
+                response = super().read_response(*arguments, **named)
             except redis.ResponseError as error:
-                words = ("read only replica", "instance state changed", "Link with MASTER is down")
-                if not any(each in str(error) for each in words):
-                    raise
+                self._leave_a_replica(error)
+                raise
+            for each in response if isinstance(response, list) else ():  # A transaction's errors are results.
+                if isinstance(each, redis.ResponseError):
+                    self._leave_a_replica(each)
+            return response
+
+        def _leave_a_replica(self, error: redis.ResponseError) -> None:
+            words = ("read only replica", "instance state changed", "Link with MASTER is down")
+            if any(each in str(error) for each in words):
                 self.disconnect()
                 raise redis.ConnectionError("it is a replica, and not the primary") from None
 

@@ -37,9 +37,8 @@ def create_celery(settings: Settings) -> Any:
             "socket_connect_timeout": TIMEOUT_SECONDS,
             "max_retries": 1,
             "interval_start": 0,
-            "unacked_key": key("unacked"),
-            "unacked_index_key": key("unacked", "index"),
-            "unacked_mutex_key": key("unacked", "mutex"),
+            # A lost token is replaced anyway, and a failed acknowledgement would leave its worker deaf.
+            "ack_emulation": False,
         },
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
