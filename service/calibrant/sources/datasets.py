@@ -51,7 +51,7 @@ def read_description(content: bytes, name: str) -> dict[str, Any]:
         described = read_document(content)
     except CalibrantError as error:
         raise CalibrantError("invalid_dataset", f"{name}: {error}") from None
-    if not isinstance(described, dict) or not (described.get("val") or described.get("validation")):
+    if not isinstance(described, dict) or not _validation(described):
         raise CalibrantError("invalid_dataset", f"{name} has no `val`, so it is no dataset of Ultralytics'")
     return described
 
@@ -75,7 +75,7 @@ class NamedFiles:
                 raise CalibrantError("not_found", f"{uri} names {paths[0]}, and there is no such file")
             return _by_path(listed)
         described = read_description(self.read(uri), posixpath.basename(uri))
-        entries = described.get("val") or described.get("validation")
+        entries = _validation(described)
         roots = _roots(uri, str(described.get("path") or "."))
         root, found = next(
             ((each, found) for each in roots if (found := self._split(each, entries))), ("", [])
@@ -127,6 +127,10 @@ class NamedFiles:
             if self.find(_joined(base, first.removeprefix(old))):
                 return list(dict.fromkeys(_joined(base, each.removeprefix(old)) for each in paths))
         return []
+
+
+def _validation(described: dict[str, Any]) -> Any:
+    return described.get("val") or described.get("validation")
 
 
 def _endings(path: str) -> list[str]:

@@ -10,6 +10,7 @@ from calibrant.record import Problem
 from calibrant.spec.metrics import Metric
 from calibrant.spec.quality import Gate, Quality
 from calibrant_workers.evaluation.default_limits import applied, drops_of
+from calibrant_workers.evaluation.intervals import three_of
 
 NO_SAMPLES = "the job has no data to compare on; give eval_data"
 _MOST_MISSES = 4
@@ -131,7 +132,7 @@ def _default_check(quality: QualityReport, allowed: Tolerance) -> Check | None:
         f'{metric_title(result.type)} of output "{result.output}" is {result.value:.2f}% against the float '
         f"model's {result.float_value:.2f}%, and by default may lose {allowed.max_drop:g} beyond chance"
     )
-    chance = max(_MOST_BY_CHANCE, 300 / max(quality.samples, 1))
+    chance = max(_MOST_BY_CHANCE, three_of(max(quality.samples, 1)))
     margin = allowed.max_drop - max(span[0] if span else 0, drop - chance)
     return Check(
         figure_key(result.type, result.output), margin, drop <= allowed.max_drop or margin < 0, words

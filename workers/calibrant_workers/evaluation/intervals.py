@@ -30,7 +30,7 @@ class Estimate:
         if len(values) < LEAST_GROUPS:
             return None
         error = _T[len(values) - LEAST_GROUPS] * float(np.sqrt((len(values) - 1) * values.var()))
-        error = max(error, 300 / trials) if trials else error
+        error = max(error, three_of(trials)) if trials else error
         return round(max(self.value - error, least), 2), round(min(self.value + error, most), 2)
 
 
@@ -60,6 +60,11 @@ class Groups:
         left_out = range(len(sums)) if with_interval and len(sums) >= LEAST_GROUPS else ()
         others = (reduce(operator.add, sums[:group] + sums[group + 1 :]) for group in left_out)
         return Estimate(figure(self.total), np.array([figure(each) for each in others]))
+
+
+def three_of(count: float) -> float:
+    """In points. So many can go otherwise by chance, even where all that were seen went alike."""
+    return percent(3, count)
 
 
 def percent(part: float, whole: float) -> float:

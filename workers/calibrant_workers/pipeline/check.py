@@ -27,8 +27,7 @@ from calibrant_workers.planning.parts import Part, open_parts
 from calibrant_workers.planning.requirements import asks_rtx, describe, refusals_for, require_data
 from calibrant_workers.planning.survey import Survey, runtimes
 from calibrant_workers.planning.tasks import as_flag, certain_tasks
-from calibrant_workers.quantization.fp16 import fp32_products, is_fp16
-from calibrant_workers.quantization.layers import ALL_PRODUCTS
+from calibrant_workers.quantization.fp16 import fp32_products, is_fp16, products_in
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from calibrant_workers.wording import listing, naming
 
@@ -173,9 +172,7 @@ def _require_builds(survey: Survey, spec: JobSpec, settings: Settings) -> None:
 def _require_half_products(survey: Survey, request: EngineRequest) -> None:
     model, quantized = survey.model, {each.name for each in survey.placement.layers}
     # The parser reads float64 as FP32, and no precision turns it into FP16.
-    nodes = (node for node in model.graph.all_nodes() if node.op_type in ALL_PRODUCTS)
-    products = [node.name or "" for node in nodes if node.outputs[0].dtype == ir.DataType.DOUBLE]
-    remedy = "export the model in float32"
+    products, remedy = products_in(model, ir.DataType.DOUBLE), "export the model in float32"
     if request.precision == "fp32" and not products:
         products, remedy = fp32_products(model), "choose another precision"
     elif is_fp16(model) and not survey.already_quantized:  # It keeps its own types.

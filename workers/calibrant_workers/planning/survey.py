@@ -132,16 +132,18 @@ def survey_model(source: SourceModel, spec: JobSpec, *, expects_data: bool = Fal
         if (spec.data or expects_data) and spec.precisions & QUANTIZED and not (spec.calib or unseen):
             lift_layers(model)
     check_profiles(spec.profiles, inputs)
-    placement = place(
-        model,
-        spec.keep_float,
-        float_tensors={
-            name_of(each): "follows a plugin" for node in unseen for each in node.outputs if not spec.calib
-        },
-        fp8="int8" not in spec.precisions and quantizes(spec),
-    )
     if spec.precisions & QUANTIZED == {"int4"} and not (keeps_all or unseen):
         placement = WeightQuantizer(model, Scheme(FORMATS["int4"], {}, spec.keep_float)).placement
+    else:
+        behind = {
+            name_of(each): "follows a plugin" for node in unseen for each in node.outputs if not spec.calib
+        }
+        placement = place(
+            model,
+            spec.keep_float,
+            float_tensors=behind,
+            fp8="int8" not in spec.precisions and quantizes(spec),
+        )
     survey = Survey(
         model,
         inputs,

@@ -35,10 +35,14 @@ def is_fp16(model: ir.Model) -> bool:
 
 
 def fp32_products(model: ir.Model) -> list[str]:
+    return products_in(model, FLOAT)
+
+
+def products_in(model: ir.Model, dtype: ir.DataType) -> list[str]:
     return [
         name_of(node)
         for node in model.graph.all_nodes()
-        if node.op_type in ALL_PRODUCTS and any(v and v.dtype == FLOAT for v in node.inputs)
+        if node.op_type in ALL_PRODUCTS and any(v and v.dtype == dtype for v in node.inputs)
     ]
 
 

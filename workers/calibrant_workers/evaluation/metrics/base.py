@@ -75,6 +75,9 @@ class Scorer(ABC):
         self.metric, self.signature = metric, signature
         self.spec = metric.spec.model_copy(update=metric.found)
 
+    def declared(self, name: str) -> OutputSpec:
+        return next(each for each in self.signature.outputs if each.name == name)
+
     @abstractmethod
     def results(self, batch: ReferenceBatch, outputs: Arrays) -> list[Any]:
         """One for each sample."""
@@ -113,7 +116,7 @@ class Scorer(ABC):
     def rows(self, batch: ReferenceBatch, outputs: Arrays, name: str | None = None) -> Array:
         """An output with the samples first, as a time-first one does not have them."""
         name = name or self.metric.output
-        array, declared = outputs[name], next(each for each in self.signature.outputs if each.name == name)
+        array, declared = outputs[name], self.declared(name)
         batch_names = {each.shape[each.named_batch_axis or 0] for each in self.signature.inputs if each.shape}
         named = [
             axis

@@ -9,6 +9,7 @@ from calibrant_workers.arrays import Array, Arrays
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.intervals import percent
 from calibrant_workers.evaluation.metrics.base import LabelError, Scorer
+from calibrant_workers.evaluation.metrics.layouts import SCORE_OPS
 from calibrant_workers.evaluation.metrics.masking import kept_tokens
 from calibrant_workers.shards.errors import DamageError, MisfitError
 from calibrant_workers.shards.values import cell_numbers
@@ -30,7 +31,7 @@ class Ranking(Scorer):
         rows = self.rows(batch, outputs)
         if rows.dtype.kind != "f" or rows.ndim > 3 or not rows.size:
             raise self.misfit(outputs)
-        output = next(each for each in self.signature.outputs if each.name == self.metric.output)
+        output = self.declared(self.metric.output)
         if rows.ndim > 1 and rows.shape[-1] > _MOST_SCORES and _holds_scores(output):
             raise self.misfit(
                 outputs, "it holds more than two scores a sample; export only the one that ranks"
@@ -82,7 +83,7 @@ class Ranking(Scorer):
 
 def _holds_scores(output: OutputSpec) -> bool:
     """As those of grades or classes, which are no vector to compare with a query's."""
-    return output.last_op in ("Softmax", "LogSoftmax") or output.is_named("logit|prob|score")
+    return output.last_op in SCORE_OPS[:2] or output.is_named("logit|prob|score")
 
 
 def _scores(results: Array) -> Array:
