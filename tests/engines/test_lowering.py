@@ -1,5 +1,7 @@
 """Graphs for TensorRT 8.6: valid at opset 17, with the same results."""
 
+from collections import Counter
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -9,6 +11,7 @@ from calibrant.errors import CalibrantError
 from calibrant_workers.engines.lowering import lower
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.graph.normalize import normalize
+from calibrant_workers.quantization.fp16 import widen
 from tests.support import families
 from tests.support.lowering_cases import ASSERTED, RESPELT, X
 from tests.support.messages import lacks
@@ -46,6 +49,27 @@ def test_a_quantized_graph_keeps_its_codes_and_has_no_fp16_left(tmp_path, family
     assert not any(
         node.op_type == "DequantizeLinear" and node.input[0] in constants for node in proto.graph.node
     )
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_beside_int8_attention_every_product_by_a_matrix_has_two_axes(tmp_path, joint):
+    model, data = families.transformer(joint=joint)
+    _, out = calibrate(tmp_path, model, data, precision="int8", keep_float=["o0_node"])
+    graph = load_model(out / "model.int8-fp16.onnx")
+    widen(unchanged := graph.clone())
+    proto = onnx.shape_inference.infer_shapes(lowered(graph)[0])
+    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in proto.graph.value_info}
+    made_by = {node.output[0]: node.op_type for node in proto.graph.node}
+    rows = [node.input[0] for node in proto.graph.node if node.op_type == "MatMul"]
+    layers = 8 if joint else 12
+    assert Counter(map(ranks.get, rows)) == {2: layers, 4: 4}
+    assert Counter(made_by[each] for each in rows if ranks[each] == 2) == {
+        "DequantizeLinear": layers - 1,
+        "Reshape": 1,
+    }
+    for batch, length in ((3, 5), (1, 24)):
+        feeds = {"x0": data["x0"][:batch, :length], "mask": data["mask"][:batch, ..., :length]}
+        assert sqnr_db(run_model(ir.to_proto(unchanged), **feeds)[0], run_model(proto, **feeds)[0]) > 45
 
 
 def _before_each_q(proto):

@@ -3,6 +3,7 @@
 import importlib.util
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -47,7 +48,7 @@ def run_plan(plan, profile=0, **feeds):
 
 
 def plan_of(tmp_path, model, **profile):
-    ranges = {name: ShapeRange(min=low, opt=high, max=high) for name, (low, high) in profile.items()}
+    ranges = {name: ShapeRange(min=ends[0], opt=ends[1], max=ends[-1]) for name, ends in profile.items()}
     path, options = write_model(model, tmp_path / "m.onnx"), BuilderOptions(optimization_level=1)
     return build_engine(Library("tensorrt"), path, GPU.capability, [ranges], options).plan
 
@@ -98,6 +99,17 @@ def test_an_engine_gives_what_was_simulated(tmp_path, family):
     simulated = engine.details.get("quality", {}).get("sqnr_db", manifest.quality.sqnr_db)
     assert sqnr_db(run_model(model, **data)[0], actual) > simulated - 1.5
     assert "graph_not_fused" not in [warning.code for warning in manifest.warnings]
+
+
+def test_int8_and_fp16_products_keep_their_rows_apart_at_any_length(tmp_path):
+    model, data = families.transformer()
+    manifest, out = calibrate(tmp_path, model, data, precision="int8", keep_float=["o0_node"])
+    sizes = (1, 1), (32, 24), (32, 512)
+    ends = {"x0": [[n, t, 128] for n, t in sizes], "mask": [[n, 1, 1, t] for n, t in sizes]}
+    plan = plan_of(tmp_path, onnx.load(out / "model.int8-fp16.onnx"), **ends)
+    feeds = {"x0": data["x0"][:7], "mask": data["mask"][:7]}
+    (actual,) = run_plan(plan, **feeds).values()
+    assert sqnr_db(run_model(model, **feeds)[0], actual) > manifest.quality.sqnr_db - 3
 
 
 @pytest.mark.parametrize("case", ASSERTED)

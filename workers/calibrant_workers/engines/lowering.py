@@ -22,6 +22,7 @@ from calibrant_workers.graph.rewrites.names import name_nodes
 from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.rewrites.shapes import infer_shapes
 from calibrant_workers.graph.tensors import all_values, is_foreign, is_op
+from calibrant_workers.quantization.flat_products import flatten_products
 from calibrant_workers.quantization.fp16 import FLOAT, HALF, widen
 from calibrant_workers.quantization.lone_factors import offset_lone_factors
 from calibrant_workers.quantization.mild_masks import soften_masks
@@ -53,6 +54,8 @@ def lower(model: ir.Model) -> Lowered:
     infer_shapes(model)
     _expand_newer_operators(model)
     offset_lone_factors(model)  # The graph may be a user's own.
+    if has_int8 := any(is_op(node, *_PAIR) for node in model.graph.all_nodes()):
+        flatten_products(model)
     rewriter = Rewriter(model)
     for node in list(model.graph.all_nodes()):
         if not node.domain and not is_foreign(node):
@@ -62,7 +65,6 @@ def lower(model: ir.Model) -> Lowered:
 
     has_fp16 = any(value.dtype == HALF for value in all_values(model))
     fp32_nodes = {node for node in model.graph.all_nodes() if has_fp16 and _computes_in_fp32(node)}
-    has_int8 = any(is_op(node, *_PAIR) for node in model.graph.all_nodes())
     _widen(model)
     if has_fp16 and has_int8:
         soften_masks(model)
