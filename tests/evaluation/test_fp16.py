@@ -42,6 +42,17 @@ def test_the_simulation_rounds_each_fp16_value_even_inside_control_flow(tmp_path
     np.testing.assert_array_equal(z, np.rint(np.float16(x)), strict=True)
 
 
+def test_a_long_product_has_the_noise_of_its_running_sum(tmp_path):
+    w, x = np.float16(normal(4096, 32, seed=1, scale=1 / 64)), np.float16(normal(64, 4096))
+    model = parse_model("g (float[N,4096] x) => (float[N,32] y) { y = MatMul(x, w) }", w=np.float32(w))
+    manifest, _ = calibrate(tmp_path, model, {"x": np.float32(x)}, precision="fp16")
+    exact, running = np.float64(x) @ np.float64(w), np.float16(0)
+    for start in range(0, 4096, 16):
+        running = np.float16(running + np.float32(x[:, start : start + 16]) @ w[start : start + 16])
+    assert sqnr_db(exact, np.float16(exact)) > sqnr_db(exact, running) + 20
+    assert manifest.quality.sqnr_db == pytest.approx(sqnr_db(exact, running), abs=3.5)
+
+
 def standardising(first="c = Sub(x, mean)"):
     graph = f"""g (float[N,32] x) => (float[N,32] y) {{
         {first}  a = MatMul(c, w1)  r = Relu(a)  y = MatMul(r, w2) }}"""

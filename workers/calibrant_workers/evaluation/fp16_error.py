@@ -19,6 +19,7 @@ from calibrant_workers.arrays import Arrays
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Signature
 from calibrant_workers.evaluation.noise import DB_LIMIT
+from calibrant_workers.evaluation.rounding import round_fp16_values
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.evaluation.simulation import Simulation
 from calibrant_workers.evaluation.switches import FP16_SWITCHES, switchable_rounding
@@ -55,6 +56,7 @@ class Fp16Trial:
         """Return the reason by node name, for those that the rules would turn to FP16."""
         half = model.clone()
         by_rule = narrow_to_fp16(half, peaks, {}).fp32_nodes
+        round_fp16_values(half)  # Without the noise of sums, which no node in FP32 would take away.
         if self._measure(self._simulation(half), self.batches) >= wanted:
             return {}
         switchable, nodes = switchable_rounding(model, peaks, by_rule)

@@ -30,7 +30,7 @@ _MOST_COPIED_BYTES = 512 * MIB
 def simulated(model: ir.Model, settings: Settings) -> ir.Model:
     """Rewrite in place into the graph that stands in for it."""
     cut_at_plugins(model)
-    round_fp16_values(model)
+    round_fp16_values(model, sums=True)
     seed_random_nodes(model)
     if choose_device(settings) == "cpu":
         multiply_as_integers(model)
