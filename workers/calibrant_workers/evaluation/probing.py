@@ -143,7 +143,7 @@ class Probe:
 
     @cached_property
     def _trial_session(self) -> Any:
-        return load_once(self._path)
+        return load_once(self._path, self._concurrency * self._threads)
 
     def _expose(self, names: set[str]) -> None:
         with self._lock:

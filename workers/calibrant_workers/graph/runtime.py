@@ -32,12 +32,12 @@ class RuntimeRefusalError(Exception):
     """ONNX Runtime's own errors share no base class."""
 
 
-def load_once(model: Path | bytes) -> Any:
+def load_once(model: Path | bytes, threads: int = 1) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.disable_prepacking", "1")
     try:
         return onnxruntime.InferenceSession(
