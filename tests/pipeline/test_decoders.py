@@ -87,6 +87,40 @@ def test_a_steps_caches_are_those_of_its_prompt_and_of_the_steps_before_it(tmp_p
         np.testing.assert_allclose(step.outputs["logits"][0, 0], logits_of(decoder(), ids)[-1], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("opening", "steps", "longest"), [([], {}, CONTEXT), ([1], {}, CONTEXT), ([], {"max_length": 11}, 11)]
+)
+def test_a_long_line_is_used_whole_in_windows(tmp_path, spec, opening, steps, longest):
+    ids = [each for line in texts_in(spec["eval_data"]) for each in line][:265]
+    spec["eval_data"].write_text(" ".join(WORDS[each] for each in ids) + "\nba bi\n")
+    if opening:
+        texts = [{"Sequence": {"id": each, "type_id": 0}} for each in "AB"]
+        pair = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, *texts]
+        template = {"type": "TemplateProcessing", "single": pair[:2], "pair": pair}
+        template["special_tokens"] = {"<s>": {"id": "<s>", "ids": opening, "tokens": ["<s>"]}}
+        path = spec["model"] / "tokenizer.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": template}))
+    job = InProcessJob(tmp_path, **spec, preprocess=steps or None, precision="fp32")
+    fed = {
+        batch.names[0].split(" of " + tmp_path.name)[0]: batch.inputs["input_ids"][0].tolist()
+        for batch in evaluation_samples(job.task(), job.run(until="gate"))
+        if not batch.inputs["past_key_values.0.key"].size
+    }
+    size = longest - len(opening)
+    windows = [opening + ids[start : start + size] for start in range(0, len(ids), size)]
+    assert sorted(fed.values()) == sorted([*windows, [*opening, 5, 6]])
+    assert [fed["line 1"], fed["window 2 of line 1"]] == windows[:2]
+    assert job.finish()[0].state == "succeeded"
+
+
+def test_a_line_may_be_longer_than_is_tokenized_at_once_and_its_windows_count(tmp_path, spec, monkeypatch):
+    monkeypatch.setattr("calibrant_workers.raw.text._MOST_CHARACTERS", 3 * 2 * CONTEXT)
+    spec["data"].write_text("ba " * 30 * CONTEXT)
+    assert run_job(tmp_path, **spec)[0].provenance["calibration"]["samples"] == 30 + 16
+    monkeypatch.setattr("calibrant_workers.raw.samples.MAX_SAMPLES", 29)
+    assert refusal(tmp_path, **spec).code == "shard_too_large"
+
+
 def test_the_profiles_need_no_data_and_keep_to_a_stated_limit(tmp_path, spec):
     options = {"model": spec["model"], "precision": "fp16", "batch_size": 3}
     [both] = run_job(tmp_path, **options, context_length=10)[0].provenance["profiles"]

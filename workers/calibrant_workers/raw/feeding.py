@@ -35,6 +35,7 @@ class Feeder:
         self._is_text = role_of(first.name) == "ids"
         tokens = Tokens(positions=min(self._generation.context, max_length or USUAL_LENGTH))
         self.inputs = [first.replace(tokens=tokens) if self._is_text else first]
+        self.continues_texts = not self._generation.encoder  # So any stretch of one is a sample.
         self._is_shared = self._generation.step == self._generation.prompt
         self._samples, self._bytes = _BESIDE_PROMPTS if self._is_shared else _FOR_OWN_GRAPH
         self._random = np.random.default_rng(0)

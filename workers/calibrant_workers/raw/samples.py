@@ -82,11 +82,22 @@ class RawReader:
     def _texts(self, rows: Iterable[Row], name: str) -> Iterator[Sample]:
         from calibrant_workers.raw.text import PADDED_TOGETHER, as_text
 
-        texts = self._usable(rows, name, lambda row: as_text(row.cells))
+        in_windows = bool(self._feeder and self._feeder.continues_texts)
+        texts = self._usable(rows, name, lambda row: as_text(row.cells, in_windows=in_windows))
+        if in_windows:
+            yield from (sample for row, text in texts for sample in self._windows(row, text))
+            return
         texts = _parted(texts, self._query_key) if self._query_key else texts
         while group := list(islice(texts, 1 if self._feeder else PADDED_TOGETHER)):
             for (row, _), arrays in zip(group, self._encode([text for _, text in group]), strict=True):
                 yield from self._samples(row, arrays)
+
+    def _windows(self, row: Row, text: Any) -> Iterator[Sample]:
+        for number, arrays in enumerate(self._encode.windows(text)):
+            self.seen += number > 0
+            _check_count(self.seen)
+            place = f"window {number + 1} of {row.place}" if number else row.place
+            yield from self._samples(replace(row, place=place), arrays)
 
     def _of_row(self, row: Row) -> Iterable[Sample]:
         if self.kind == "numbers":

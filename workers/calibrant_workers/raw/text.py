@@ -1,5 +1,7 @@
 """Turning texts, or pairs of them, into a model's inputs with a Hugging Face tokenizer."""
 
+from collections.abc import Iterator
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from calibrant_workers.signature import TensorSpec, Tokens
 from calibrant_workers.wording import listing
 
 PADDED_TOGETHER = 8
-_MOST_CHARACTERS = 1 << 20
+_MOST_CHARACTERS = 1 << 20  # That are tokenized at once.
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>")
 
 
@@ -77,12 +79,7 @@ class TextEncoder:
 
     def __call__(self, texts: list[Any]) -> list[dict[str, Array]]:
         """The samples, all of one length."""
-        try:
-            encodings = self._tokenizer.encode_batch(
-                texts, padding=self._padding, truncation=self._truncation
-            )
-        except Exception as error:
-            raise CalibrantError("invalid_preprocess", f"the tokenizer fails: {str(error)[:200]}") from None
+        encodings = self._encodings(texts, self._padding, self._truncation)
 
         def values(encoding: Any, role: str) -> Any:
             return (
@@ -94,12 +91,28 @@ class TextEncoder:
             for each in encodings
         ]
 
+    def windows(self, text: str | tuple[str, ...]) -> Iterator[dict[str, Array]]:
+        """All of a text's ids, in samples of the greatest length. Each begins as a text does, with BOS."""
+        [(name, dtype)], starts = self._dtypes.items(), range(0, len(text), _MOST_CHARACTERS)
+        for start in starts:  # A pair is taken whole.
+            ids, empty = (each.ids for each in self._encodings([text[start : start + starts.step], ""]))
+            opening = [*commonprefix([ids, empty])][: self._truncation.max_length - 1]
+            size = self._truncation.max_length - len(opening)
+            for first in range(len(opening), len(ids), size):
+                yield {name: np.array(opening + ids[first : first + size], dtype)}
 
-def as_text(cells: tuple[Any, ...]) -> str | tuple[str, ...]:
+    def _encodings(self, texts: list[Any], padding: Any = None, truncation: Any = None) -> Any:
+        try:
+            return self._tokenizer.encode_batch(texts, padding=padding, truncation=truncation)
+        except Exception as error:
+            raise CalibrantError("invalid_preprocess", f"the tokenizer fails: {str(error)[:200]}") from None
+
+
+def as_text(cells: tuple[Any, ...], *, in_windows: bool) -> str | tuple[str, ...]:
     for cell in cells:
         if not isinstance(cell, str) or not cell.strip():
             raise DamageError("it has no text")
-        if len(cell) > _MOST_CHARACTERS:
+        if len(cell) > _MOST_CHARACTERS and not in_windows:
             raise DamageError(f"it has over {_MOST_CHARACTERS:,} characters")
         if cell.encode(errors="replace").decode() != cell:
             raise DamageError("it is not valid Unicode")

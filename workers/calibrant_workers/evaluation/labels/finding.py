@@ -20,7 +20,7 @@ from calibrant_workers.evaluation.labels.yolo import OwnClasses, YoloBoxes
 from calibrant_workers.evaluation.metrics.base import JOB_LABELS, LabelError
 from calibrant_workers.shards.batch import Batch, Origin
 
-_ROW = re.compile(r"((?:the query in )?(?:line|row) \d+(?: at token \d+)?)\.\w+")
+_ROW = re.compile(r"((?:the query in |window \d+ of )?(?:line|row) \d+(?: at token \d+)?)\.\w+")
 
 
 class LabelPlace(Record):
