@@ -8,6 +8,7 @@ from calibrant import ApiError, Client
 from calibrant.cli import main
 from calibrant.errors import CalibrantError
 from calibrant.jobs.steps import CONTROL_QUEUE, Outcome, Step
+from calibrant.manifest import QualityReport
 from tests.support.api import engine
 from tests.support.classic.machines import equip
 from tests.support.generative import encoder_decoder
@@ -131,11 +132,28 @@ def test_fp16_is_built_from_the_int8_job_that_an_alias_names(site):
 )
 def test_the_plan(api, changes, build, drop):
     engines = [engine("v100"), engine("t4"), engine("a10", details={"also_for": ["a40"]})]
-    api.client.promote("net", version(api.store, engines=engines))
+    graphs = {each: QualityReport(precision=each, measured=False) for each in ("int8", "fp16")}
+    api.client.promote("net", version(api.store, engines=engines, quality_by_precision=graphs))
     (plan,) = api.client.rebuild("net", dry_run=True, **changes)
     assert [f"{each.gpu} {each.runtime} {each.version}" for each in plan.build] == build
     assert [each.gpu for each in plan.drop] == drop
     assert api.ledger.list_jobs().jobs == []
+
+
+@pytest.mark.parametrize("flags", [["--precision", "fp8"], ["--precision", "fp32", "--dry-run"]])
+def test_a_precision_that_the_job_has_no_graph_for_is_refused_in_the_plan(site, capsys, flags):
+    assert main(["rebuild", "net", "--add-target", "l4", *flags])
+    assert not lacks(capsys.readouterr().err, f"no {flags[1]} graph", "int8 or fp16", "[invalid_source]")
+    assert site.ledger.list_jobs().jobs == []
+
+
+def test_a_graph_that_missed_its_gate_is_none_and_auto_needs_one_that_the_gpu_runs(api):
+    passed = {"fp8": True, "int8": False}
+    graphs = {each: QualityReport(precision=each, measured=True, passed=ok) for each, ok in passed.items()}
+    api.client.promote("net", version(api.store, "h100", quality_by_precision=graphs))
+    asked = [("l4", "int8"), ("t4", "auto"), ("l4", "auto")]
+    plans = [api.client.rebuild(all=True, add_targets=gpu, precision=p, dry_run=True)[0] for gpu, p in asked]
+    assert [each.error and each.error.code for each in plans] == ["invalid_source", "invalid_source", None]
 
 
 def test_a_version_that_no_engine_can_have_is_refused(api):
@@ -177,6 +195,8 @@ def test_the_parts_of_a_model_are_rebuilt_and_dropped_together(site, tmp_path):
     options = {"name": "tiny", "runtime": "tensorrt", "precision": "fp16", "targets": ["t4", "a10"]}
     site.client.promote("tiny", run_job(tmp_path, model=encoder_decoder(tmp_path / "tiny"), **options)[0].job)
     before = site.client.find_engine("tiny@production", "t4", part="*").parts
+    with pytest.raises(ApiError, match="no int8 graph of encoder_model"):
+        site.client.rebuild("tiny", add_targets=["l4"], precision="int8")
     site.client.rebuild("tiny", add_targets=["l4"], drop_targets=["a10"], promote=True)
     manifest = site.work()
     kept, added = (site.client.find_engine("tiny@production", gpu, part="*").parts for gpu in ("t4", "l4"))

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from calibrant.catalog import EngineQuery, PublishedEngine
 from calibrant.errors import SpecError
 from calibrant.hardware.gpu_names import card_of
-from calibrant.hardware.targets import Runtime, WantedPrecision, incompatibility, is_of_version
+from calibrant.hardware.targets import Runtime, WantedPrecision, candidates, incompatibility, is_of_version
 from calibrant.manifest import Manifest
 from calibrant.record import Options, Problem, Record
 from calibrant.spec import uris
@@ -79,6 +79,7 @@ def plan_rebuild(
                 Problem(code="unsupported_target", message=f"{target.gpu} stays as it is: {reason}")
             )
         elif target not in build and not _is_served(target, keep):
+            _require_graph(target, manifest)
             build.append(target)
     if warnings and len(warnings) == len(targets):
         raise SpecError("unsupported_target", "; ".join(each.message for each in warnings))
@@ -139,6 +140,22 @@ def _renewed(wanted: Rebuild, manifest: Manifest, keep: Sequence[PublishedEngine
         for gpu in _gpus_of(engine, manifest):
             yield Target(
                 gpu=gpu, precision=precision, runtime=wanted.runtime or engine.runtime, version=wanted.version
+            )
+
+
+def _require_graph(target: Target, manifest: Manifest) -> None:
+    if target.precision is None:
+        return
+    for part, own in (manifest.parts or {"": manifest}).items():
+        usable = [
+            precision for precision, each in own.quality_by_precision.items() if each.passed is not False
+        ]
+        if {*usable}.isdisjoint(wanted := candidates(target.precision, target.capability)):
+            others = f"set the precision to {' or '.join(usable)}, or " * bool(usable)
+            raise SpecError(
+                "invalid_source",
+                f"job {manifest.job} published no {' or '.join(wanted)} graph{f' of {part}' * bool(part)}, "
+                f"and a rebuild makes none; {others}run a job from the ONNX file in that precision",
             )
 
 
