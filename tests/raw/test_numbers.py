@@ -15,6 +15,7 @@ from tests.support.pipeline import InProcessJob
 
 ROWS = [[1.5, -2, 0], [0.25, 1e3, 1]]
 ONE = "g (float[N,3] x) => (float[N,3] y) { y = Identity(x) }"
+SINGLE = ONE.replace("3", "1")
 BY_NAME = """g (float[N,1] a, float[N,1] b, int64[N] c) => (float[N,1] y, int64[N] z) {
     y = Add(a, b)  z = Neg(c) }"""
 
@@ -70,6 +71,37 @@ def test_a_table_that_does_not_fit_is_refused_in_its_own_terms(tmp_path, content
     with pytest.raises(CalibrantError) as raised:
         fed(tmp_path, content)
     assert not lacks(raised.value.message, *facts)
+
+
+@pytest.mark.parametrize(
+    ("content", "spec"),
+    [
+        ("x\n1,5\n3,5\n", {}),
+        ("id,x,label\n7,1.5,0\n8,3.5,0\n", {}),
+        ("Readings\nid,x\n7,1.5\n8,3.5\n", {}),
+        ("x,y\n1.5,2\n3.5,4\n", {"preprocess": {"column": "x"}}),
+        ("x, in m\n1,5\n3,5\n", {"preprocess": {"column": "x, in m"}}),
+    ],
+)
+def test_a_model_of_one_number_gets_its_column(tmp_path, content, spec):
+    assert fed(tmp_path, content, SINGLE, **spec) == [[1.5], [3.5]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "x,y\n1,2\n3,4\n",  # And not 1.2 and 3.4.
+        "x,y\nfirst,2\nsecond,4\n",
+        "x;y\n1,5;2\n3,5;4\n",
+        "x\ty\n1.5\t2\n",
+        "Readings\nx,y,label\n1.5,2,0\n3,4,1\n",
+    ],
+)
+def test_a_spare_column_beside_one_number_is_named(tmp_path, content):
+    with pytest.raises(CalibrantError) as raised:
+        fed(tmp_path, content, SINGLE)
+    assert raised.value.code == "data_mismatch"
+    assert not lacks(raised.value.message, "one number", '"x"', '"y"', "preprocess.column")
 
 
 @pytest.mark.parametrize(

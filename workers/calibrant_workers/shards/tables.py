@@ -56,6 +56,11 @@ class Columns:
     def are_numbered(self) -> bool:
         return all(each.isdecimal() for each in self.named) and bool(self.named or not self.has_header)
 
+    @property
+    def takes_the_rest(self) -> bool:
+        """As numbers, whatever their names."""
+        return self.numbers is not None and not self.named
+
     def places(self, header: Iterable[str]) -> Places | None:
         """None if a column is missing."""
         names = [name.strip().casefold() for name in header]
@@ -65,7 +70,7 @@ class Columns:
 
         label = first([self.label] if self.label else LABEL_NAMES)
         others = {name: place for name in self.others if (place := first([name])) is not None}
-        if self.numbers is not None and not self.named:
+        if self.takes_the_rest:
             rest = [
                 n
                 for n, name in enumerate(names)
@@ -83,10 +88,11 @@ class Columns:
     def require(self, header: Sequence[str]) -> Places:
         if not (places := self.places(header)):
             own = listing([each[:40] for each in header])
-            if self.numbers is not None and not self.named:
+            if self.takes_the_rest:
+                taken = "one number" if self.numbers == 1 else f"{self.numbers or 'only'} numbers"
                 raise MisfitError(
-                    f"the model takes {self.numbers or 'only'} numbers, and the columns are {own}; name the "
-                    "label's in label_key, or the model's in preprocess.column; with no header, count from 1"
+                    f"the model takes {taken} from a row, but the columns are {own}; name the model's in "
+                    "preprocess.column, or a label's in label_key; with no header, count from 1"
                 )
             missing = [each for each in self.named if not replace(self, named=[each]).places(header)]
             wanted = listing(missing) if missing else " or ".join(f'"{each}"' for each in self.usual)
@@ -165,7 +171,7 @@ def _json_lines(text: Lines, columns: Columns) -> Iterator[Row]:
 
 
 def _separated(text: Lines, columns: Columns, usual: str) -> Iterator[Row]:
-    if columns.numbers is not None and not columns.named:
+    if columns.takes_the_rest:
         first = next(_lines(text), ("", ""))[1]
         cells = [cell for each in re.split(f"[{DELIMITERS}]", first) if (cell := each.strip(' "'))]
         columns = replace(columns, has_header=not ((columns.label or "").isdecimal() or _are_values(cells)))
@@ -198,6 +204,8 @@ def _by_header(text: Lines, columns: Columns, usual: str) -> str | None:
     widths = {each: len(next(filter(columns.places, own), ())) for each, own in rows.items()}
     if not any(widths.values()):  # Then it only serves to name the columns that there are.
         widths = {each: min(map(len, own), default=0) for each, own in rows.items()}
+    elif columns.takes_the_rest and max(widths.values()) == 1:  # Any line that is left whole fits one number.
+        widths = {each: _header_width(own) for each, own in rows.items()}
     delimiter = max(widths, key=widths.__getitem__)
     return delimiter if widths[delimiter] > 1 else None
 
@@ -238,6 +246,12 @@ def _first_rows(text: Lines, delimiter: str, count: int = _TITLE_ROWS) -> list[l
 
 def _usual_width(rows: list[list[str]]) -> int:
     return mode(map(len, rows))
+
+
+def _header_width(rows: list[list[str]]) -> int:
+    """The usual one, if a row of that width has a word. Decimal commas part no header."""
+    width = _usual_width(rows or [[]])
+    return width if any(cell[:1].isalpha() for row in rows if len(row) == width for cell in row) else 1
 
 
 def _is_even(rows: list[list[str]]) -> bool:
@@ -283,11 +297,15 @@ def _table(found: Records, columns: Columns) -> Iterator[Row]:
     first = list(islice(found, _TITLE_ROWS))
     if not first:
         return
+    width = _usual_width([cells for _, cells in first])
     if columns.are_numbered:
-        width = _usual_width([cells for _, cells in first])
         start, header = 0, [str(number) for number in range(1, width + 1)]
     else:
-        titles = next((n for n, (_, each) in enumerate(first) if columns.places(each)), 0)
+        # A title would pass for the header of one number.
+        rows = [
+            n for n, (_, each) in enumerate(first) if each[1:] or width == 1 or not columns.takes_the_rest
+        ]
+        titles = next((n for n in rows if columns.places(first[n][1])), rows[0])
         start, header = titles + 1, first[titles][1]
     places = columns.require(header)
     for (line, cells), (following, _) in pairwise(chain(first[start:], found, [(0, [])])):
