@@ -146,7 +146,8 @@ def _renewed(wanted: Rebuild, manifest: Manifest, keep: Sequence[PublishedEngine
 def _require_graph(target: Target, manifest: Manifest) -> None:
     if target.precision is None:
         return
-    for part, own in (manifest.parts or {"": manifest}).items():
+    for part in manifest.parts or [""]:
+        own = manifest.parts.get(part) or manifest
         usable = [
             precision for precision, each in own.quality_by_precision.items() if each.passed is not False
         ]

@@ -1,7 +1,7 @@
 """Turning texts, or pairs of them, into a model's inputs with a Hugging Face tokenizer."""
 
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -94,10 +94,11 @@ class TextEncoder:
     def windows(self, text: str | tuple[str, ...]) -> Iterator[dict[str, Array]]:
         """All of a text's ids, in samples of the greatest length. Each begins as a text does, with BOS."""
         [(name, dtype)], starts = self._dtypes.items(), range(0, len(text), _MOST_CHARACTERS)
+        longest = self._truncation.max_length
         for start in starts:  # A pair is taken whole.
-            ids, empty = (each.ids for each in self._encodings([text[start : start + starts.step], ""]))
-            opening = [*commonprefix([ids, empty])][: self._truncation.max_length - 1]
-            size = self._truncation.max_length - len(opening)
+            ids, added = (each.ids for each in self._encodings([text[start : start + starts.step], ""]))
+            opening = [*takewhile(added.__contains__, ids[: min(len(added), longest - 1)])]
+            size = longest - len(opening)
             for first in range(len(opening), len(ids), size):
                 yield {name: np.array(opening + ids[first : first + size], dtype)}
 
