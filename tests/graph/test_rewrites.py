@@ -5,6 +5,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from calibrant_workers.graph.rewrites.attention_steps import spell_out_attention
 from calibrant_workers.quantization.fp16 import convert_to_fp16
 from tests.support.graphs import builds, interface, normalized, op_types
 from tests.support.models import normal, parse_model, run_model
@@ -163,6 +164,35 @@ def test_attention_gives_its_cache_to_concat(tmp_path, is_flat, heads, operands,
     assert_same(model, result, **feeds)
     convert_to_fp16(half := ir.from_proto(result), ())  # TensorRT-RTX has no Attention in FP32.
     assert builds(ir.to_proto(half), tmp_path)
+
+
+@pytest.mark.parametrize("mask", ["", ", flags", ", added"])
+@pytest.mark.parametrize(
+    ("is_flat", "heads", "options"),
+    [(False, 4, "is_causal=0"), (False, 2, "is_causal=1"), (True, 2, "scale=0.5"), (True, 4, "is_causal=1")],
+)
+def test_attention_is_spelt_out(tmp_path, is_flat, heads, options, mask):
+    def shape(count, length):
+        return (2, length, count * 16) if is_flat else (2, count, length, 16)
+
+    feeds = {
+        "q": normal(*shape(4, 3)),
+        "k": normal(*shape(heads, 5), seed=1),
+        "v": normal(*shape(heads, 5), seed=2),
+    }
+    counts = f", q_num_heads=4, kv_num_heads={heads}" * is_flat
+    model = parse_model(
+        f"""g ({", ".join(f"{typed(*each.shape)} {name}" for name, each in feeds.items())})
+            => ({typed(*shape(4, 3))} y) {{ y = Attention<{options}{counts}>(q, k, v{mask}) }}""",
+        23,
+        flags=np.arange(15).reshape(3, 5) % 9 > 4,
+        added=normal(3, 5),
+    )
+    result = ir.from_proto(normalized(model))
+    spell_out_attention(result, list(result.graph))
+    assert result.graph.node("y_node").op_type == "Softmax"
+    assert_same(model, ir.to_proto(result), **feeds)
+    assert builds(ir.to_proto(result), tmp_path)
 
 
 @pytest.mark.parametrize("operands", ["x, one, three", "x, one, three, , one", "x, one, three, zero"])

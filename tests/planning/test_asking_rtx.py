@@ -184,3 +184,28 @@ def test_a_batch_stays_whole_if_its_lengths_size_its_mask(tmp_path, batch, longe
     ]
     manifest, _ = calibrate(tmp_path, model, *shards, batch_size=2, quality={"samples": 7}, **BOTH)
     assert (manifest.error, manifest.quality.accuracy, manifest.quality.samples % 4) == (None, 100, 0)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_attention_under_a_mask_of_the_least_float_builds_unless_all_is_to_be_fp32(
+    tmp_path, capsys, is_given
+):
+    kept, least = np.arange(16) < np.arange(24).reshape(24, 1, 1, 1) % 12, np.finfo(np.float32).min
+    kept = kept.repeat(16, 2)  # Two samples are all padding.
+    model = parse_model(
+        f"""g (float[N,16,64] x, {"float" if is_given else "bool"}[N,1,16,16] mask) => (float[N,16,64] y) {{
+            q = MatMul(x, w)  added = {"Identity(mask)" if is_given else "Where(mask, zero, least)"}
+            y = Attention<q_num_heads=2, kv_num_heads=2>(q, x, x, added) }}""",
+        23,
+        w=normal(64, 64, scale=0.1),
+        zero=np.float32(0),
+        least=least,
+    )
+    data = {"x": normal(24, 16, 64), "mask": np.where(kept, np.float32(0), least) if is_given else kept}
+    manifest, _ = calibrate(tmp_path, model, data, **BOTH)
+    assert (manifest.state, manifest.quality_by_precision["fp16"].sqnr_db > 50) == ("succeeded", True)
+    error = check(tmp_path, capsys, model, "--precision", "fp32", "--target", "rtx3080")["error"]
+    assert (error["code"], lacks(error["message"], "y_node", "another precision")) == (
+        "unsupported_model",
+        [],
+    )

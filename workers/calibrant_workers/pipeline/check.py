@@ -21,7 +21,7 @@ from calibrant_workers.graph.rewrites.branch_layers import restore_branches
 from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.rtx import Rtx, doubtful_ifs, start_rtx
 from calibrant_workers.graph.support import Refusal
-from calibrant_workers.graph.tensors import random_nodes
+from calibrant_workers.graph.tensors import is_op, random_nodes
 from calibrant_workers.planning.examining import examine
 from calibrant_workers.planning.parts import Part, open_parts
 from calibrant_workers.planning.requirements import asks_rtx, describe, refusals_for, require_data
@@ -167,6 +167,20 @@ def _require_builds(survey: Survey, spec: JobSpec, settings: Settings) -> None:
     for request in request_engines(spec, settings.default_runtime):
         if (request.runtime, request.capability) == ("tensorrt-rtx", 75):
             _require_half_products(survey, request)
+        if request.runtime == "tensorrt-rtx" and (request.precision == "fp32" or is_fp16(survey.model)):
+            _require_half_attention(survey, request)
+
+
+def _require_half_attention(survey: Survey, request: EngineRequest) -> None:
+    """For a graph that keeps its own types."""
+    nodes = (node for node in survey.model.graph.all_nodes() if is_op(node, "Attention"))
+    if names := [node.name or "" for node in nodes if node.outputs[0].dtype == ir.DataType.FLOAT]:
+        remedy = "choose another precision" if request.precision == "fp32" else "export all of it in one type"
+        raise CalibrantError(
+            "unsupported_model",
+            f"{request.gpu}: TensorRT-RTX has no Attention in FP32, such as {listing(names, 3)}; "
+            f"export the model at an opset below 23, or {remedy}",
+        )
 
 
 def _require_half_products(survey: Survey, request: EngineRequest) -> None:

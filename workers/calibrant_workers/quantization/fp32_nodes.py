@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calibrant_workers.graph.coordinates import MOVING_OPS, coordinate_nodes
+from calibrant_workers.graph.rewrites.attention_steps import spell_out_attention
 from calibrant_workers.graph.rewrites.branch_layers import idle_nodes
-from calibrant_workers.graph.tensors import FLOAT_TYPES, with_inner
+from calibrant_workers.graph.tensors import FLOAT_TYPES, is_op, with_inner
 from calibrant_workers.quantization.grids import FP16_MAX, FP16_SMALLEST_NORMAL
 from calibrant_workers.quantization.layers import ALL_PRODUCTS, CONVOLUTIONS
 from calibrant_workers.quantization.rewriter import (
@@ -35,6 +36,19 @@ CARRYING = {
     *("Neg", "Pad", "ReduceMax", "ReduceMean", "ReduceMin", "Reshape", "Slice", "Split", "Sqrt", "Squeeze"),
     *("ScatterND", "Sub", "Sum", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
 }
+
+
+def settle_fp32_nodes(
+    model: ir.Model, peaks: Mapping[str, float], unsafe: Mapping[str, str]
+) -> dict[str, str]:
+    """With those that are `unsafe`. TensorRT-RTX has no Attention in FP32, so such a one is spelt out."""
+    reasons = {**unsafe, **find_fp32_nodes(model.graph, peaks)}
+    if not (whole := [node for node in model.graph if node.name in reasons and is_op(node, "Attention")]):
+        return reasons
+    origins = spell_out_attention(model, whole).items()
+    # Measurement does not show which of its steps suffered.
+    steps = {name_of(step): unsafe[name_of(node)] for step, node in origins if node.name in unsafe}
+    return reasons | steps | find_fp32_nodes(model.graph, peaks)
 
 
 def find_fp32_nodes(graph: ir.Graph, peaks: Mapping[str, float]) -> dict[str, str]:

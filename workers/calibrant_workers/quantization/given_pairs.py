@@ -8,7 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from calibrant_workers.graph.coordinates import MOVING_OPS
 from calibrant_workers.graph.tensors import is_op
 from calibrant_workers.quantization.fp16 import FLOAT, HALF, convert_to_fp16
-from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes
+from calibrant_workers.quantization.fp32_nodes import settle_fp32_nodes
 from calibrant_workers.quantization.grids import FP8, FP16_MAX, INT8, storable
 from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant, name_of
 
@@ -21,7 +21,7 @@ def narrow_around_pairs(model: ir.Model, peaks: Mapping[str, float]) -> dict[str
 
     A Cast beside a pair would keep it from fusing, so the pair takes on FP16 instead.
     """
-    fp32_nodes = find_fp32_nodes(model.graph, peaks) | _beside_unfit_pairs(model)
+    fp32_nodes = settle_fp32_nodes(model, peaks, beside := _beside_unfit_pairs(model)) | beside
     convert_to_fp16(model, fp32_nodes)
     rewriter = Rewriter(model)
 

@@ -24,7 +24,7 @@ from calibrant_workers.quantization.algorithms.shifting import (
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_smoothing, smooth
 from calibrant_workers.quantization.bias import add_bias, bias_of
 from calibrant_workers.quantization.fp16 import convert_to_fp16, is_fp16
-from calibrant_workers.quantization.fp32_nodes import find_fp32_nodes, is_outside_fp16
+from calibrant_workers.quantization.fp32_nodes import is_outside_fp16, settle_fp32_nodes
 from calibrant_workers.quantization.grids import FP8, Format, QuantizedWeight, round_layers, weight_scales
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
@@ -265,6 +265,6 @@ def narrow_to_fp16(model: ir.Model, peaks: Mapping[str, float], fp16_unsafe: Map
     if is_fp16(model):
         return Narrowed({}, {})
     factored = factor_products(model, peaks)
-    fp32_nodes = {**fp16_unsafe, **find_fp32_nodes(model.graph, factored.peaks)}
+    fp32_nodes = settle_fp32_nodes(model, factored.peaks, fp16_unsafe)
     convert_to_fp16(model, fp32_nodes)
     return Narrowed(fp32_nodes, factored.factors)

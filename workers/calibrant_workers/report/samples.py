@@ -58,7 +58,7 @@ def _as_picture(sample: Array) -> Image.Image | None:
     if pixels.shape[2] not in (1, 3) or not pixels.size or not np.isfinite(pixels).all():
         return None
     pixels = pixels.astype(np.float32) - pixels.min((0, 1))
-    levels = (255 * pixels / np.maximum(pixels.max((0, 1)), 1e-30)).astype(np.uint8)
+    levels = (pixels / np.maximum(pixels.max((0, 1)), 1e-30) * 255).astype(np.uint8)
     return Image.fromarray(levels.repeat(3 // levels.shape[2], 2))
 
 

@@ -32,26 +32,24 @@ def _rewrite(editor: Editor, node: ir.Node, *, is_flat: bool) -> None:
         {key: each.value for key, each in node.attributes.items()},
     )
     query, key, value, mask, past_key, past_value, *others = [*node.inputs, *[None] * 3][:7]
-
-    def by_head(flat: Any, heads: int) -> ir.Value:
-        return before("Transpose", before("Reshape", flat, np.array([0, 0, heads, -1])), perm=[0, 2, 1, 3])
-
     heads, kv_heads = attributes.pop("q_num_heads", 0), attributes.pop("kv_num_heads", 0)
     if is_flat:
-        query, key, value = by_head(query, heads), by_head(key, kv_heads), by_head(value, kv_heads)
+        query, key, value = map(
+            partial(by_head, editor, node), (query, key, value), (heads, kv_heads, kv_heads)
+        )
     present = [
         before("Concat", past, own, axis=_TIME) if past else before("Identity", own)
         for past, own in ((past_key, key), (past_value, value))
     ]
     if past_key and attributes.pop("is_causal", 0):
-        mask = _causal_mask(editor, node, query, past_key, present[0])
+        mask = causal_mask(editor, node, query, past_key, present[0])
     operands = [query, *present, mask, None, None, *others]
     while operands[-1] is None:
         operands.pop()
     result = before("Attention", *operands, **attributes)
     attention = result.producer()
     if is_flat:
-        result = before("Reshape", before("Transpose", result, perm=[0, 2, 1, 3]), np.array([0, 0, -1]))
+        result = heads_joined(editor, node, result)
     for old, new in zip(node.outputs, [result, *present], strict=False):
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         new.name, new.type, new.shape = old.name or new.name, old.type, old.shape
@@ -61,14 +59,30 @@ def _rewrite(editor: Editor, node: ir.Node, *, is_flat: bool) -> None:
     attention.name = node.name
 
 
-def _causal_mask(editor: Editor, node: ir.Node, query: Any, past: ir.Value, present: ir.Value) -> ir.Value:
+def by_head(editor: Editor, node: ir.Node, flat: Any, heads: int) -> ir.Value:
+    parted = editor.before(node, "Reshape", flat, np.array([0, 0, heads, -1]))
+    return editor.before(node, "Transpose", parted, perm=[0, 2, 1, 3])
+
+
+def heads_joined(editor: Editor, node: ir.Node, result: ir.Value) -> ir.Value:
+    by_time = editor.before(node, "Transpose", result, perm=[0, 2, 1, 3])
+    return editor.before(node, "Reshape", by_time, np.array([0, 0, -1]))
+
+
+def causal_mask(
+    editor: Editor, node: ir.Node, query: Any, past: ir.Value | None, present: ir.Value
+) -> ir.Value:
     """`is_causal` counts a query's place from the end of the past, which the new node cannot see."""
     before, one = partial(editor.before, node), np.int64(1)
     queries, start, keys = (
-        before("Gather", before("Shape", each), np.int64(_TIME)) for each in (query, past, present)
+        before("Gather", before("Shape", each), np.int64(_TIME)) if each else np.int64(0)
+        for each in (query, past, present)
     )
     rows = before("Unsqueeze", before("Range", start, before("Add", start, queries), one), np.array([1]))
-    seen, given = before("LessOrEqual", before("Range", np.int64(0), keys, one), rows), node.inputs[3]
+    seen, given = (
+        before("LessOrEqual", before("Range", np.int64(0), keys, one), rows),
+        [*node.inputs, None][3],
+    )
     if given is None:
         return seen
     if (dtype := given.dtype or query.dtype) == ir.DataType.BOOL:
