@@ -209,6 +209,43 @@ def test_a_dataset_is_uploaded_with_what_it_names_or_read_where_it_is_stored(tmp
     assert float_map(tmp_path, **spec | {"data": "store://sets/own/data.yaml"}) == 100
 
 
+@pytest.mark.parametrize(
+    "text", [PLAIN, "path: /gone\ntrain: ../images/train\nval: val.txt\nnames: [Red, green]"]
+)
+def test_a_datasets_folder_stands_for_its_file(tmp_path, text):
+    folder = dataset(tmp_path / "store/set", text).parent
+    (folder / "val.txt").write_text("".join(f"./images/val/a_jpg.rf.{n}f.png\n" for n in range(9)))
+    uploaded = sent(tmp_path, data=folder)
+    for spec in ({"model": yolo(**METADATA), "data": folder}, uploaded, uploaded | {"data": "store://set/"}):
+        manifest, _ = run_job(tmp_path, method="max", **spec)
+        quality, calibrated = manifest.quality, manifest.provenance["calibration"]["samples"]
+        assert (calibrated, quality.samples, quality.held_out) == (9, 9, True)
+        assert [(each.against, each.float_value) for each in quality.metrics] == [("labels", 100)]
+
+
+@pytest.mark.parametrize("own", ["preprocess", "labels"])
+def test_a_job_that_says_how_to_read_pictures_gets_the_folder_loose_and_the_fix(tmp_path, own):
+    folder = dataset(tmp_path / "set").parent
+    spec = {
+        "preprocess": {"preprocess": {"resize": "letterbox"}},
+        "labels": {"quality": {"metrics": [{"type": "detection", "labels": folder / "labels"}]}},
+    }
+    manifest, _ = run_job(tmp_path, model=yolo(**METADATA), data=folder, method="max", **spec[own])
+    assert (manifest.state, manifest.provenance["calibration"]["samples"]) == ("succeeded", 18)
+    (warning,) = (each for each in manifest.warnings if each.code == "labels_unused")
+    assert not lacks(warning.message, f"own {own}", "name data.yaml")
+
+
+def test_a_folder_with_pictures_elsewhere_or_two_datasets_is_refused(tmp_path):
+    dataset(tmp_path / "set")
+    (folder := tmp_path / "cfg").mkdir()
+    (folder / "args.yaml").write_text("epochs: 3")
+    for name, fact in {"a.yaml": "name a.yaml in place", "b.yaml": "2 datasets"}.items():
+        (folder / name).write_text(f"path: ../set\n{PLAIN}")
+        error = refusal(tmp_path, model=yolo(**METADATA), data=folder)
+        assert (error.code, lacks(error.message, fact)) == ("invalid_dataset", [])
+
+
 def test_relative_paths_stay_in_their_bucket():
     files, asked = ["s3://own/valid/images/a.jpg", "s3://own/valid/labels/a.txt"], []
 

@@ -56,6 +56,13 @@ def read_description(content: bytes, name: str) -> dict[str, Any]:
     return described
 
 
+def is_description(content: bytes) -> bool:
+    try:
+        return bool(read_description(content, ""))
+    except CalibrantError:
+        return False
+
+
 @dataclass(frozen=True)
 class NamedFiles:
     """Follows the names in such files, wherever they lie."""

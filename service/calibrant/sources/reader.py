@@ -133,7 +133,10 @@ class Sources:
         return local_addresses(uri) if uris.is_local(uri) else [each.uri for each in self._matches(uri)]
 
     def _list_bytes(self, uri: str) -> bytes:
-        check_list_size(uri, (file := self.pin(uri)).size)
+        return self.list_bytes(self.pin(uri))
+
+    def list_bytes(self, file: SourceFile) -> bytes:
+        check_list_size(file.uri, file.size)
         with tempfile.TemporaryDirectory() as scratch, self.local_copy(file, Path(scratch)) as path:
             return path.read_bytes()
 

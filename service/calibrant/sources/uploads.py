@@ -12,7 +12,7 @@ from pydantic import Field
 
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.record import Record, Sha256
-from calibrant.sources.datasets import NamedFiles, check_list_size, local_addresses, names_files
+from calibrant.sources.datasets import NamedFiles, check_list_size, is_dataset, local_addresses, names_files
 from calibrant.sources.external_data import external_data_locations
 from calibrant.sources.model_folder import DESCRIPTIONS, PROCESSOR, choose_graphs
 from calibrant.spec import JobSpec, uris
@@ -156,6 +156,8 @@ class UploadSet:
         base, paths = find_files(location)
         if paths == [Path(location)]:
             return uris.UploadAddress(self._add_file(paths[0]).sha256, _printable(paths[0].name)).uri
+        if any(is_dataset(path.name) and path.parent == Path(location) for path in paths):
+            suffixes |= {".yaml", ".yml", ".txt"}  # Planning decides whether it is read as a dataset.
         shards = [path for path in paths if path.suffix.lower() in suffixes]
         if not shards:
             kinds = ", ".join(sorted(suffixes))

@@ -21,12 +21,12 @@ from calibrant_workers.shards.reader import ShardReader
 
 def survey_data(survey: Survey, spec: JobSpec, sources: Sources, scratch: Path, keep: Keep) -> JobSpec:
     """Return the spec with what a dataset and the model's metadata add to it."""
-    found = find_data(spec, sources, survey.model.metadata_props)
+    found = find_data(spec, sources, survey.model.metadata_props, survey.inputs)
     spec, survey.label_files = found.spec, found.labels
     places, steps = (spec.data, spec.eval_data), spec.preprocess
     survey.inputs = with_tokens(survey.model, survey.inputs, scratch)
     if any(map(is_picture, chain(*found.sets))):
-        own = own_preprocess(spec, survey.model.metadata_props, survey.inputs)
+        own = own_preprocess(survey.model.metadata_props, survey.inputs, has_dataset=found.has_dataset)
         survey.warnings += overridden(own, steps)
         steps = steps or own
     raw = RawData(sources, survey.signature, spec.reading_with(steps), scratch, keep, survey.feeder)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from calibrant.record import Problem
-from calibrant.sources.datasets import is_dataset
 from calibrant.spec import JobSpec
 from calibrant.spec.data import Preprocess
 from calibrant.spec.metrics import Metric
@@ -14,12 +13,6 @@ from calibrant_workers.evaluation.metrics.layouts import is_rt_detr
 from calibrant_workers.signature import TensorSpec
 
 BOX_TASKS = ("detect", "segment", "pose")
-
-
-def with_validation(spec: JobSpec) -> JobSpec:
-    """A dataset gives the evaluation data too, unless the job has its own."""
-    datasets = [*filter(is_dataset, spec.data)]
-    return spec if spec.eval_data or not datasets else spec.model_copy(update={"eval_data": datasets})
 
 
 def with_box_labels(spec: JobSpec, dataset: str, metadata: Mapping[str, str]) -> JobSpec:
@@ -36,9 +29,11 @@ def with_box_labels(spec: JobSpec, dataset: str, metadata: Mapping[str, str]) ->
     return spec.model_copy(update={"quality": spec.quality.model_copy(update={"metrics": labelled})})
 
 
-def own_preprocess(spec: JobSpec, metadata: Mapping[str, str], inputs: list[TensorSpec]) -> Preprocess | None:
+def own_preprocess(
+    metadata: Mapping[str, str], inputs: list[TensorSpec], *, has_dataset: bool
+) -> Preprocess | None:
     """As its predictor prepares a picture. Its `size` counts only where the model's input has none."""
-    if not (any(map(is_dataset, (*spec.data, *spec.eval_data))) or metadata.keys() >= {"stride", "names"}):
+    if not (has_dataset or metadata.keys() >= {"stride", "names"}):
         return None
     steps: dict[str, Any] = {"resize": "letterbox", "antialias": False}
     if metadata.get("task") == "classify":
