@@ -32,12 +32,10 @@ from calibrant_workers.graph.validity import check_loads
 from calibrant_workers.planning.data import Data
 from calibrant_workers.planning.imported_cache import ImportedCache
 from calibrant_workers.planning.source_model import SourceModel
-from calibrant_workers.quantization.grids import FORMATS
 from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.rewriter import name_of
-from calibrant_workers.quantization.scheme import Scheme
-from calibrant_workers.quantization.weight_only import WeightQuantizer
+from calibrant_workers.quantization.weight_only import place_int4, tied_layers
 from calibrant_workers.raw.feeding import Feeder
 from calibrant_workers.signature import OutputSpec, TensorSpec
 from calibrant_workers.wording import listing
@@ -133,7 +131,7 @@ def survey_model(source: SourceModel, spec: JobSpec, *, expects_data: bool = Fal
             lift_layers(model)
     check_profiles(spec.profiles, inputs)
     if spec.precisions & QUANTIZED == {"int4"} and not (keeps_all or unseen):
-        placement = WeightQuantizer(model, Scheme(FORMATS["int4"], {}, spec.keep_float)).placement
+        placement, _ = place_int4(model, spec.keep_float, dict(tied_layers(model)), {})
     else:
         behind = {
             name_of(each): "follows a plugin" for node in unseen for each in node.outputs if not spec.calib

@@ -1,11 +1,12 @@
 """Which matrices get INT4 weights in blocks, and which something wider, beside float activations."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from calibrant_workers.graph.tensors import is_op
+from calibrant_workers.quantization.grids import FORMATS
 from calibrant_workers.quantization.layers import MATRIX_PRODUCTS, Layer, find_layers
 from calibrant_workers.quantization.matrices import as_matrix, is_one_matrix
 from calibrant_workers.quantization.placement import Edge, Placement, place
@@ -18,39 +19,12 @@ class WeightQuantizer(Quantizer):
     """Its placement has the layers in blocks. Those that the scheme keeps wider get INT8 weights."""
 
     def __init__(self, model: ir.Model, scheme: Scheme) -> None:
-        self._tied = dict(_tied_layers(model))
-        self._in_int8: list[Layer] = []
+        self._tied = dict(tied_layers(model))
         super().__init__(model, scheme)
 
     def _place(self, ranges: Mapping[str, float], float_layers: Mapping[str, str]) -> Placement:
-        kept = {
-            layer.name: "TensorRT takes INT4 weights only as the second of two matrices"
-            for layer in find_layers(self.model)
-            if layer.op not in MATRIX_PRODUCTS or not is_one_matrix(layer)
-        }
-        kept |= dict.fromkeys(
-            (layer.name for layer in self._tied), "its weight is the embedding table, which is stored once"
-        )
-        placement = place(self.model, self.scheme.keep_float, float_layers=kept)
-        wider = {
-            layer.name: f"it has INT8 weights ({reason})"
-            for layer in placement.layers
-            if (reason := float_layers.get(layer.name) or self._needs_int8(layer, placement.layers))
-        }
-        self._in_int8 = [layer for layer in placement.layers if layer.name in wider]
-        layers = [layer for layer in placement.layers if layer.name not in wider]
-        edges = [Edge(layer.name, layer.input_index, layer.input) for layer in layers]
-        return Placement(layers, edges, [], placement.float_layers | wider)
-
-    def _needs_int8(self, layer: Layer, layers: list[Layer]) -> str | None:
-        if layer.input_channels <= (block := self.scheme.format.block):
-            return f"INT4 needs over {block} input channels"
-        if layer.output_channels % 2:
-            return "INT4 needs an even number of output channels"
-        *others, last = layers
-        if layer is last and others and all(each.output_channels < layer.output_channels for each in others):
-            return "it is the output layer, whose errors nothing averages"
-        return None
+        placement, self._in_int8 = place_int4(self.model, self.scheme.keep_float, self._tied, float_layers)
+        return placement
 
     def quantize(
         self,
@@ -71,7 +45,40 @@ class WeightQuantizer(Quantizer):
         writer.finish()
 
 
-def _tied_layers(model: ir.Model) -> Iterator[tuple[Layer, str]]:
+def place_int4(
+    model: ir.Model, keep_float: Sequence[str], tied: Iterable[Layer], wide: Mapping[str, str]
+) -> tuple[Placement, list[Layer]]:
+    """The layers in blocks, and those with INT8 weights."""
+    kept = {
+        layer.name: "TensorRT takes INT4 weights only as the second of two matrices"
+        for layer in find_layers(model)
+        if layer.op not in MATRIX_PRODUCTS or not is_one_matrix(layer)
+    }
+    kept |= {layer.name: "its weight is the embedding table, which is stored once" for layer in tied}
+    placement = place(model, keep_float, float_layers=kept)
+    wider = {
+        layer.name: f"it has INT8 weights ({reason})"
+        for layer in placement.layers
+        if (reason := wide.get(layer.name) or _needs_int8(layer, placement.layers))
+    }
+    layers = [layer for layer in placement.layers if layer.name not in wider]
+    edges = [Edge(layer.name, layer.input_index, layer.input) for layer in layers]
+    in_int8 = [layer for layer in placement.layers if layer.name in wider]
+    return Placement(layers, edges, [], placement.float_layers | wider), in_int8
+
+
+def _needs_int8(layer: Layer, layers: list[Layer]) -> str | None:
+    if layer.input_channels <= (block := FORMATS["int4"].block):
+        return f"INT4 needs over {block} input channels"
+    if layer.output_channels % 2:
+        return "INT4 needs an even number of output channels"
+    *others, last = layers
+    if layer is last and others and all(each.output_channels < layer.output_channels for each in others):
+        return "it is the output layer, whose errors nothing averages"
+    return None
+
+
+def tied_layers(model: ir.Model) -> Iterator[tuple[Layer, str]]:
     """Each layer whose matrix is a Gather's table, with that Gather. Exporters store a copy for each."""
     nodes = nodes_by_name(model)
     lookups = [node for node in model.graph if is_op(node, "Gather") and is_constant(node.inputs[0])]
