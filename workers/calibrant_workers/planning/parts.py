@@ -23,7 +23,7 @@ from calibrant.sources.model_folder import (
 )
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
-from calibrant.spec.data import AUDIO_SUFFIXES, PICTURE_SUFFIXES, SHARD_SUFFIXES, TEXT_SUFFIXES, Preprocess
+from calibrant.spec.data import AUDIO_SUFFIXES, PICTURE_SUFFIXES, TEXT_SUFFIXES, Preprocess
 from calibrant.spec.metrics import Metric
 from calibrant.system.settings import Settings
 from calibrant_workers.arrays import Arrays
@@ -43,6 +43,7 @@ from calibrant_workers.wording import naming
 Folder = dict[str, SourceFile]
 
 _ARRAYS = {".npz", ".npy", ".safetensors"}
+_TABLES = {".parquet", *TEXT_SUFFIXES}
 # These name one graph's tensors or nodes, or run it beside another.
 _FOR_ONE_GRAPH: dict[str, Any] = dict.fromkeys(
     ("profiles", "inputs", "calib", "keep_float", "baseline"), True
@@ -127,7 +128,8 @@ def _described(
     generation = _generation(surveys, folder, spec, sources, scratch)
     places = [*spec.data, *spec.eval_data]
     suffixes = {PurePosixPath(file.name).suffix.lower() for file in sources.expand(places)}
-    if suffixes and not generation and suffixes.isdisjoint(SHARD_SUFFIXES - PICTURE_SUFFIXES):
+    raw = set() if suffixes & _ARRAYS else suffixes  # An archive may hold pictures, but no text or sound.
+    if not generation and raw & {*_TABLES, *AUDIO_SUFFIXES, *PICTURE_SUFFIXES}:
         refuse_raw_data(surveys, spec.model)
 
     @cache
@@ -139,7 +141,7 @@ def _described(
     for part in parts:
         name, survey = str(part.name), part.survey
         part = replace(part, name=name if parts[1:] else None)
-        steps = _preprocess(spec.preprocess, parts[0].survey if generation else survey, folder, suffixes)
+        steps = _preprocess(spec.preprocess, parts[0].survey if generation else survey, folder, raw)
         own = own_spec(spec, part.name, generation).reading_with(steps)
         if generation:
             generator = Generator(generation, {key: each.inputs for key, each in surveys.items()}, session)
@@ -173,18 +175,16 @@ def _generation(
     return generation and generation.replace(tokenizer=sources.pin(given) if given else folder.get(TOKENIZER))
 
 
-def _preprocess(
-    given: Preprocess | None, survey: Survey, folder: Folder, suffixes: set[str]
-) -> Preprocess | None:
+def _preprocess(given: Preprocess | None, survey: Survey, folder: Folder, raw: set[str]) -> Preprocess | None:
     """With the folder's tokenizer or processor, if the data is raw and the spec names neither."""
-    if not suffixes or suffixes & _ARRAYS or (given and (given.sources or given.sample_rate)):
+    if not raw or (given and (given.sources or given.sample_rate)):
         return given
     inputs = {each.name for each in survey.inputs}
     takes_text = "input_ids" in inputs
     field, name = ("tokenizer", TOKENIZER) if takes_text else ("config", PROCESSOR)
-    if takes_text and suffixes.isdisjoint({".parquet", *TEXT_SUFFIXES}):
+    if takes_text and raw.isdisjoint(_TABLES):
         return given
-    if name not in folder and (takes_text or ("input_features" in inputs and suffixes & AUDIO_SUFFIXES)):
+    if name not in folder and (takes_text or ("input_features" in inputs and raw & AUDIO_SUFFIXES)):
         kind, flag = ("fast tokenizer", "--tokenizer") if takes_text else ("processor", "--preprocess")
         message = f"the model's folder has no {name}; name one that has, save a {kind} there, or give {flag}"
         raise CalibrantError("invalid_preprocess", message)
