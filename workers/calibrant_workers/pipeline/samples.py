@@ -31,10 +31,8 @@ def limits_of(task: Task, state: FlowState) -> Quality:
 
 def metric_config(task: Task, state: FlowState) -> MetricConfig:
     plan = state.plan
-    signature = Signature(plan.inputs, plan.measured_outputs or plan.outputs)
-    return MetricConfig(
-        signature.without_caches() if plan.generation else signature, limits_of(task, state), plan.metrics
-    )
+    signature = Signature.measured(plan.inputs, plan.measured_outputs or plan.outputs, bool(plan.generation))
+    return MetricConfig(signature, limits_of(task, state), plan.metrics)
 
 
 def read_shards(

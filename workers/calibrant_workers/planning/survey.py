@@ -69,8 +69,7 @@ class Survey:
 
     @property
     def signature(self) -> Signature:
-        signature = Signature(self.inputs, self.measured_outputs or self.outputs)
-        return signature.without_caches() if self.generation else signature
+        return Signature.measured(self.inputs, self.measured_outputs or self.outputs, bool(self.generation))
 
     @property
     def shared_shards(self) -> list[str]:

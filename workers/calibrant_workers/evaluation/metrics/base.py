@@ -45,9 +45,10 @@ class Signature:
     inputs: list[TensorSpec]
     outputs: list[OutputSpec]
 
-    def without_caches(self) -> "Signature":
+    @classmethod
+    def measured(cls, inputs: list[TensorSpec], outputs: list[OutputSpec], is_decoder: bool) -> "Signature":
         """Attention reads the same keys and values that a decoder gives out, so its logits speak for them."""
-        return Signature(self.inputs, [each for each in self.outputs if not each.name.startswith(PRESENT)])
+        return cls(inputs, [each for each in outputs if not (is_decoder and each.name.startswith(PRESENT))])
 
     def as_run(self, batch: ReferenceBatch) -> "Signature":
         """With the shapes of a real batch, since exporters often leave an output's sizes open."""
