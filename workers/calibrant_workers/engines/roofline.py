@@ -86,10 +86,11 @@ def multiply_adds(kernel: Kernel) -> float:
         return 2 * result.size * keys
     # Beside the second operand there may be scales, a bias, and a residual of the result's own shape.
     right = max(others, key=lambda each: (each.shape != result.shape or len(others) == 1, each.size))
-    if math.prod(right.shape[:-2]) == 1 and right.shape[-2:-1] in [(each.size,) for each in kernel.inputs]:
-        return right.size  # One row, which a generated kernel may hold as a column or beside other results.
-    is_matrix = right.shape[:-1] == (1, *left.shape[-1:]) and right.shape[-1] >= result.shape[-1]
-    if len(right.shape) > 2 and not is_matrix and (right in kernel.constants or len(right.shape) > 3):
+    depth = right.shape[-2] if right.shape[1:] and math.prod(right.shape[:-2]) == 1 else 0  # Of one matrix.
+    fed = [e.size for e in kernel.inputs if e is not right and depth in (e.size, *e.shape[-1:])]
+    if depth and fed:  # Each row meets all of it. A generated kernel may hold a lone row as a column.
+        return min(fed) // depth * right.size
+    if len(right.shape) > 2 and (right in kernel.constants or len(right.shape) > 3):
         for side in (result, left):  # A transposed convolution's weight starts with its input channels.
             if side.shape[1:2] == right.shape[:1]:
                 return side.size * right.size / right.shape[0]
