@@ -72,6 +72,21 @@ def test_beside_int8_attention_every_product_by_a_matrix_has_two_axes(tmp_path, 
         assert sqnr_db(run_model(ir.to_proto(unchanged), **feeds)[0], run_model(proto, **feeds)[0]) > 45
 
 
+@pytest.mark.parametrize(("precision", "name"), [("fp16", "fp16"), ("int8", "int8-fp16")])
+def test_a_block_of_the_newest_operators_keeps_its_results(tmp_path, precision, name):
+    graph = """g (float[N,T,64] x, bool[N,1,T,T] mask) => (float[N,T,64] y) {
+        n = RMSNormalization(x, gain)  q = MatMul(n, wq)  k = MatMul(n, wk)  v = MatMul(n, wv)
+        a = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v, mask)
+        o = MatMul(a, wo)  y = Swish(o) }"""
+    widths = {"wq": 64, "wk": 32, "wv": 32, "wo": 64}
+    weights = {name: normal(64, widths[name], seed=seed, scale=1 / 8) for seed, name in enumerate(widths)}
+    model = parse_model(graph, 24, gain=np.ones(64, "f"), **weights)
+    data = {"x": normal(16, 9, 64, seed=9), "mask": normal(16, 1, 9, 9) > -1}
+    manifest, out = calibrate(tmp_path, model, data, precision=precision)
+    proto, _ = lowered(load_model(out / f"model.{name}.onnx"))
+    assert sqnr_db(run_model(model, **data)[0], run_model(proto, **data)[0]) > manifest.quality.sqnr_db - 1
+
+
 def _before_each_q(proto):
     made_by = {node.output[0]: node.op_type for node in proto.graph.node}
     return [made_by.get(node.input[0]) for node in proto.graph.node if node.op_type == "QuantizeLinear"]

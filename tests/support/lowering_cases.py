@@ -27,6 +27,24 @@ RESPELT = {
     "group norm": _case(
         "y = GroupNormalization<num_groups=5>(x, s, b)", 21, s=normal(10), b=normal(10, seed=1)
     ),
+    "attention": _case("y = Attention(x, x, x)", 23),
+    "causal attention": _case("y = Attention<is_causal=1>(x, x, x)", 23),
+    "masked attention": _case("y = Attention(x, x, x, m)", 24, m=np.tri(4, dtype=bool)),
+    "attention of flat heads": _case(
+        "r = Reshape(x, to)  k = Reshape(x, to)  y = Attention<q_num_heads=4, kv_num_heads=4>(r, k, k)",
+        23,
+        output="float[A,B,C] y",
+        to=np.int64([-1, 10, 24]),
+    ),
+    "rms norm": _case("y = RMSNormalization(x, s)", 23, s=normal(6)),
+    "rotary positions": _case(
+        "y = RotaryEmbedding(x, cos, sin, at)",
+        23,
+        cos=normal(8, 3),
+        sin=normal(8, 3, seed=1),
+        at=np.tile(np.arange(4), (3, 1)),
+    ),
+    "swish": _case("y = Swish(x)", 24),
     "instance norm": _case("y = InstanceNormalization(x, s, b)", s=normal(10), b=normal(10, seed=1)),
     "layer norm with no bias": _case("y = LayerNormalization(x, s)", s=normal(6)),
     "the upper triangle": _case(

@@ -5,6 +5,7 @@ FP32. Its parser skips attributes that it does not know, so whatever cannot be r
 """
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from calibrant.errors import CalibrantError
 from calibrant_workers.arrays import Array
 from calibrant_workers.graph.editing import replace_node
+from calibrant_workers.graph.rewrites.attention_steps import spell_out_attention
 from calibrant_workers.graph.rewrites.constants import fold_constants, lift_constants
 from calibrant_workers.graph.rewrites.names import name_nodes
 from calibrant_workers.graph.rewrites.opset import opset_of
@@ -95,6 +97,8 @@ def _refuse(node: ir.Node, what: str) -> CalibrantError:
 def _expand_newer_operators(model: ir.Model) -> None:
     """ONNX defines most of them, as Gelu and Attention, by older ones."""
     opset = opset_of(model)
+    # ONNX's own Attention is some 70 nodes, and pads its mask in a way that opset 17 cannot.
+    spell_out_attention(model, [node for node in model.graph if is_op(node, "Attention")])
     newer = [
         node
         for node in model.graph.all_nodes()
@@ -109,11 +113,16 @@ def _expand_newer_operators(model: ir.Model) -> None:
             text = schema.get_context_dependent_function(  # type: ignore[attr-defined]
                 ir.to_proto(node).SerializeToString(), [each.SerializeToString() for each in types]
             )
-            function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
+            body = onnx.FunctionProto.FromString(text)
         elif schema.has_function:  # type: ignore[attr-defined]
-            function = ir.serde.deserialize_function(schema.function_body)
+            body = schema.function_body
         else:
             raise _refuse(node, f"which is newer than opset {OPSET}")
+        del body.output[len(node.outputs) :]  # It lists the optional ones, which nothing in it gives.
+        for default in (each.default_value for each in schema.attributes.values()):
+            if default.name and default.name not in node.attributes:
+                node.attributes.add(ir.serde.deserialize_attribute(default))
+        function = ir.serde.deserialize_function(body)
         function.opset_imports[""] = opset
         node.overload = function.overload = name_of(node)
         model.functions[function.identifier()] = function
@@ -122,11 +131,16 @@ def _expand_newer_operators(model: ir.Model) -> None:
         name_nodes(model)
         lift_constants(model)
         infer_shapes(model)
-    for node in model.graph.all_nodes():
+    for node in list(model.graph.all_nodes()):
         if is_op(node, "CastLike") and (dtype := input_of(node, 1).dtype):
             node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype.value)
             node.resize_inputs(1)
-    fold_constants(model)
+        elif is_op(node, "Size") and (shape := input_of(node, 0).shape) is not None and shape.is_static():
+            size = np.array(math.prod(shape.numpy()), np.int64)  # A rank, from which a norm takes its axes.
+            replace_node(node, Rewriter(model).constant(f"{node.name}_size", size))
+    for _ in range(2):  # A Range is folded only once its ends are, and its length is known.
+        fold_constants(model)
+        infer_shapes(model)
 
 
 def _drop_newer_attributes(node: ir.Node, opset: int) -> None:

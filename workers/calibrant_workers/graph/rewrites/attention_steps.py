@@ -39,26 +39,25 @@ def _rewrite(editor: Editor, node: ir.Node, heads: int, kv_heads: int, width: in
     before = partial(editor.before, node)
     operands: list[Any] = [*node.inputs, None]
     query, key, value, mask = operands[:4]
+    number = query.dtype.numpy().type
     if is_flat := len(query.shape) == 3:
         query, key, value = map(partial(by_head, editor, node), operands, (heads, kv_heads, kv_heads))
     if heads != kv_heads:
         shared = np.arange(kv_heads).repeat(heads // kv_heads)
         key, value = (before("Gather", each, shared, axis=1) for each in (key, value))
-    scaled = before("Mul", query, np.float32(node.attributes.get_float("scale", width**-0.5)))
+    scaled = before("Mul", query, number(node.attributes.get_float("scale", width**-0.5)))
     scores = before("MatMul", scaled, before("Transpose", key, perm=[0, 1, 3, 2]))
     is_boolean = mask is not None and mask.dtype == ir.DataType.BOOL
     if node.attributes.get_int("is_causal"):
         is_boolean, mask = is_boolean or mask is None, causal_mask(editor, node, query, None, key)
     if mask is not None:
-        scores = (
-            before("Where", mask, scores, np.float32(-np.inf)) if is_boolean else before("Add", scores, mask)
-        )
+        scores = before("Where", mask, scores, number(-np.inf)) if is_boolean else before("Add", scores, mask)
     shares = before("Softmax", scores, axis=-1)
     result = before("MatMul", shares, value)
     if operands[3] is not None:  # A query that sees no key gives zeros, as in ONNX Runtime.
-        seen = mask if is_boolean else before("Greater", mask, np.finfo(np.float32).min)
+        seen = mask if is_boolean else before("Greater", mask, np.finfo(number).min)
         sees = before("ReduceMax", before("Cast", seen, to=ir.DataType.INT32.value), np.array([-1]))
-        result = before("Where", before("Cast", sees, to=ir.DataType.BOOL.value), result, np.float32(0))
+        result = before("Where", before("Cast", sees, to=ir.DataType.BOOL.value), result, number(0))
     replace_node(node, heads_joined(editor, node, result) if is_flat else result)
     softmax = shares.producer()
     assert softmax is not None
