@@ -89,6 +89,8 @@ class Fp16Trial:
                 break
             trying = {index for _, start, stop in groups[: singles + more] for index in range(start, stop)}
             trying -= products - ruinous
+            if not trying:
+                continue
             if (db := with_fp16({*everything} - trying)) >= min(reached + Thresholds.fp16_chance_db, wanted):
                 kept, reached = trying, db
         reason = "in FP16 it leaves the output at {:.1f} dB, alone or with its neighbours"
