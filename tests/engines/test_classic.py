@@ -11,6 +11,7 @@ from calibrant.errors import SpecError
 from calibrant.store.index import entry_of
 from calibrant_workers.pipeline import contenders, timing_caches
 from tests.support import families
+from tests.support.lowering_cases import RESPELT, X
 from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model
 from tests.support.pipeline import InProcessJob, calibrate, run_job
@@ -63,6 +64,15 @@ def test_tensorrt_8_6_builds_a_lowered_graph_that_is_published_with_its_fp32_nod
     assert details["int32_tensors"] == ["ids"]
     assert "int64_narrowed" in [warning.code for warning in manifest.warnings]
     assert (out / "calibration.cache").read_text().startswith("TRT-8601-")
+
+
+@pytest.mark.parametrize("case", ["causal attention", "rms norm", "rotary positions", "swish"])
+def test_tensorrt_8_6_builds_the_newest_operators_from_their_steps(tmp_path, worker, case):
+    worker("8.6")
+    target = {"gpu": "t4", "runtime": "tensorrt", "version": "8.6"}
+    manifest, _ = calibrate(tmp_path, RESPELT[case], X, precision="fp16", targets=[target])
+    (engine,) = manifest.engines
+    assert (engine.error, engine.details["execution"]["sqnr_db"] > 50) == (None, True)
 
 
 def test_tensorrt_8_6_is_given_no_constraint_where_nothing_is_held(tmp_path, worker):
