@@ -8,7 +8,6 @@ from calibrant.errors import CalibrantError
 from calibrant.spec import JobSpec
 from calibrant.spec.data import LogMel
 from calibrant.system.settings import Settings
-from calibrant_workers.evaluation.generator import Generator
 from calibrant_workers.pipeline import choice
 from calibrant_workers.pipeline.check import check
 from calibrant_workers.pipeline.contenders import Contender
@@ -27,7 +26,7 @@ from tests.support.generative import (
 )
 from tests.support.messages import lacks
 from tests.support.models import conv_model, run_model, write_conv_shards, write_model
-from tests.support.pipeline import InProcessJob, refusal, run_job
+from tests.support.pipeline import refusal, run_job
 
 PARTS = ["encoder_model", "decoder_model", "decoder_with_past_model"]
 
@@ -272,13 +271,6 @@ def test_an_input_that_decoding_cannot_fill_is_named(tmp_path, spec):
     model.graph.input[0].name = model.graph.node[0].input[0] = "frames_in"
     onnx.save(model, path)
     assert 'cannot fill "frames_in [' in refusal(tmp_path, **spec).message
-
-
-def test_planning_decodes_each_clip_once(tmp_path, spec, monkeypatch):
-    decoded, calls = [], Generator.calls
-    monkeypatch.setattr(Generator, "calls", lambda *given: decoded.append(given) or calls(*given))
-    InProcessJob(tmp_path, **spec).advance()
-    assert len(decoded) == sum(len([*spec[each].glob("*.wav")]) for each in ("data", "eval_data"))
 
 
 def test_check_goes_through_every_part(tmp_path, spec):

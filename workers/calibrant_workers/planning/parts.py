@@ -26,6 +26,7 @@ from calibrant.spec import JobSpec
 from calibrant.spec.data import AUDIO_SUFFIXES, PICTURE_SUFFIXES, TEXT_SUFFIXES, Preprocess
 from calibrant.spec.metrics import Metric
 from calibrant.system.settings import Settings
+from calibrant_workers.arrays import Arrays
 from calibrant_workers.evaluation.generation import Generation, own_spec, transcription_of
 from calibrant_workers.evaluation.generator import Generator
 from calibrant_workers.evaluation.labels.files import read_bytes
@@ -36,7 +37,7 @@ from calibrant_workers.planning.generation import default_profiles, find_generat
 from calibrant_workers.planning.requirements import require_samples
 from calibrant_workers.planning.source_model import SourceModel, open_model
 from calibrant_workers.planning.survey import Survey, survey_model
-from calibrant_workers.raw.feeding import Feeder, Kept
+from calibrant_workers.raw.feeding import Feeder
 from calibrant_workers.wording import naming
 
 Folder = dict[str, SourceFile]
@@ -136,7 +137,7 @@ def _described(
         save_model(surveys[name].model.clone(), path := scratch / f"decoding-{name}.onnx", apart=True)
         return open_session(path, settings)
 
-    described, kept = [], Kept()
+    described, encoded = [], dict[bytes, Arrays]()
     for part in parts:
         name, survey = str(part.name), part.survey
         part = replace(part, name=name if parts[1:] else None)
@@ -145,7 +146,7 @@ def _described(
         if generation:
             generator = Generator(generation, {key: each.inputs for key, each in surveys.items()}, session)
             survey.generation = generation
-            survey.feeder = partial(Feeder, generator, name, steps.max_length if steps else None, kept)
+            survey.feeder = partial(Feeder, generator, name, steps.max_length if steps else None, encoded)
             profiles = spec.profiles or default_profiles(name, surveys, generation, spec.batch_size or 1)
             own = own.model_copy(update={"profiles": profiles})
             if places and name == generation.prompt and not generation.encoder:
