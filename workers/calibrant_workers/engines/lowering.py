@@ -5,22 +5,23 @@ FP32. Its parser skips attributes that it does not know, so whatever cannot be r
 """
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calibrant.errors import CalibrantError
 from calibrant_workers.arrays import Array
+from calibrant_workers.engines.newer_operators import (
+    OPSET,
+    drop_newer_attributes,
+    expand_newer_operators,
+    lacking,
+    refuse,
+)
 from calibrant_workers.graph.editing import replace_node
-from calibrant_workers.graph.rewrites.attention_steps import spell_out_attention
-from calibrant_workers.graph.rewrites.constants import fold_constants, lift_constants
-from calibrant_workers.graph.rewrites.names import name_nodes
 from calibrant_workers.graph.rewrites.opset import opset_of
 from calibrant_workers.graph.rewrites.shapes import infer_shapes
 from calibrant_workers.graph.tensors import all_values, is_foreign, is_op
@@ -30,7 +31,6 @@ from calibrant_workers.quantization.lone_factors import offset_lone_factors
 from calibrant_workers.quantization.mild_masks import soften_masks
 from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant, name_of
 
-OPSET = 17
 FP32_NODES = "calibrant.fp32_nodes"  # In the model's metadata, as JSON, for other builds of the same file.
 _IR_VERSION = 8
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
@@ -52,9 +52,9 @@ def lower(model: ir.Model) -> Lowered:
     """Rewrite in place."""
     for value in all_values(model):
         if value.dtype is not None and value.dtype.name not in _TYPES:
-            raise _lacking(f'has no type {value.dtype.name.lower()}, which "{value.name}" has')
+            raise lacking(f'has no type {value.dtype.name.lower()}, which "{value.name}" has')
     infer_shapes(model)
-    _expand_newer_operators(model)
+    expand_newer_operators(model)
     offset_lone_factors(model)  # The graph may be a user's own.
     if has_int8 := any(is_op(node, *_PAIR) for node in model.graph.all_nodes()):
         flatten_products(model)
@@ -62,7 +62,7 @@ def lower(model: ir.Model) -> Lowered:
     for node in list(model.graph.all_nodes()):
         if not node.domain and not is_foreign(node):
             _RESPELT.get(node.op_type, lambda *_: None)(rewriter, node)
-            _drop_newer_attributes(node, opset_of(model))
+            drop_newer_attributes(node, opset_of(model))
     rewriter.finish()
 
     has_fp16 = any(value.dtype == HALF for value in all_values(model))
@@ -86,78 +86,10 @@ def lower(model: ir.Model) -> Lowered:
     )
 
 
-def _lacking(what: str) -> CalibrantError:
-    return CalibrantError("build_failed", f"TensorRT 8.6 {what}; build with 10.4 or later")
-
-
-def _refuse(node: ir.Node, what: str) -> CalibrantError:
-    return _lacking(f'cannot read node "{node.name}" ({node.op_type}), {what}')
-
-
-def _expand_newer_operators(model: ir.Model) -> None:
-    """ONNX defines most of them, as Gelu and Attention, by older ones."""
-    opset = opset_of(model)
-    # ONNX's own Attention is some 70 nodes, and pads its mask in a way that opset 17 cannot.
-    spell_out_attention(model, [node for node in model.graph if is_op(node, "Attention")])
-    newer = [
-        node
-        for node in model.graph.all_nodes()
-        if not node.domain and not is_foreign(node) and not onnx.defs.has(node.op_type, OPSET)
-    ]
-    for node in newer:
-        schema = onnx.defs.get_schema(node.op_type, opset)
-        if schema.has_context_dependent_function:  # type: ignore[attr-defined]
-            types = [
-                ir.serde.serialize_value(each).type if each else onnx.TypeProto() for each in node.inputs
-            ]
-            text = schema.get_context_dependent_function(  # type: ignore[attr-defined]
-                ir.to_proto(node).SerializeToString(), [each.SerializeToString() for each in types]
-            )
-            body = onnx.FunctionProto.FromString(text)
-        elif schema.has_function:  # type: ignore[attr-defined]
-            body = schema.function_body
-        else:
-            raise _refuse(node, f"which is newer than opset {OPSET}")
-        del body.output[len(node.outputs) :]  # It lists the optional ones, which nothing in it gives.
-        for default in (each.default_value for each in schema.attributes.values()):
-            if default.name and default.name not in node.attributes:
-                node.attributes.add(ir.serde.deserialize_attribute(default))
-        function = ir.serde.deserialize_function(body)
-        function.opset_imports[""] = opset
-        node.overload = function.overload = name_of(node)
-        model.functions[function.identifier()] = function
-    if newer:
-        InlinePass()(model)
-        name_nodes(model)
-        lift_constants(model)
-        infer_shapes(model)
-    for node in list(model.graph.all_nodes()):
-        if is_op(node, "CastLike") and (dtype := input_of(node, 1).dtype):
-            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype.value)
-            node.resize_inputs(1)
-        elif is_op(node, "Size") and (shape := input_of(node, 0).shape) is not None and shape.is_static():
-            size = np.array(math.prod(shape.numpy()), np.int64)  # A rank, from which a norm takes its axes.
-            replace_node(node, Rewriter(model).constant(f"{node.name}_size", size))
-    for _ in range(2):  # A Range is folded only once its ends are, and its length is known.
-        fold_constants(model)
-        infer_shapes(model)
-
-
-def _drop_newer_attributes(node: ir.Node, opset: int) -> None:
-    old, new = (onnx.defs.get_schema(node.op_type, each).attributes for each in (OPSET, opset))
-    for name in node.attributes.keys() - old.keys():
-        value = node.attributes.pop(name).value
-        default = (
-            onnx.helper.get_attribute_value(new[name].default_value) if new[name].default_value.name else 1
-        )
-        if np.any(np.asarray(value) != (default.decode() if isinstance(default, bytes) else default)):
-            raise _refuse(node, f"since it has {name} = {value}")
-
-
 def _reduce(rewriter: Rewriter, node: ir.Node) -> None:
     axes = node.inputs[1] if len(node.inputs) > 1 else None
     if axes is not None and not is_constant(axes):
-        raise _refuse(node, "whose axes are not constant")
+        raise refuse(node, "whose axes are not constant")
     if axes is not None and (numbers := constant_of(axes).tolist()):
         node.attributes["axes"] = ir.AttrInt64s("axes", numbers)
         node.attributes.pop("noop_with_empty_axes", None)
@@ -191,7 +123,7 @@ def _pad(rewriter: Rewriter, node: ir.Node) -> None:
         return
     shape = input_of(node, 0).shape
     if shape is None or not (is_constant(node.inputs[1]) and is_constant(node.inputs[3])):
-        raise _refuse(node, "which pads chosen axes by amounts that are not constant")
+        raise refuse(node, "which pads chosen axes by amounts that are not constant")
     pads = np.zeros((2, len(shape)), np.int64)
     pads[:, constant_of(node.inputs[3])] = constant_of(node.inputs[1]).reshape(2, -1)
     _rewire(node, "Pad", node.inputs[0], rewriter.constant(f"{node.name}_pads", pads.ravel()), node.inputs[2])
@@ -241,7 +173,7 @@ def _trilu(rewriter: Rewriter, node: ir.Node) -> None:
 
 def _scatter(rewriter: Rewriter, node: ir.Node) -> None:
     if (reduction := node.attributes.get_string("reduction", "none")) != "none":
-        raise _refuse(node, f"since it has reduction = {reduction}")
+        raise refuse(node, f"since it has reduction = {reduction}")
 
 
 def _rewire(node: ir.Node, op_type: str, *inputs: ir.Value | None) -> None:
