@@ -75,11 +75,8 @@ class RequestHandler:
 
     def _check_device(self) -> Report:
         from calibrant_workers.inference.check import check_device
-        from calibrant_workers.pipeline.warm_up import start_warming_up
 
         found = check_device(self._settings)
-        if found.get("device") == "cuda":
-            start_warming_up()
         if "reason" in found:
             print(f"calibrating on the CPU: {found['reason']}")
         return Report(device=found.get("device"), problem=found.get("error"))

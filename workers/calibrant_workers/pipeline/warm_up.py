@@ -1,4 +1,4 @@
-"""Having CuPy compile its kernels for tuning while a job is still planning and collecting."""
+"""Having CuPy compile its kernels for tuning while a job is still collecting."""
 
 import threading
 from contextlib import suppress

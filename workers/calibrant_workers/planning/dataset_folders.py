@@ -16,7 +16,7 @@ _ARRAYS = (".npz", ".npy", ".safetensors", ".tar", ".tgz")
 def dataset_in(
     uri: str, spec: JobSpec, sources: Sources, inputs: list[TensorSpec], warnings: list[Problem]
 ) -> list[SourceFile]:
-    """The files that naming its .yaml gives. None where the job itself says how to read loose pictures."""
+    """The files that naming its .yaml gives, or none if the job says how to read loose pictures."""
     # By their names, since an uploaded file's address does not show its folder.
     files = {} if names_files(uri, spec) else {f"/{each.name}": each for each in sources.expand([uri])}
     named = NamedFiles(

@@ -10,11 +10,11 @@ import numpy as np
 
 from calibrant_workers.arrays import Array, library_of, on_host, reduced
 from calibrant_workers.graph.editing import replace_node
-from calibrant_workers.graph.tensors import is_op, only_consumer
 from calibrant_workers.quantization.attention_blocks import Block
+from calibrant_workers.quantization.bias import after_bias
 from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
-from calibrant_workers.quantization.rewriter import Rewriter, input_of, is_constant, peak
+from calibrant_workers.quantization.rewriter import Rewriter, input_of, peak
 
 _HEAD_SIZES = (16, 32, 64)
 _LONGEST = 512
@@ -168,13 +168,8 @@ def _pin_layout(rewriter: Rewriter, block: Block) -> None:
         or len(block.reader.weight_shape) != 2
     ):
         return
-    bias = only_consumer(result)
-    if (
-        bias
-        and is_op(bias, "Add")
-        and any(is_constant(each) and len(each.shape or ()) == 1 for each in filter(None, bias.inputs))
-    ):
-        result.shape, result = None, bias.outputs[0]
+    if (biased := after_bias(result)) is not result:
+        result.shape, result = None, biased
     readers, swap = list(result.uses()), [1, 0, 2]
     node.replace_input_with(
         0, rewriter.add("Transpose", [source], f"{source.name}_by_length", source.dtype, perm=swap)

@@ -62,3 +62,12 @@ def add_to_constant(rewriter: Rewriter, node: ir.Node, index: int, amounts: Arra
     total = np.asarray(old + amounts, old.dtype)
     node.replace_input_with(index, rewriter.constant(f"{input_of(node, index).name}_adjusted", total))
     return True
+
+
+def after_bias(product: ir.Value) -> ir.Value:
+    """The result of the Add of a constant vector, where that alone reads a product, and else the product."""
+    reader = only_consumer(product)
+    if reader is None or not is_op(reader, "Add"):
+        return product
+    adds_bias = any(is_constant(each) and len(each.shape or ()) == 1 for each in filter(None, reader.inputs))
+    return reader.outputs[0] if adds_bias else product

@@ -8,8 +8,9 @@ flattening every product to stop that: only the INT8 ones, or only the one after
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.graph.tensors import is_op, only_consumer
-from calibrant_workers.quantization.rewriter import Rewriter, input_of, is_constant
+from calibrant_workers.graph.tensors import is_op
+from calibrant_workers.quantization.bias import after_bias
+from calibrant_workers.quantization.rewriter import Rewriter, input_of
 
 _INT64 = ir.DataType.INT64
 
@@ -31,7 +32,7 @@ def flatten_products(model: ir.Model) -> None:
             flattened[source, node.graph] = _as_rows(rewriter, source, depth, node.graph)
         rows, leading = flattened[source, node.graph]
         node.replace_input_with(0, rows)
-        result = _after_bias(node.outputs[0])
+        result = after_bias(node.outputs[0])
         readers, name = list(result.uses()), f"{result.name}_unflattened"
         last = rewriter.constant(f"{name}_width", np.array([width], np.int64))
         shape = rewriter.add("Concat", [leading, last], f"{name}_shape", _INT64, node.graph, axis=0)
@@ -68,12 +69,3 @@ def _pair_before(value: ir.Value) -> list[ir.Node]:
         return []
     scale = input_of(first, 1).const_value
     return [first, last] if scale is not None and scale.size == 1 else []
-
-
-def _after_bias(product: ir.Value) -> ir.Value:
-    reader = only_consumer(product)
-    if reader and is_op(reader, "Add"):
-        constants = [each.const_value for each in reader.inputs if each and is_constant(each)]
-        if any(each is not None and len(each.shape) <= 1 for each in constants):
-            return reader.outputs[0]
-    return product

@@ -20,7 +20,8 @@ def spell_out_attention(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, 
             others = {*model.graph}
             _rewrite(editor, node, *sizes)
             steps |= {each: node for each in model.graph if each not in others}
-    infer_shapes(model)
+    if steps:
+        infer_shapes(model)
     return steps
 
 
