@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 
 import onnx_ir as ir
 
@@ -19,7 +21,8 @@ from calibrant_workers.graph.files import load_model
 from calibrant_workers.inference.providers import describe_provider
 from calibrant_workers.pipeline.state import FlowState
 from calibrant_workers.pipeline.task import Task
-from calibrant_workers.shards.reader import Batch, ShardReader
+from calibrant_workers.shards.batch import Batch, packed
+from calibrant_workers.shards.reader import ShardReader
 
 _LEAST_BATCHES = 6  # Halves and races go by batches.
 _GRAPH_OVERHEAD = 2  # A simulated graph, or one whose tensors are watched, takes more memory than collection.
@@ -57,7 +60,7 @@ def read_shards(
         with sources.open(shard := kept.shards[number], task.scratch) as file:
             for batch in reader.read(file, shard.name).only(wanted, kept.samples[number]):
                 task.progress(0)
-                yield batch
+                yield replace(batch, origins=tuple(replace(each, shard=number) for each in batch.origins))
 
     if finding.group:
         groups = (
@@ -69,9 +72,9 @@ def read_shards(
         draws = draw_groups(groups, kept.samples, samples, is_exact=bool(task.spec.quality.samples))
     else:
         draws = draw_samples(kept.samples, samples)
-    for number, wanted, side in draws:
-        for batch in read(number, wanted):
-            yield replace(finding.attach(kept.shards[number], batch), side=side)
+    for side, of_side in groupby(draws, key=itemgetter(2)):
+        for batch in packed(each for number, wanted, _ in of_side for each in read(number, wanted)):
+            yield replace(finding.attach(kept.shards, batch), side=side)
 
 
 def evaluation_samples(task: Task, state: FlowState) -> StoredBatches:

@@ -83,7 +83,7 @@ class MetricSurvey:
         plan = self._with_every_label(plan.replace(places=plan.places | places))
         labels = Labels(plan, self._sources, self._scratch)
         labelled = [
-            replace(labels.attach(shard, batch), outputs=run.outputs, parts=run.parts)
+            replace(labels.attach([shard], batch), outputs=run.outputs, parts=run.parts)
             for (shard, batch), run in zip(tried, runs, strict=True)
         ]
         metrics = [
@@ -117,7 +117,7 @@ class MetricSurvey:
         for shard in self._data.shards if metric.labels else ():
             with self._sources.open(shard, self._scratch) as file:
                 for batch in self._reader.read(file, shard.name):
-                    labels.attach(shard, batch)
+                    labels.attach([shard], batch)
         return plan
 
     def _check_names(self) -> None:

@@ -1,5 +1,6 @@
 """A batch, and gathering usable samples into batches."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -17,6 +18,7 @@ class Origin:
     name: str  # Of its own file, if it has one.
     placing: Placing | None
     labels: dict[str, Array | str]  # By key. Words say why that array cannot be labels.
+    shard: int = 0  # Among those that are read together.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Batch:
         kept = [row for row in range(self.samples) if row not in rows]
         origins = tuple(origin for row, origin in enumerate(self.origins) if row not in rows)
         return replace(self, arrays=self._taking(kept), samples=len(kept), origins=origins)
+
+    def cut(self, start: int, stop: int) -> Self:
+        """Some of the samples, with no padding."""
+        arrays = self._taking(list(range(start, stop)))
+        return replace(self, arrays=arrays, samples=stop - start, padding=0, origins=self.origins[start:stop])
 
     def can_join(self, other: "Batch") -> bool:
         return (
@@ -69,3 +76,23 @@ def join(pieces: list[Batch]) -> Batch:
         samples=sum(piece.samples for piece in pieces),
         origins=tuple(origin for piece in pieces for origin in piece.origins),
     )
+
+
+def packed(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Put the next samples in place of padding, which costs as much to run as they do."""
+    short: Batch | None = None
+    for batch in batches:
+        size = batch.samples + batch.padding
+        if short and short.samples + short.padding == size and short.can_join(batch):
+            both = join([each.cut(0, each.samples) for each in (short, batch)])
+            if both.samples > size:
+                yield both.cut(0, size)
+                both = both.cut(size, both.samples)
+            batch = both.filled_to(size, evenly=True)
+        elif short:
+            yield short
+        short = batch if batch.padding else None
+        if not short:
+            yield batch
+    if short:
+        yield short

@@ -1,6 +1,7 @@
 """Giving each evaluation sample its name and, for each metric that has labels, its label."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -59,20 +60,20 @@ class Labels:
         self.group = plan.group
         self.finders = {number: self._open(place, plan.starts) for number, place in plan.places.items()}
 
-    def attach(self, shard: SourceFile, batch: Batch) -> ReferenceBatch:
-        names = [sample_name(shard, origin) for origin in batch.origins]
+    def attach(self, shards: Sequence[SourceFile], batch: Batch) -> ReferenceBatch:
+        names = [sample_name(shards[origin.shard], origin) for origin in batch.origins]
         truths: dict[int, list[Array | None]] = {number: [] for number in self.finders}
         fault = None
         for name, origin in zip(names, batch.origins, strict=True):
             for number, finder in self.finders.items():
                 try:
-                    truths[number].append(finder.find(shard, origin))
+                    truths[number].append(finder.find(shards[origin.shard], origin))
                 except LabelError as error:
                     if number != JOB_LABELS:
                         raise no_label(name, error) from None
                     truths[number].append(None)
                     fault = fault or no_label(name, error).message
-        members = [self.member(shard, origin) for origin in batch.origins if self.group]
+        members = [self.member(shards[origin.shard], origin) for origin in batch.origins if self.group]
         return ReferenceBatch(
             batch.arrays,
             batch.samples,
