@@ -17,7 +17,7 @@ from calibrant_workers.evaluation.rounding import round_fp16_values
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.graph.files import save_model
 from calibrant_workers.graph.plugins import cut_at_plugins
-from calibrant_workers.graph.splitting import keep_outputs, split_off_front
+from calibrant_workers.graph.splitting import keep_outputs, skip_unchosen, split_off_front
 from calibrant_workers.graph.tensors import FLOAT_TYPES, is_op
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import run_on_device
@@ -84,6 +84,7 @@ class SwitchedSimulation:
 
     def __init__(self, model: ir.Model, switches: Collection[str], settings: Settings, scratch: Path) -> None:
         front = split_off_front(simulated(model, settings), switches)
+        skip_unchosen(model, switches)
         self._handed = [str(value.name) for value in front.graph.outputs]
         self._concurrency = batches_and_threads(settings)[0]
         self._back = open_model(model, settings, scratch, mapped=stays_mapped(model))

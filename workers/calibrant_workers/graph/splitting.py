@@ -1,12 +1,13 @@
 """Cutting a model into parts that run one after another, so that what several runs share runs once."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calibrant_workers.graph.editing import Editor
-from calibrant_workers.graph.tensors import with_inner
+from calibrant_workers.graph.editing import Editor, replace_node
+from calibrant_workers.graph.tensors import is_op, with_inner
 
 # What ONNX Runtime can hand to NumPy and take back.
 _PASSED = {ir.DataType[name] for name in ("BOOL", "FLOAT", "FLOAT16", "INT32", "INT64")}
@@ -32,6 +33,34 @@ def cut_into_parts(model: ir.Model, groups: Sequence[list[str]]) -> Iterator[tup
         for unread in [each for each in graph.inputs if not each.uses() and not each.is_graph_output()]:
             graph.inputs.remove(unread)
         yield part, [str(value.name) for value in graph.inputs]
+
+
+def skip_unchosen(model: ir.Model, switches: Collection[str]) -> None:
+    """Turn each Where on one of these inputs into an If, which computes only the side that is chosen."""
+    graph, editor = model.graph, Editor(model)
+    for node in [each for each in graph if is_op(each, "Where")]:
+        switch, *sides = filter(None, node.inputs)
+        if switch.name not in switches:
+            continue
+        branches: dict[str, Any] = {}
+        for name, side in zip(("then_branch", "else_branch"), sides, strict=True):
+            own = _only_for(graph, side, node) or [editor.node(name, "Identity", [side])]
+            graph.remove([each for each in own if each.graph])
+            branches[name] = ir.Graph([], own[-1].outputs, nodes=own, name=name)
+            branches[name].outputs[0].type = side.type
+        replace_node(node, editor.before(node, "If", switch, **branches))
+
+
+def _only_for(graph: ir.Graph, value: ir.Value, reader: ir.Node) -> list[ir.Node]:
+    """The nodes, in their order, that serve only to give it this value."""
+    own, wanted = {reader}, {value}
+    for node in reversed(graph) if len(value.uses()) == 1 else ():
+        if wanted.isdisjoint(node.outputs) or len(node.outputs) > 1 or node.outputs[0].is_graph_output():
+            continue
+        if own.issuperset(node.successors()):
+            own.add(node)
+            wanted.update(_reads(node))
+    return [node for node in graph if node in own and node is not reader]
 
 
 def keep_outputs(model: ir.Model, names: list[str]) -> None:
