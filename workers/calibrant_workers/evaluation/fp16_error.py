@@ -18,7 +18,6 @@ from calibrant.system.settings import Settings
 from calibrant_workers.arrays import Arrays
 from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.metrics.base import Signature
-from calibrant_workers.evaluation.noise import DB_LIMIT
 from calibrant_workers.evaluation.rounding import round_fp16_values
 from calibrant_workers.evaluation.scoring import Comparison, MetricConfig
 from calibrant_workers.evaluation.simulation import Simulation
@@ -40,7 +39,11 @@ def wanted_db(limits: Quality, quantized_db: float | None) -> float:
         if quantized_db is None
         else min(quantized_db + Thresholds.fp16_margin_db, Thresholds.fp16_most_asked_db)
     )
-    return max(harmless, min(_gate_db(limits) + Thresholds.fp16_margin_db, Thresholds.fp16_most_asked_db))
+    return max(harmless, _needed_db(limits))
+
+
+def _needed_db(limits: Quality) -> float:
+    return min(_gate_db(limits) + Thresholds.fp16_margin_db, Thresholds.fp16_most_asked_db)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,9 @@ class Fp16Trial:
                 break
             trying = {index for _, start, stop in groups[: singles + more] for index in range(start, stop)}
             trying -= products - ruinous
+            is_spread = more and len(trying) > Thresholds.fp32_share * len(nodes)
+            if is_spread and reached >= _needed_db(self.limits):
+                break
             if not trying:
                 continue
             if (db := with_fp16({*everything} - trying)) >= min(reached + Thresholds.fp16_chance_db, wanted):
@@ -118,7 +124,7 @@ class Fp16Trial:
         comparison = Comparison(MetricConfig(self.signature, Quality()))
         for batch, actual in simulation.run(batches, switches):
             comparison.add(batch, actual)
-        return DB_LIMIT if (db := comparison.sqnr_db) is None else db
+        return comparison.typical_db
 
 
 def _halve(whole: Group, measure: Callable[[Sequence[range]], Iterable[float]], wanted: float) -> list[Group]:

@@ -13,7 +13,7 @@ from calibrant_workers.evaluation.gate import figure_key, sqnr_limits
 from calibrant_workers.evaluation.matching import aligned
 from calibrant_workers.evaluation.metrics.base import PlannedMetric, Signature
 from calibrant_workers.evaluation.metrics.choosing import scorer_for
-from calibrant_workers.evaluation.noise import Noise
+from calibrant_workers.evaluation.noise import DB_LIMIT, Noise
 from calibrant_workers.evaluation.task_tally import Scored, TaskTally
 
 
@@ -79,6 +79,12 @@ class Comparison:
         """The worst of the outputs that the gate applies to."""
         outputs = self.outputs
         return min((outputs[name].sqnr_db for name in sqnr_limits(outputs, self._limits)), default=None)
+
+    @property
+    def typical_db(self) -> float:
+        """The same, from the samples' mean error. With a few hard samples, `sqnr_db` moves 6 dB by chance."""
+        gated = sqnr_limits(self.outputs, self._limits)
+        return min((self._noise[name].closeness for name in gated), default=DB_LIMIT)
 
     def report(self, precision: Precision, *, with_intervals: bool = True) -> QualityReport:
         """Without `with_intervals`, the task metrics have none, since mAP takes seconds for its own."""

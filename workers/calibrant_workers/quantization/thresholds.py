@@ -67,6 +67,8 @@ class Thresholds:
     fp16_margin_db = 10  # Over the noise of quantization.
     fp16_harmless_loss_db = 0.4  # What noise adds to another when it is weaker by that margin.
     fp16_ruinous_db = 25.0  # A product stays FP32 only below this, since that is slow and sm75 may refuse it.
+    # Of the nodes, unless the gate needs more. With 83%, PP-OCR's recogniser gains 0.1 dB on new data.
+    fp32_share = 0.25
     most_halvings = 128
 
     # Builders' variants.

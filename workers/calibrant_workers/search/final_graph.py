@@ -35,7 +35,7 @@ class Graph:
     profile: ActivationProfile
     fp32_nodes: dict[str, str]  # The reason, by name.
     candidate: Candidate | None = None  # None if it got no new Q/DQ.
-    choosing_db: float = 0  # On the samples that the search ran on.
+    typical_db: float = 0  # On the samples that choose.
     noise: Sequence[list[float]] = ()  # Its NoisePowers, after each of the first of those batches.
 
 
@@ -43,15 +43,15 @@ def to_fp16(bench: Bench, best: Candidate) -> Graph:
     """The search ran without FP16, so its figure tells whether FP16 has done any harm."""
     quantizer, profile = best.quantizer, _with_peaks(bench, best.quantizer)
     _require_layers(quantizer.placement, best.recipe.precision)
-    if best.trial is None or (searched_db := best.trial.quality.sqnr_db) is None:
+    if best.trial is None or not best.trial.quality.measured:
         return quantized_graph(bench, best, _with_fp16_unsafe(bench, quantizer.unshifted(), profile, None))
-    graph = quantized_graph(bench, best, profile)
-    if graph.choosing_db < searched_db - Thresholds.fp16_chance_db and (
+    graph, searched_db = quantized_graph(bench, best, profile), best.trial.typical_db
+    if graph.typical_db < searched_db - Thresholds.fp16_chance_db and (
         wide := quantizer.centred_convolutions
     ):
         other = quantized_graph(bench, best, profile.replace(wide_layers=wide))
-        graph = other if other.choosing_db > graph.choosing_db + Thresholds.fp16_chance_db else graph
-    if graph.verdict.missed or graph.choosing_db < searched_db - Thresholds.fp16_harmless_loss_db:
+        graph = other if other.typical_db > graph.typical_db + Thresholds.fp16_chance_db else graph
+    if graph.verdict.missed or graph.typical_db < searched_db - Thresholds.fp16_harmless_loss_db:
         profile = _with_fp16_unsafe(bench, quantizer.unshifted(), graph.profile, searched_db)
         graph = graph if profile == graph.profile else quantized_graph(bench, best, profile)
     return graph
@@ -64,7 +64,7 @@ def quantized_graph(bench: Bench, best: Candidate, profile: ActivationProfile) -
     verdict, changed = measure(bench, best.recipe.precision, model, noise.add)
     verdict = replace(verdict, quality=with_counts(verdict.quality, best.recipe, best.quantizer, profile))
     return Graph(
-        model, verdict, changed, profile, fp32_nodes, best, noise.comparison.sqnr_db or 0, noise.powers
+        model, verdict, changed, profile, fp32_nodes, best, noise.comparison.typical_db, noise.powers
     )
 
 
@@ -85,7 +85,7 @@ def without_new_qdq(bench: Bench, precision: Precision, stands_in_for: Graph | N
     """FP16 that only stands in for INT8 has just to beat it, which few samples show."""
     if precision != "fp16" or bench.has_own_qdq:
         return _unquantized(bench, precision, bench.profile)
-    if stands_in_for and (int8 := stands_in_for.verdict.quality).passed and bench.evaluation:
+    if stands_in_for and stands_in_for.verdict.quality.passed and bench.evaluation:
         names, unsafe = {node.name for node in bench.model.graph}, stands_in_for.profile.fp16_unsafe
         profile = bench.profile.replace(fp16_unsafe={name: unsafe[name] for name in unsafe if name in names})
         few = (
@@ -94,10 +94,8 @@ def without_new_qdq(bench: Bench, precision: Precision, stands_in_for: Graph | N
             else bench.evaluation.first(Thresholds.reserve_samples)
         )
         graph = _unquantized(replace(bench, evaluation=few), precision, profile)
-        if (
-            not graph.verdict.missed
-            and (graph.verdict.quality.sqnr_db or 0) >= (int8.sqnr_db or 0) + Thresholds.fp16_chance_db
-        ):
+        lead = graph.typical_db - stands_in_for.typical_db
+        if not graph.verdict.missed and lead >= Thresholds.fp16_chance_db:
             return graph
     return _unquantized(bench, precision, _with_fp16_unsafe(bench, bench.model, bench.profile, None))
 
@@ -106,7 +104,9 @@ def without_new_qdq(bench: Bench, precision: Precision, stands_in_for: Graph | N
 def _unquantized(bench: Bench, precision: Precision, profile: ActivationProfile) -> Graph:
     def gated(model: ir.Model, fp32_nodes: dict[str, str]) -> Graph:
         restore_branches(model)
-        return Graph(model, *measure(bench, precision, model), profile, fp32_nodes)
+        noise = ChoosingNoise(bench)
+        verdict, changed = measure(bench, precision, model, noise.add)
+        return Graph(model, verdict, changed, profile, fp32_nodes, typical_db=noise.comparison.typical_db)
 
     model = bench.model.clone()
     if precision in ("int8", "fp8") and not is_fp16(model):

@@ -138,6 +138,7 @@ def _trial(bench: Bench, recipe: Recipe, comparison: Comparison) -> Trial:
         passed=all(check.margin >= 0 for check in checks),
         is_sure=all(check.is_sure for check in checks),
         margin_db=min((check.margin for check in checks if check.is_sqnr), default=0),
+        typical_db=comparison.typical_db,
         closeness=comparison.closeness([check.key for check in steering if not check.is_sqnr]),
     )
 

@@ -95,6 +95,7 @@ class Trial:
     passed: bool
     is_sure: bool  # No limit lies within its figure's confidence interval.
     margin_db: float  # Of the output that is nearest to its limit.
+    typical_db: float
     closeness: float | None  # To the float model, in what the task's limits rest on, in dB.
     standings: Sequence[Standing] = ()  # After each round of its race.
     dropped: bool = False  # It was stopped early, and its figures are of the samples until then.
