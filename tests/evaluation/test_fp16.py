@@ -91,6 +91,14 @@ def test_a_product_stays_fp32_only_where_fp16_ruins_it(tmp_path):
         assert manifest.quality.sqnr_db > 40
 
 
+@pytest.mark.parametrize(("reader", "kind"), [("MatMul(s, w1)", np.float16), ("Log(s)", np.float32)])
+def test_a_tiny_offset_stays_fp32_only_where_it_may_be_an_epsilon(tmp_path, reader, kind):
+    graph = f"g (float[N,32] x) => (float[N,K] y) {{ r = Relu(x)  s = Add(r, tiny)  y = {reader} }}"
+    model = parse_model(graph, tiny=np.float32(3e-5), w1=DENSE["w1"])
+    _, out = run_job(tmp_path, model=model, precision="fp16")
+    assert Inspected(out / BUILT["fp16"]).types["s"] == kind
+
+
 ANGLES = {
     "MatMul": "p = Unsqueeze(f, last)  angle = MatMul(p, row)",
     "Einsum": 'angle = Einsum<equation="n,k->nk">(f, frequencies)',

@@ -127,6 +127,11 @@ def _accumulates(node: ir.Node) -> bool:
     return node.op_type.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none"
 
 
+def _only_products_read(node: ir.Node) -> bool:
+    result = node.outputs[0]
+    return not result.is_graph_output() and all(each.op_type in _PRODUCTS for each in result.consumers())
+
+
 def _has_extreme_constant(node: ir.Node) -> bool:
     if node.op_type == "Clip":  # Its bounds saturate harmlessly.
         return False
@@ -139,8 +144,9 @@ def _has_extreme_constant(node: ir.Node) -> bool:
         filling = node.attributes["value"].as_tensor().numpy()
         constants = {0: (peak(filling), 1)} if filling.dtype == np.float32 else {}
     for index, (magnitude, size) in constants.items():
-        # A tiny epsilon or factor matters; a bias that is tiny throughout does not.
-        is_bias = size > 1 and (node.op_type == "Add" or index == 2)
+        # A tiny epsilon or factor matters; a tiny bias does not, after a product or before one.
+        is_added = node.op_type == "Add"
+        is_bias = (is_added or index == 2) if size > 1 else is_added and _only_products_read(node)
         if magnitude > FP16_MAX or (0 < magnitude < FP16_SMALLEST_NORMAL and not is_bias):
             return True
     return False
