@@ -36,6 +36,7 @@ from calibrant_workers.evaluation.simulation import open_model, simulated
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.pipeline.timing_caches import load_timings
 from calibrant_workers.resources import thread_count
+from calibrant_workers.thread_pool import side_by_side
 
 ROUNDS = 15
 RIVALS = {
@@ -113,7 +114,7 @@ def simulate(graph, feeds):
     """As the gate does it, with FP16 rounded."""
     with tempfile.TemporaryDirectory() as folder:
         session = open_model(simulated(load_model(graph), Settings()), Settings(), Path(folder))
-        return [session.run(None, each)[0] for each in feeds]
+        return side_by_side(lambda each: session.run(None, each)[0], feeds)
 
 
 def kernel_times(library, runner, feeds):

@@ -101,6 +101,27 @@ def test_a_factor_before_a_pair_gets_an_offset_and_convolutions_a_kernel_shape()
     assert [list(each.ints) for each in attributes if each.name == "kernel_shape"] == [[1, 1]] * 2
 
 
+@pytest.mark.parametrize(
+    ("factor", "offset", "convolution", "left"),
+    [
+        (0.17, -0.3, "Conv(shifted, w, b)", []),
+        (0.17, 3e-5, "Conv(shifted, w)", []),
+        (0.17, -0.3, "Conv<pads=[1,1,1,1]>(shifted, w, b)", ["Mul", "Add"]),
+        (0.17, -100, "Conv(shifted, w, b)", ["Mul", "Add"]),
+        (1e-3, -0.3, "Conv(shifted, w, b)", ["Mul"]),
+    ],
+)
+def test_scalars_before_a_convolution_go_into_it_where_that_is_harmless(factor, offset, convolution, left):
+    graph = f"""g (float[N,4,5,5] x) => (float[N,6,H,W] y) {{
+        r = Relu(x)  scaled = Mul(factor, r)  shifted = Add(scaled, offset)  y = {convolution} }}"""
+    weights = {"w": normal(6, 4, 3, 3), "b": normal(6)}
+    model = parse_model(graph, factor=np.float32([factor]), offset=np.float32(offset), **weights)
+    x = normal(2, 4, 5, 5)
+    expected, proto = run_model(model, x=x)[0], lowered(ir.from_proto(model))[0]
+    assert [node.op_type for node in proto.graph.node] == ["Relu", *left, "Conv"]
+    assert sqnr_db(expected, run_model(proto, x=x)[0]) > 100
+
+
 def test_fp16_inputs_and_outputs_keep_their_type():
     model = parse_model(
         "g (float16[N,4] x) => (float16[N,4] y) { y = MatMul(x, w) }", w=np.float16(normal(4, 4))

@@ -92,7 +92,10 @@ def test_a_worker_builds_runs_gates_times_and_publishes(tmp_path, redis_url):
 @pytest.mark.parametrize("family", ["residual", "silu", "depthwise", "upsampling", "transformer", "affine"])
 def test_an_engine_gives_what_was_simulated(tmp_path, family):
     model, data = getattr(families, family)()
-    manifest, out = calibrate(tmp_path, model, data, method="auto", precision="int8", **HERE)
+    # Only the batch varies, or 8.6 would get no quantized attention.
+    profile = {name: {"min": [1, *each.shape[1:]], "max": [*each.shape]} for name, each in data.items()}
+    spec = {"method": "auto", "precision": "int8", "profiles": [profile], **HERE}
+    manifest, out = calibrate(tmp_path, model, data, **spec)
     (engine,) = manifest.engines
     assert engine.error is None
     (actual,) = run_plan((out / engine.path).read_bytes(), **data).values()

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calibrant_workers.arrays import Array
+from calibrant_workers.engines.input_factors import fold_input_factors
 from calibrant_workers.engines.newer_operators import (
     OPSET,
     drop_newer_attributes,
@@ -68,6 +69,7 @@ def lower(model: ir.Model) -> Lowered:
     has_fp16 = any(value.dtype == HALF for value in all_values(model))
     fp32_nodes = {node for node in model.graph.all_nodes() if has_fp16 and _computes_in_fp32(node)}
     _widen(model)
+    fold_input_factors(model, fp32_nodes)
     if has_fp16 and has_int8:
         soften_masks(model)
     for node in list(model.graph.all_nodes()):
