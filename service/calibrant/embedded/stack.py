@@ -89,10 +89,10 @@ def start_stack(
 
         stopped = threading.Event()
         try:
+            for _ in range(workers):  # First, since their imports take longer than Redis's start.
+                stack.start_worker(settings)
             if redis:
                 redis.start()
-            for _ in range(workers):
-                stack.start_worker(settings)
             threading.Thread(target=keep_alive, daemon=True).start()
             yield stack
         finally:
