@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from calibrant_workers.graph.rewrites.shapes import infer_shapes
-from calibrant_workers.graph.splitting import cut_into_parts, keep_outputs, split_off_front
+from calibrant_workers.graph.splitting import cut_into_parts, keep_outputs, skip_unchosen, split_off_front
 from tests.support.models import normal, parse_model, run_model
 
 BRANCHES = """y = If(on) <
@@ -61,3 +61,25 @@ def test_parts_carry_forward_what_later_ones_need_and_run_each_product_once(grou
         products += sum(node.op_type == "MatMul" for node in part.graph)
         np.testing.assert_array_equal([seen[name] for name in names], [expected[name] for name in names])
     assert (products, feeds) == (2, {})
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        ("n = Neg(a)  p = MatMul(n, w)  q = Abs(a)  y = Where(on, p, q)", ["Relu", "If"]),
+        ("n = Neg(a)  y = Where(on, n, a)", ["Relu", "If"]),
+        ("n = Neg(a)  p = Abs(n)  c = Where(on, p, a)  y = Add(c, n)", ["Relu", "Neg", "If", "Add"]),
+        ("n = Neg(a)  c = Where(on, n, a)  p = Abs(c)  y = Where(on, p, c)", ["Relu", "If", "If"]),
+        ("n = Neg(a)  c = Where(on, n, a)  y = Where(on, c, x)", ["Relu", "If"]),
+        ("m = Less(a, x)  y = Where(m, a, x)", ["Relu", "Less", "Where"]),
+    ],
+)
+@pytest.mark.parametrize("on", [False, True])
+def test_what_only_one_side_of_a_switch_needs_goes_into_its_branch(body, left, on):
+    graph = f"g (float[2,4] x, bool on) => (float[2,4] y) {{ a = Relu(x)  {body} }}"
+    whole, feeds = parse_model(graph, w=normal(4, 4)), {"x": normal(2, 4, seed=1), "on": np.array(on)}
+    expected = run_model(whole, **feeds)[0]
+    infer_shapes(model := ir.from_proto(whole))
+    skip_unchosen(model, ["on"])
+    assert [node.op_type for node in model.graph] == left
+    np.testing.assert_array_equal(run_model(ir.to_proto(model), **feeds)[0], expected)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calibrant_workers.graph.editing import Editor, replace_node
-from calibrant_workers.graph.tensors import is_op, with_inner
+from calibrant_workers.graph.tensors import is_op, only_consumer, with_inner
 
 # What ONNX Runtime can hand to NumPy and take back.
 _PASSED = {ir.DataType[name] for name in ("BOOL", "FLOAT", "FLOAT16", "INT32", "INT64")}
@@ -44,23 +44,23 @@ def skip_unchosen(model: ir.Model, switches: Collection[str]) -> None:
             continue
         branches: dict[str, Any] = {}
         for name, side in zip(("then_branch", "else_branch"), sides, strict=True):
-            own = _only_for(graph, side, node) or [editor.node(name, "Identity", [side])]
+            own = _only_for(graph, side) or [editor.node(name, "Identity", [side])]
             graph.remove([each for each in own if each.graph])
             branches[name] = ir.Graph([], own[-1].outputs, nodes=own, name=name)
             branches[name].outputs[0].type = side.type
         replace_node(node, editor.before(node, "If", switch, **branches))
 
 
-def _only_for(graph: ir.Graph, value: ir.Value, reader: ir.Node) -> list[ir.Node]:
-    """The nodes, in their order, that serve only to give it this value."""
-    own, wanted = {reader}, {value}
-    for node in reversed(graph) if len(value.uses()) == 1 else ():
-        if wanted.isdisjoint(node.outputs) or len(node.outputs) > 1 or node.outputs[0].is_graph_output():
-            continue
-        if own.issuperset(node.successors()):
+def _only_for(graph: ir.Graph, value: ir.Value) -> list[ir.Node]:
+    """The nodes, in their order, that serve only to give this value to its one reader."""
+    if not only_consumer(value) or not (last := value.producer()) or len(last.outputs) > 1:
+        return []
+    own = {last}
+    for node in reversed(graph):
+        is_output = any(each.is_graph_output() for each in node.outputs)
+        if node.successors() and own.issuperset(node.successors()) and not is_output:
             own.add(node)
-            wanted.update(_reads(node))
-    return [node for node in graph if node in own and node is not reader]
+    return [node for node in graph if node in own]
 
 
 def keep_outputs(model: ir.Model, names: list[str]) -> None:
