@@ -12,10 +12,11 @@ from tests.support.pipeline import read_ranges, run_job
 from tests.support.quantizing import Inspected, normalized, pictures, write_shards
 
 WEIGHTS = {"wide": normal(16, 16, 3, 3, scale=0.1), "each": normal(16, 1, 3, 3), "w1": normal(16, 16, 1, 1)}
+WEIGHTS["w2"] = normal(16, 16, 1, 1, seed=2)
 CASES = {
     "all round": ("y = Conv<pads=[1,1,1,1]>(r, wide)", True),
     "uneven": ("y = Conv<pads=[0,2,1,3], strides=[2,1], dilations=[1,2]>(r, wide)", True),
-    "pool": ("p = MaxPool<kernel_shape=[2,2]>(r)  y = Conv<pads=[1,1,1,1]>(p, wide)", False),
+    "pool": ("p = MaxPool<kernel_shape=[2,2]>(r)  y = Conv<pads=[1,1,1,1]>(p, wide)", True),
     "by the input's size": ('y = Conv<auto_pad="SAME_UPPER">(r, wide)', False),
     "depthwise": ("y = Conv<pads=[1,1,1,1], group=16>(r, each)", False),
     "two readers": ("b = Conv<pads=[1,1,1,1]>(r, wide)  s = Add(b, r)  y = Conv(s, w1)", False),
@@ -100,3 +101,15 @@ def test_a_model_in_fp16_is_padded_in_fp16(tmp_path):
     manifest, out = run_job(tmp_path, model=noisy(kind="float16"), data=data)
     assert len(Inspected(out / "model.int8-fp16.onnx").of_type("Pad")) == 1
     assert manifest.quality.sqnr_db > 20
+
+
+def test_a_pooled_relu_is_shifted_for_all_its_readers_but_not_for_classic_tensorrt(tmp_path, data):
+    pool = "p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(r)"
+    model = network(f"{pool}  b = Conv(p, w1)  c = Conv(p, w2)  y = Concat<axis=2>(b, c)")
+    _, out = run_job(tmp_path, model=model, data=data, runtime="tensorrt")
+    standard, classic = out / "model.int8-fp16.onnx", out / "model.int8-fp16.tensorrt.onnx"
+    assert [len(Inspected(each).of_type("Relu")) for each in (standard, classic)] == [0, 1]
+    assert Inspected(standard).of_type("Clip") == []
+    entry = read_ranges(out)["p"]
+    assert entry["smoothing"]["shift"] == 128 * entry["scale"]
+    assert on_new_data(model, standard) > on_new_data(model, classic) + 1 > 30

@@ -25,7 +25,14 @@ from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_sm
 from calibrant_workers.quantization.bias import add_bias, bias_of
 from calibrant_workers.quantization.fp16 import convert_to_fp16, is_fp16
 from calibrant_workers.quantization.fp32_nodes import is_outside_fp16, settle_fp32_nodes
-from calibrant_workers.quantization.grids import FP8, Format, QuantizedWeight, round_layers, weight_scales
+from calibrant_workers.quantization.grids import (
+    FP8,
+    INT8,
+    Format,
+    QuantizedWeight,
+    round_layers,
+    weight_scales,
+)
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.optional_pairs import OptionalPairs
 from calibrant_workers.quantization.placement import Placement, place
@@ -61,6 +68,7 @@ class Scheme:
     rescalings: Mapping[str, Rescaling] = field(default_factory=dict)  # By region.
     tuned: Mapping[str, TunedLayer] = field(default_factory=dict)
     pads: bool = False  # Whether to shift before padding too, where a Pad makes that right.
+    pools: bool = True  # And after a MaxPool.
     blocks: Mapping[str, Path] = field(default_factory=dict)  # By layer: its tuned weight, in blocks.
     scaled_after: Collection[str] = ()  # Layers whose weights' scales by channel go after the product.
     centres_in_fp32: bool = False  # FP16 moves a centred tensor's many zeros across a step of the grid.
@@ -72,14 +80,14 @@ class Quantizer:
         self.grid = scheme.format.weights
         self.renamed: dict[str, str] = {}
         self.ranges = ranges = dict(scheme.ranges)
-        self.padded: dict[str, float] = {}  # By layer: a shift of its input that tuning did not know of.
+        self.late_shifts: dict[str, float] = {}  # By layer: a shift of its input that tuning did not know of.
         self.regions: list[Region] = []  # The smoothed ones.
         self._original, self._rescalings = model, dict[str, Rescaling]()
         if scheme.rescalings or scheme.pads:
             # Regions are those of the tuning, when no layer had yet been given up; some are needless since.
             read = set(self._place(ranges, scheme.float_layers).tensors)
             regions = find_regions(self.model, self._place(ranges, {}))
-            rescalings = self._with_pads(regions, read) if scheme.pads else scheme.rescalings
+            rescalings = self._with_late_shifts(regions, read) if self.grid is INT8 else scheme.rescalings
             self.regions = [each for each in regions if each.name in rescalings and read & {*each.tensors}]
             self._rescalings = {each.name: rescalings[each.name].shifting(read) for each in self.regions}
             self.renamed = smooth(self.model, self.regions, self._rescalings)
@@ -174,13 +182,13 @@ class Quantizer:
         rewriter, weights = Rewriter(model), self._weights_of(tuned)
 
         def find(layer: Layer) -> None:
-            tuned = self.scheme.tuned[layer.name].shifted(self.padded.get(layer.name, 0))
+            tuned = self.scheme.tuned[layer.name].shifted(self.late_shifts.get(layer.name, 0))
             node = self._nodes[layer.name]
             if (fed := tuned.fed_mean) is None:
                 errors = self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
                 fed = rounded_mean(layer, tuned.mean, errors)
             lost = lost_mean(layer, layer.weight(node), weights[layer.name], tuned.mean, fed)
-            if layer.input in self.shifts or layer.name in self.padded:
+            if layer.input in self.shifts or layer.name in self.late_shifts:
                 bias = lost + bias_of(layer, node)
                 weights[layer.name], change = fit_bias_to_fp16(layer, weights[layer.name], tuned.mean, bias)
                 lost += change
@@ -212,16 +220,18 @@ class Quantizer:
         )
         leave_to_saturation(model, self._floors)
 
-    def _with_pads(self, regions: list[Region], read: set[str]) -> dict[str, Rescaling]:
-        """Only before tuned layers, since no other gets a bias that FP16 holds."""
-        rescalings = dict(self.scheme.rescalings)
+    def _with_late_shifts(self, regions: list[Region], read: set[str]) -> dict[str, Rescaling]:
+        """Those that a builder may do without. Only tuned layers get a bias that FP16 holds."""
+        scheme, rescalings = self.scheme, dict(self.scheme.rescalings)
         for region in regions:
-            for layer in region.paddable:
-                if layer.input in read and layer.name in self.scheme.tuned:
-                    amount, self.ranges[layer.input] = halving_the_step(self.ranges[layer.input])
+            tensors = [layer.input for layer in region.paddable] * scheme.pads + region.pooled * scheme.pools
+            for tensor in tensors:
+                readers = [layer.name for layer in region.readers if layer.input == tensor]
+                if tensor in read and readers and scheme.tuned.keys() >= {*readers}:
+                    amount, self.ranges[tensor] = halving_the_step(self.ranges[tensor])
                     old = rescalings.get(region.name) or Rescaling(np.ones(region.channels, np.float32))
-                    rescalings[region.name] = replace(old, shifts={**old.shifts, layer.input: amount})
-                    self.padded[layer.name] = amount
+                    rescalings[region.name] = replace(old, shifts={**old.shifts, tensor: amount})
+                    self.late_shifts |= dict.fromkeys(readers, amount)
         return rescalings
 
     def _place(self, ranges: Mapping[str, float], float_layers: Mapping[str, str]) -> Placement:

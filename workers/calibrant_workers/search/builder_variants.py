@@ -142,10 +142,12 @@ class Adapter:
             self._scheme,
             float_layers=float_layers,
             pads=self._scheme.pads and not changes.classic_convolutions,  # A Pad would part two fused layers.
+            pools=not changes.classic_convolutions,  # Without its ReLU, a pooled convolution is half as fast.
             scaled_after=changes.scaled_after,
             centres_in_fp32=changes.attention == "tensorrt-rtx",
         )
-        is_alike = (float_layers, scheme.pads) == (self._scheme.float_layers, self._scheme.pads)
+        shifts_less = changes.classic_convolutions and self._quantizer.late_shifts
+        is_alike = float_layers == self._scheme.float_layers and not shifts_less
         quantizer = self._quantizer.writing(scheme) if is_alike else Quantizer(self._model, scheme)
         groups = self._attention(quantizer, changes.attention) if changes.attention else []
         if changes.classic_convolutions:

@@ -34,7 +34,8 @@ def keep_noisy_layers_float(bench: Bench, best: Candidate) -> list[Recipe]:
         doubtful = in_doubt(notes.sensitivity, shares, room)
         if doubtful and (more := _ranking_samples(bench, len(doubtful))) >= 2 * samples:
             notes.sensitivity = rank_layers(bench, quantizer, more, more, doubtful)
-    kept, pads = noisiest(notes.sensitivity, shares, room), bool(quantizer.padded)
+    kept = noisiest(notes.sensitivity, shares, room)
+    pads = bool(quantizer.late_shifts.keys() - best.quantizer.late_shifts.keys())
     return [replace(best.recipe, float_layers=kept, pads=pads)] if kept or pads else []
 
 

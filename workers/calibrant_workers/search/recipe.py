@@ -75,7 +75,7 @@ class Recipe:
             tuned.rescalings,
             tuned.layers,
             self.pads,
-            self.blocks,
+            blocks=self.blocks,
         )
 
 

@@ -54,7 +54,7 @@ def _refitted(bench: Bench, quantizer: Quantizer, layers: list[Layer]) -> dict[s
         with threadpool_limits(1):  # The number of BLAS threads would show in the last bits.
             codes = refit_weight(layer, weight, exact, fed, quantizer.scales[layer.input])
         if codes is not None:
-            shift = quantizer.padded.get(layer.name, 0)
+            shift = quantizer.late_shifts.get(layer.name, 0)
             mean, fed_mean = (each.mean(1, np.float64) + shift for each in (exact, fed))
             refitted[layer.name] = TunedLayer(codes, mean, quantizer.scheme.tuned[layer.name].rows, fed_mean)
             quantizer = quantizer.retuned(layer.name, refitted[layer.name])

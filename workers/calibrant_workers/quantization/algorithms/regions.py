@@ -37,6 +37,7 @@ class Region:
     constants: list[Divided] = field(default_factory=list)  # None of them, where it takes a Mul.
     between: list[str] = field(default_factory=list)  # The other tensors that are rescaled.
     shiftable: list[str] = field(default_factory=list)  # Results of a ReLU that can use all the levels.
+    pooled: list[str] = field(default_factory=list)  # Such results after a MaxPool.
     paddable: list[Layer] = field(default_factory=list)  # Their input could too, with a Pad.
     is_fused: bool = False  # The layer before writes it in 8 bits, which a further node would prevent.
     parts_a_pair: bool = False  # A sum, a pool or a Concat would no longer share the layers' pair.
@@ -116,9 +117,9 @@ class _Walk:
         values = {name_of(value): value for value in self._axes}
         self._region.tensors = [tensor for tensor in self._quantized if tensor in values]
         self._region.between = sorted(values.keys() - self._region.tensors)
-        self._region.shiftable = [
-            name for name in self._region.tensors if can_shift(values[name], self._quantized)
-        ]
+        for name in (each for each in self._region.tensors if can_shift(values[each], self._quantized)):
+            is_pooled = is_op(values[name].producer(), "MaxPool")
+            (self._region.pooled if is_pooled else self._region.shiftable).append(name)
         self._region.paddable = [
             each for each in self._region.readers if can_shift_with_a_pad(values[each.input], self._quantized)
         ]

@@ -96,7 +96,7 @@ def leave_to_saturation(model: ir.Model, clips: Collection[str]) -> None:
     """Remove those of these Clips that only a Q reads, and that clip nothing more than it does."""
     for node in [each for each in model.graph if each.name in clips]:
         value = node.outputs[0]
-        if (passing := _only_reader(value)) and is_op(passing, "Pad"):
+        while (passing := _only_reader(value)) and is_op(passing, "MaxPool", "Pad"):
             value = passing.outputs[0]
         floor = node.inputs[1]
         if all(
@@ -125,9 +125,10 @@ def _can_lower(value: ir.Value, quantized: Collection[str]) -> bool:
 
 
 def _relu_behind(value: ir.Value) -> ir.Node | None:
-    """Not behind a MaxPool: without its ReLU, TensorRT's kernel for a pooled convolution is half as fast."""
     node = value.producer()
-    return node if node and is_op(node, "Relu") and only_consumer(input_of(node, 0)) else None
+    if node is None or not is_op(node, "MaxPool", "Relu") or not only_consumer(input_of(node, 0)):
+        return None
+    return node if node.op_type == "Relu" else _relu_behind(input_of(node, 0))
 
 
 def _bias_behind(value: ir.Value, quantized: Collection[str]) -> Layer | ir.Node | None:
