@@ -121,13 +121,14 @@ def test_allowed_sources(allowed, uri, is_allowed):
 
 
 def test_a_name_that_is_not_unicode_matters_only_for_a_shard(tmp_path):
-    sources = Sources(open_store(tmp_path / "store"), Settings(allow_local_paths=True))
+    sources, later = (Sources(open_store(tmp_path / "store"), Settings(allow_local_paths=True)) for _ in "ab")
     for name in ("0.npz", "caf\udce9.txt"):
         (tmp_path / name).touch()
     assert len(sources.expand([str(tmp_path)])) == 1
     (tmp_path / "caf\udce9.npz").touch()
+    assert len(sources.expand([str(tmp_path)])) == 1
     with pytest.raises(CalibrantError, match="rename"):
-        sources.expand([str(tmp_path)])
+        later.expand([str(tmp_path)])
 
 
 @pytest.mark.parametrize("where", ["calib", "calib/*"])

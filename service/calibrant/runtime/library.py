@@ -6,7 +6,7 @@ import importlib.util
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -100,3 +100,8 @@ def _new_logger(trt: Any) -> Any:
             self.receive(severity.name, message)
 
     return Logger()
+
+
+def name_in_model(name: str, outputs: Container[str]) -> str:
+    """The parser puts two underscores before the name of an input that is also an output."""
+    return bare if (bare := name.removeprefix("__")) in outputs else name

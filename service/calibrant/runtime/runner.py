@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from calibrant.errors import CalibrantError
 from calibrant.runtime.arrays import Arrays, DType, Shape, arrays_like, mismatch, on_host
 from calibrant.runtime.device import DeviceMemory
-from calibrant.runtime.library import RuntimeLibrary
+from calibrant.runtime.library import RuntimeLibrary, name_in_model
 from calibrant.runtime.profiles import Bounds, choose_profile
 
 _DTYPES: dict[str, type[np.generic]] = {
@@ -79,9 +79,7 @@ class EngineRunner:
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         taken = [n for n in names if self._engine.get_tensor_mode(n) == library.trt.TensorIOMode.INPUT]
         self.outputs = {name: self._tensor(name) for name in names if name not in taken}
-        # The parser puts two underscores before the name of an input that is also an output.
-        renamed = {f"__{name}": name for name in self.outputs}
-        self.inputs = {renamed.get(name, name): self._tensor(name) for name in taken}
+        self.inputs = {name_in_model(name, self.outputs): self._tensor(name) for name in taken}
         self.profiles = [
             {name: bounds for name, each in self.inputs.items() if (bounds := self._bounds(each, index))}
             for index in range(max(self._engine.num_optimization_profiles, 1))

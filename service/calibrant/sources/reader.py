@@ -57,6 +57,7 @@ class Sources:
         self._settings = settings
         self._fence = fence
         self._hub = Hub(settings)
+        self._listed: dict[str, list[SourceFile]] = {}  # Planning asks for a location several times.
 
     def check(self, uri: str) -> None:
         """Refuse an address that the job may not read, before anything shows whether it exists."""
@@ -84,7 +85,7 @@ class Sources:
         found: dict[str, SourceFile] = {}
         for uri in locations:
             self.check(uri)
-            matches = list(islice(self._matches(uri), limit + 1))
+            matches = self._listed[uri] = self._listed.get(uri) or list(islice(self._matches(uri), limit + 1))
             if not matches:
                 raise CalibrantError("no_data", f"there are no files at {uri}")
             found |= {source.uri: source for source in matches}

@@ -19,7 +19,8 @@ from calibrant.spec.fields import AsList, Source, Text
 
 LABEL_NAMES = ("label", "labels")
 PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"})
-SHARD_SUFFIXES = PICTURE_SUFFIXES | {".npz", ".npy", ".safetensors", ".json", ".tar", ".tgz", ".gz", ".zip"}
+ARRAY_SUFFIXES = frozenset({".npz", ".npy", ".safetensors"})
+SHARD_SUFFIXES = PICTURE_SUFFIXES | ARRAY_SUFFIXES | {".json", ".tar", ".tgz", ".gz", ".zip"}
 NUMBER_SUFFIXES = frozenset({".csv", ".tsv"})
 TEXT_SUFFIXES = NUMBER_SUFFIXES | {".txt", ".jsonl"}
 AUDIO_SUFFIXES = frozenset({".wav", ".flac"})

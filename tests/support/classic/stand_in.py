@@ -111,6 +111,8 @@ class Parser:
         model = self.network.model = onnx.load(Path(path))
         inputs = _tensors(model.graph.input, model)
         self.network.num_inputs, self.network.get_input = len(inputs), inputs.__getitem__
+        outputs = [SimpleNamespace(name=each.name) for each in model.graph.output]
+        self.network.num_outputs, self.network.get_output = len(outputs), outputs.__getitem__
         self.network.layers = layers = _layers(model)
         self.network.num_layers, self.network.get_layer = len(layers), layers.__getitem__
         self.unknown = [(number, node) for number, node in enumerate(model.graph.node) if node.domain]

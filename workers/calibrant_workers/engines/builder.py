@@ -11,11 +11,11 @@ from typing import Any
 
 from calibrant.errors import CalibrantError
 from calibrant.record import Problem
-from calibrant.runtime.library import gist
+from calibrant.runtime.library import gist, name_in_model
 from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import Profile
 from calibrant_workers.engines.kernels import Kernel, from_log
-from calibrant_workers.engines.library import Library, name_in_model
+from calibrant_workers.engines.library import Library
 from calibrant_workers.engines.lowering import Lowered, lower
 from calibrant_workers.graph.files import load_model, save_model
 
@@ -177,9 +177,10 @@ def _add_profile(library: Library, builder: Any, network: Any, config: Any, prof
     varying = [tensor for tensor in inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
     if not varying:
         return
+    outputs = {network.get_output(index).name for index in range(network.num_outputs)}
     bounds = builder.create_optimization_profile()
     for tensor in varying:
-        span = profile.get(name_in_model(tensor.name, profile))
+        span = profile.get(name_in_model(tensor.name, outputs))
         if span is None:
             what = "values, since shapes are computed from it" if tensor.is_shape_tensor else "shapes"
             raise CalibrantError(

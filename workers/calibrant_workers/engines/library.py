@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +50,3 @@ class Library(RuntimeLibrary):
         if severity != "INFO":
             # If TensorRT aborts, only what reached the supervisor is left of the log.
             print(self.log[-1], file=sys.stderr, flush=True)
-
-
-def name_in_model(name: str, names: Container[str]) -> str:
-    """The parser puts two underscores before the name of an input that is also an output."""
-    return name if name in names else name.removeprefix("__")

@@ -8,9 +8,10 @@ from calibrant.record import Problem
 from calibrant.sources.datasets import NamedFiles, is_dataset, is_description, names_files
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
+from calibrant.spec.data import ARRAY_SUFFIXES
 from calibrant_workers.signature import TensorSpec
 
-_ARRAYS = (".npz", ".npy", ".safetensors", ".tar", ".tgz")
+_SHARDS = (*ARRAY_SUFFIXES, ".tar", ".tgz")
 
 
 def dataset_in(
@@ -27,7 +28,7 @@ def dataset_in(
         each for each in files if is_dataset(each) and each.count("/") == 2 and files[each].size < 1 << 20
     ]
     found = [each for each in tops if is_description(named.read(each))]
-    if not found or any(each.lower().endswith(_ARRAYS) for each in files):
+    if not found or any(each.lower().endswith(_SHARDS) for each in files):
         return []
     path, *others = [each for each in found if PurePosixPath(each).stem == "data"] or found
     folder, name = posixpath.split(path[1:])

@@ -23,7 +23,7 @@ from calibrant.sources.model_folder import (
 )
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import JobSpec
-from calibrant.spec.data import AUDIO_SUFFIXES, PICTURE_SUFFIXES, TEXT_SUFFIXES, Preprocess
+from calibrant.spec.data import ARRAY_SUFFIXES, AUDIO_SUFFIXES, PICTURE_SUFFIXES, TEXT_SUFFIXES, Preprocess
 from calibrant.spec.metrics import Metric
 from calibrant.system.settings import Settings
 from calibrant_workers.arrays import Arrays
@@ -42,7 +42,6 @@ from calibrant_workers.wording import naming
 
 Folder = dict[str, SourceFile]
 
-_ARRAYS = {".npz", ".npy", ".safetensors"}
 _TABLES = {".parquet", *TEXT_SUFFIXES}
 # These name one graph's tensors or nodes, or run it beside another.
 _FOR_ONE_GRAPH: dict[str, Any] = dict.fromkeys(
@@ -128,7 +127,8 @@ def _described(
     generation = _generation(surveys, folder, spec, sources, scratch)
     places = [*spec.data, *spec.eval_data]
     suffixes = {PurePosixPath(file.name).suffix.lower() for file in sources.expand(places)}
-    raw = set() if suffixes & _ARRAYS else suffixes  # An archive may hold pictures, but no text or sound.
+    # An archive may hold pictures, but no text or sound.
+    raw = set() if suffixes & ARRAY_SUFFIXES else suffixes
     if not generation and raw & {*_TABLES, *AUDIO_SUFFIXES, *PICTURE_SUFFIXES}:
         refuse_raw_data(surveys, spec.model)
 
