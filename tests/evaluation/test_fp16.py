@@ -99,6 +99,25 @@ def test_a_tiny_offset_stays_fp32_only_where_it_may_be_an_epsilon(tmp_path, read
     assert Inspected(out / BUILT["fp16"]).types["s"] == kind
 
 
+@pytest.mark.parametrize(("least", "is_widened"), [(20, False), (42, True)])
+def test_noise_from_all_over_the_graph_stays_in_fp16_unless_the_gate_is_near(tmp_path, least, is_widened):
+    steps = (f"m{n} = Mul(v{n}, k)  up{n} = Add(m{n}, a)  v{n + 1} = Sub(up{n}, a)" for n in range(32))
+    graph = f"g (float[N,32] v0) => (float[N,32] y) {{ {' '.join(steps)}  y = MatMul(v32, w1) }}"
+    model = parse_model(graph, k=np.float32(1 + 2**-5), a=np.float32(12), w1=DENSE["w1"])
+    spec = {"precision": "fp16", "quality": {"min_sqnr_db": least}}
+    manifest, out = calibrate(tmp_path, model, {"v0": normal(32, 32)}, **spec)
+    types = Inspected(out / BUILT["fp16"]).types
+    assert any(types[f"up{n}"] == np.float32 for n in range(32)) == is_widened
+    assert (manifest.quality.sqnr_db > 45) == is_widened
+
+
+@pytest.mark.parametrize(("spec", "samples"), [({}, 32), ({"targets": ["rtx3080"]}, 128)])
+def test_the_reserve_is_measured_on_all_samples_if_an_engine_may_come_of_it(tmp_path, spec, samples):
+    model = parse_model("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w1) }", w1=DENSE["w1"])
+    manifest, _ = calibrate(tmp_path, model, *({"x": normal(16, 32, seed=n)} for n in range(8)), **spec)
+    assert manifest.quality_by_precision["fp16"].samples == samples
+
+
 ANGLES = {
     "MatMul": "p = Unsqueeze(f, last)  angle = MatMul(p, row)",
     "Einsum": 'angle = Einsum<equation="n,k->nk">(f, frequencies)',
