@@ -43,7 +43,9 @@ def wanted_db(limits: Quality, quantized_db: float | None) -> float:
 
 
 def _needed_db(limits: Quality) -> float:
-    return min(_gate_db(limits) + Thresholds.fp16_margin_db, Thresholds.fp16_most_asked_db)
+    """A gate on the task alone has no dB of its own."""
+    least = max(_gate_db(limits), Thresholds.fp16_ruinous_db)
+    return min(least + Thresholds.fp16_margin_db, Thresholds.fp16_most_asked_db)
 
 
 @dataclass(frozen=True)
