@@ -29,7 +29,7 @@ from calibrant.system.settings import Settings
 from calibrant_workers.engines.builder import build_engine
 from calibrant_workers.engines.inspection import inspect_engine
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.probe import find_gpu
+from calibrant_workers.engines.probe import this_host
 from calibrant_workers.engines.products import completed, products_of
 from calibrant_workers.engines.roofline import card_for, estimate_seconds
 from calibrant_workers.evaluation.simulation import open_model, simulated
@@ -104,7 +104,7 @@ def build(library, rival, workload, out, peers):
         if graph == out / "default" / engine.details["graph"]:
             return (out / "default" / engine.path).read_bytes()
         if rival in OURS:
-            arguments = library, graph, find_gpu().capability, [profile], BuilderOptions(), timings
+            arguments = library, graph, this_host().gpu.capability, [profile], BuilderOptions(), timings
             return build_engine(*arguments, scratch=Path(folder), threads=threads).plan
         given = batches(workload / "calib", profile) if rival == "calibrator" else None
         return weakly_typed_plan(library, graph, profile, given, timings, Path(folder), threads)
@@ -141,7 +141,7 @@ def by_layer(times, graph):
 
 
 def measure(library, workload, out):
-    feeds, card = batches(workload / "test", job_engine(out)[1]), card_for(find_gpu().name)
+    feeds, card = batches(workload / "test", job_engine(out)[1]), card_for(this_host().gpu.name)
     plans = {rival: path.read_bytes() for rival in RIVALS if (path := out / f"{rival}.plan").exists()}
     expected = accuracy.first_outputs(workload / "model.onnx", feeds)
     shapes = {name: list(each.shape) for name, each in feeds[0].items()}
@@ -211,7 +211,7 @@ def main():
     for workload in args.workloads:
         (out := args.out / workload.name).mkdir(parents=True, exist_ok=True)
         if "job" in steps:
-            run_job(workload, out / "default", "--target", find_gpu().name)
+            run_job(workload, out / "default", "--target", this_host().gpu.name)
         for rival in (args.rival or RIVALS) if "build" in steps else ():
             try:
                 (out / f"{rival}.plan").write_bytes(build(library, rival, workload, out, args.peers))
@@ -221,7 +221,7 @@ def main():
             jobs += [job_row(library, workload, out)]
             rows += measure(library, workload, out)
     if rows:
-        print(f"{library} on {find_gpu().name}")
+        print(f"{library} on {this_host().gpu.name}")
         header = ["Model", "Engine", "opt", "ms", "Speed", "dB", "Simulated", "Build, s", "Reason"]
         timing.print_table(header, jobs)
         timing.print_table(["Model", "Engine", "ms", "Speed", "Estimate", "dB", "Simulated"], rows)

@@ -17,7 +17,7 @@ from calibrant.spec.shapes import ShapeRange
 from calibrant_workers.engines import self_test
 from calibrant_workers.engines.builder import build_engine
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.probe import find_gpu
+from calibrant_workers.engines.probe import this_host
 from calibrant_workers.quantization.fp16 import widen
 from tests.support import families
 from tests.support.fleet import Fleet
@@ -26,7 +26,7 @@ from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db, write_model
 from tests.support.pipeline import calibrate, run_job, write_shards
 
-GPU = find_gpu()
+GPU = this_host().gpu
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not (GPU and importlib.util.find_spec("tensorrt")), reason="needs TensorRT and a GPU"),

@@ -11,7 +11,7 @@ from calibrant.cli import main
 from calibrant.store.folder import FolderStore
 from calibrant.store.registry import Registry
 from calibrant.system.settings import Settings
-from calibrant_workers.engines.probe import find_gpu, this_host
+from calibrant_workers.engines.probe import this_host
 from calibrant_workers.engines.reference import load_reference
 from calibrant_workers.fleet.protocol import Verifying
 from calibrant_workers.fleet.verifying import find_unverified, verify_job
@@ -159,6 +159,6 @@ def test_verifying_needs_nothing_beyond_the_runtime_extra():
     assert {"onnx", "onnx_ir", "onnxruntime", "PIL", "numba", "redis", "boto3", "psutil"}.isdisjoint(modules)
 
 
-@pytest.mark.skipif(bool(find_gpu()), reason="needs a machine with no GPU")
+@pytest.mark.skipif(bool(this_host().gpu), reason="needs a machine with no GPU")
 def test_without_a_gpu_it_says_so_before_asking_the_server(capsys):
     assert verify(capsys, "net@production")[1]["error"]["code"] == "no_gpu"

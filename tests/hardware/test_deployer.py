@@ -1,12 +1,16 @@
+import os
 import shutil
 import subprocess
+import sys
+from contextlib import nullcontext
 
-import pynvml
 import pytest
 
 from calibrant.errors import SpecError
 from calibrant.hardware import deployer
 from calibrant.hardware.gpu_names import parse_gpu
+from calibrant.hardware.machine import Gpu
+from tests.support.classic.machines import v100_with
 
 
 @pytest.mark.gpu
@@ -17,24 +21,39 @@ def test_the_real_gpu_is_what_nvidia_smi_reports():
     assert parse_gpu(deployer.local_gpu()) == int(capability.replace(".", ""))
 
 
-def test_among_unlike_gpus_only_the_visible_ones_count(monkeypatch):
-    stand_ins = {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetUUID": lambda device: f"GPU-{device}abc",
-        "nvmlDeviceGetName": lambda device: ["Some new card", "NVIDIA A10"][device],
-        "nvmlDeviceGetCudaComputeCapability": lambda device: [(7, 5), (8, 6)][device],
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(pynvml, name, stand_in)
-    for visible, expected in [("1", "a10"), ("GPU-0a", "sm75")]:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+@pytest.mark.parametrize(
+    ("cards", "expected"),
+    [
+        ({"NVIDIA A10": 86}, "a10"),
+        ({"Some new card": 75}, "sm75"),
+        ({"NVIDIA A10": 86, "NVIDIA A40": 86}, "sm86"),
+        ({"Some new card": 75, "NVIDIA A10": 86}, None),
+        ({}, None),
+    ],
+)
+def test_the_gpus_that_cuda_offers_have_to_be_of_one_kind(monkeypatch, cards, expected):
+    gpus = [
+        Gpu(name=name, capability=each, memory_mib=1, cuda_version="13.0") for name, each in cards.items()
+    ]
+    monkeypatch.setattr(deployer, "find_gpus", lambda: gpus)
+    with nullcontext() if expected else pytest.raises(SpecError, match="--gpu"):
         assert deployer.local_gpu() == expected
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    with pytest.raises(SpecError, match=r"sm75, sm86.*--gpu"):
-        deployer.local_gpu()
+
+
+def test_the_driver_is_asked_in_another_process_and_a_broken_tensorrt_is_named(tmp_path):
+    environment = os.environ | v100_with(tmp_path, "10.4")
+    script = (
+        "import sys; from calibrant.hardware.deployer import local_gpu;"
+        "from calibrant_workers.engines.probe import probe_machine as probe;"
+        "print(local_gpu(), probe().like_gpus, probe().refusal, 'tensorrt' in sys.modules)"
+    )
+
+    def found():
+        return subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip()
+
+    assert found() == "v100 [0] None False"
+    (tmp_path / "tensorrt.py").write_text("raise OSError('no libnvinfer')")
+    assert found() == "v100 [0] TensorRT is installed but does not load: OSError: no libnvinfer False"
 
 
 def test_the_installed_runtime_is_found_with_the_version_that_engines_record():

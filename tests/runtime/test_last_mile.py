@@ -20,7 +20,7 @@ import pytest
 from calibrant import CalibrantError, Client
 from calibrant.runtime import Engine
 from calibrant.runtime.device import device_memory
-from calibrant_workers.engines.probe import find_gpu
+from calibrant_workers.engines.probe import this_host
 from tests.support.classic.host_cuda import host_cupy
 from tests.support.classic.machines import V100, equip, v100_with
 from tests.support.fleet import Fleet, calibrant_command
@@ -36,7 +36,7 @@ from tests.support.messages import lacks
 from tests.support.models import conv_model, normal, parse_model, run_model, sqnr_db, write_conv_shards
 from tests.support.servers import RedisServer
 
-GPU = find_gpu()
+GPU = this_host().gpu
 on_a_gpu = [
     pytest.mark.gpu,
     pytest.mark.skipif(not (GPU and importlib.util.find_spec("tensorrt")), reason="needs TensorRT and a GPU"),

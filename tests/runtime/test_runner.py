@@ -13,7 +13,7 @@ from calibrant.spec.build import BuilderOptions
 from calibrant.spec.shapes import ShapeRange
 from calibrant_workers.engines.builder import build_engine
 from calibrant_workers.engines.library import Library
-from calibrant_workers.engines.probe import find_gpu, probe_machine
+from calibrant_workers.engines.probe import probe_machine, this_host
 from tests.support.classic.host_cuda import HostCuda
 from tests.support.classic.stand_in import TensorRT
 from tests.support.models import conv_model, normal, parse_model, run_model, write_model
@@ -21,7 +21,7 @@ from tests.support.models import conv_model, normal, parse_model, run_model, wri
 
 @pytest.fixture
 def real_cuda():
-    if not find_gpu():
+    if not this_host().gpu:
         pytest.skip("needs a GPU")
     return pytest.importorskip("pycuda.driver")
 

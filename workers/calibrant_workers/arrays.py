@@ -1,4 +1,8 @@
-"""Arrays that lie on the host, as NumPy's, or on a GPU, as CuPy's. `xp` is either library."""
+"""Arrays that lie on the host, as NumPy's, or on a GPU, as CuPy's. `xp` is either library.
+
+CuPy imports much of SciPy when it first meets a NumPy function, or a scalar in an operator that is not in
+place. So the default job calls `xp`'s functions there.
+"""
 
 import math
 import sys

@@ -39,6 +39,7 @@ def run_spec(spec: JobSpec, out: Path, *, workers: int = 1, as_json: bool = Fals
     with local_job(spec, Settings.load(), workers) as local:
         warn(foresee(spec, local.default_runtime))
         follow(local.get, local.events, poll_seconds=0.05)
+        local.dismiss_workers()
         manifest = export_job(local.store, local.id, out, inputs=spec.local_paths)
         job = local.await_webhook()
     status = show_result(job, manifest, out, as_json=as_json)

@@ -66,6 +66,11 @@ class LocalJob:
     def events(self, after: int) -> list[Event]:
         return self._ask(lambda: self._ledger.events(self.id, after))
 
+    def dismiss_workers(self) -> None:
+        """Once the job has ended, they can stop while its files are saved."""
+        for worker in self._stack.workers:
+            worker.ask_to_stop()
+
     def await_webhook(self) -> Job:
         """Give the webhook a few attempts, since nothing will be left to make more."""
         give_up = time.monotonic() + _WEBHOOK_SECONDS

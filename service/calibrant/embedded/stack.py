@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 class Stack:
     settings: Settings  # With the addresses of Redis and the store.
     start_worker: Callable[[Settings], None]
+    workers: list[WorkerProcess]
     failure: CalibrantError | None = None  # Why a part is down for good.
 
     def check(self) -> None:
@@ -70,7 +71,7 @@ def start_stack(
             redis = RedisServer(private or cleanup.enter_context(_sole_server(settings)))
             settings = with_redis(settings, redis.url)
         gpus = gpus_in_turn(machine)
-        stack = Stack(settings, lambda own: processes.append(WorkerProcess(own, log, next(gpus))))
+        stack = Stack(settings, lambda own: processes.append(WorkerProcess(own, log, next(gpus))), processes)
         stopping = threading.Event()
 
         def keep_alive() -> None:

@@ -36,12 +36,13 @@ class WorkerProcess:
         self._environment = os.environ | settings.environment() | ({_VISIBLE: gpu} if gpu else {})
         self._log = log
         self._early_deaths = 0
+        self._is_wanted = True
         self._start()
 
     def revive(self) -> None:
         """Replace the process if it has died. Raise if it refused to start, or dies every time."""
         status = self._process.poll()
-        if status is None:
+        if status is None or not self._is_wanted:
             return
         refusal = _refusal(self._process.communicate()[0])
         self._early_deaths = (
@@ -57,6 +58,7 @@ class WorkerProcess:
         self._start()
 
     def ask_to_stop(self) -> None:
+        self._is_wanted = False
         self._process.terminate()
 
     def wait(self, seconds: float) -> None:

@@ -1,6 +1,11 @@
 """What a worker's machine has, and so which engines it can build."""
 
+import json
+import subprocess
+import sys
+
 from calibrant.errors import CalibrantError
+from calibrant.hardware import cuda_driver
 from calibrant.hardware.gpu_names import card_of
 from calibrant.hardware.targets import Runtime, build_queue, incompatibility, old_driver, version_numbers
 from calibrant.record import Record
@@ -11,6 +16,19 @@ class Gpu(Record):
     capability: int
     memory_mib: int
     cuda_version: str  # The newest CUDA that the driver supports.
+
+
+def find_gpus() -> list[Gpu]:
+    """Those that CUDA offers here. TensorRT takes the first."""
+    if cuda_driver.load_driver() is None:
+        return []
+    try:
+        found = subprocess.check_output([sys.executable, "-IS", cuda_driver.__file__], timeout=120)
+    except subprocess.SubprocessError:
+        raise CalibrantError(
+            "no_gpu", "the GPU driver crashed, or took two minutes; check nvidia-smi"
+        ) from None
+    return [Gpu(**each) for each in json.loads(found)]
 
 
 class Machine(Record):

@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import httpx
 from pydantic import Field, ValidationError
 
 from calibrant.errors import CalibrantError, TransientError
@@ -15,6 +15,9 @@ from calibrant.record import Record
 from calibrant.spec.uris import HubAddress
 from calibrant.system.paths import stays_inside
 from calibrant.system.settings import Settings
+
+if TYPE_CHECKING:
+    from httpx import Response
 
 _SECONDS = 60
 
@@ -80,8 +83,10 @@ class Hub:
         return self._revisions[repository, name]
 
     @contextmanager
-    def _get(self, route: str, address: HubAddress) -> Iterator[httpx.Response]:
+    def _get(self, route: str, address: HubAddress) -> Iterator["Response"]:
         """httpx keeps the token from any other host that a redirect leads to."""
+        import httpx  # Every worker's child starts by importing this module.
+
         url, token = f"{self._settings.hub_url.rstrip('/')}/{route}", self._settings.hub_token
         headers = {"Authorization": f"Bearer {token.get_secret_value()}"} if token else {}
         try:

@@ -40,7 +40,7 @@ def equip(monkeypatch, version="10.4", name="Tesla T4", capability=75):
     }.items():
         monkeypatch.setitem(sys.modules, module_name, module)
     gpu = Gpu(name=name, capability=capability, memory_mib=16_000, cuda_version="13.0")
-    monkeypatch.setattr(probe, "find_gpu", lambda: gpu)
+    monkeypatch.setattr(probe, "find_gpus", lambda: [gpu])
     return stand_in
 
 

@@ -18,7 +18,7 @@ from calibrant_workers.evaluation.parts import add_part_numbers, collapsed
 from calibrant_workers.evaluation.rounding import round_if_quantized
 from calibrant_workers.evaluation.seeding import seed_random_nodes
 from calibrant_workers.evaluation.simulation import stays_mapped
-from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.files import save_to_run
 from calibrant_workers.graph.plugins import runnable_part
 from calibrant_workers.graph.runtime import load_once
 from calibrant_workers.graph.tensors import float_activations, is_op
@@ -90,7 +90,7 @@ class Probe:
                     self._pooled[report("Shape", name, ir.DataType.INT64)] = _least_sizes(pool)
         round_if_quantized(probed)
         seed_random_nodes(probed)
-        save_model(probed, self._path, apart=True)
+        save_to_run(probed, self._path)
         self._concurrency, self._threads = batches_and_threads(settings)
         self._open = partial(
             open_session, self._path, settings, threads=self._threads, mapped=stays_mapped(model)

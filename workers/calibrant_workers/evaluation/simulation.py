@@ -15,7 +15,7 @@ from calibrant_workers.evaluation.batches import ReferenceBatch
 from calibrant_workers.evaluation.integer_products import multiply_as_integers
 from calibrant_workers.evaluation.rounding import round_fp16_values
 from calibrant_workers.evaluation.seeding import seed_random_nodes
-from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.files import save_to_run
 from calibrant_workers.graph.plugins import cut_at_plugins
 from calibrant_workers.graph.splitting import keep_outputs, skip_unchosen, split_off_front
 from calibrant_workers.graph.tensors import FLOAT_TYPES, is_op
@@ -63,7 +63,7 @@ def open_model(
 ) -> InferenceSession:
     """Through a file, since ONNX Runtime maps weights that it would copy from memory."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        save_model(model, path := Path(folder, "model.onnx"), apart=True)
+        save_to_run(model, path := Path(folder, "model.onnx"))
         return open_session(path, settings, threads=batches_and_threads(settings)[1], mapped=mapped)
 
 

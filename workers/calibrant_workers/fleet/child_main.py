@@ -19,6 +19,7 @@ from calibrant.store import Store, open_store
 from calibrant.system.settings import Settings
 from calibrant_workers.fleet.checkup import examine
 from calibrant_workers.fleet.faults import LONGEST_LINE, explain
+from calibrant_workers.fleet.lazy_imports import import_lazily
 from calibrant_workers.fleet.protocol import Assignment, Checkup, Report, Request, Verifying
 from calibrant_workers.pipeline.driver import load_stage, run_step
 from calibrant_workers.pipeline.file_cache import FileCache
@@ -141,6 +142,7 @@ def main(descriptor: str, *warm_stages: str) -> None:
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
     settings = Settings.load()
+    import_lazily()
     for stage in warm_stages:
         with suppress(Exception):  # It will happen again, and be reported, in the task that needs the stage.
             load_stage(settings, stage)

@@ -1,6 +1,7 @@
 """Reading and writing ONNX files, holding a few weights at a time in memory."""
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from calibrant_workers.graph.weights import (
     tensor_in_file,
 )
 from calibrant_workers.open_file import OpenFile
-from calibrant_workers.thread_pool import array_threads, in_order
+from calibrant_workers.thread_pool import array_threads, in_order, side_by_side
 
 # Protobuf stops at 2 GiB; the margin is for the graph itself.
 SINGLE_FILE_BYTES = 1900 * 2**20
@@ -63,41 +64,58 @@ def load_model(path: Path, *, name: str | None = None, locate: LocateWeights | N
     return model
 
 
-def save_model(model: ir.Model, path: Path, *, apart: bool = False) -> None:
-    """Write one file or, near protobuf's limit of 2 GiB, the weights to `<name>.data` beside it.
-
-    `apart` asks for that at any size, since ONNX Runtime maps such weights where it would copy the others.
-    """
-    data = path.with_name(f"{path.name}.data")
+def save_model(model: ir.Model, path: Path) -> None:
+    """Write one file or, near protobuf's limit of 2 GiB, the weights to `<name>.data` beside it."""
+    data, weights = path.with_name(f"{path.name}.data"), _weights(model)
     path.parent.mkdir(parents=True, exist_ok=True)
-    weights = [
-        (value, value.const_value)
-        for graph in model.graphs()
-        for value in graph.initializers.values()
-        if value.const_value is not None and is_weight(value.const_value)
-    ]
-    if sum(tensor.nbytes for _, tensor in weights) <= (0 if apart else SINGLE_FILE_BYTES):
+    if sum(tensor.nbytes for tensor in weights.values()) <= SINGLE_FILE_BYTES:
         with _replacing(path) as file:
             _write_whole(model, file)
         data.unlink(missing_ok=True)
         return
+    with _replacing(data) as file:
+        places = []
+        for tensor in _computed(weights.values()):
+            places.append((data.name, file.seek(-file.tell() % _ALIGNMENT, 1)))
+            _write_tensor(tensor, file)
+    _write_graph(model, weights, places, path)
+
+
+def save_to_run(model: ir.Model, path: Path) -> None:
+    """With a file for each weight: threads write them side by side, and ONNX Runtime maps them."""
+    weights, folder = _weights(model), path.with_name(f"{path.name}.data")
+    shutil.rmtree(folder, ignore_errors=True)  # A session may still have its files mapped.
+    folder.mkdir(parents=True)
+
+    def write(number: int, tensor: ir.TensorProtocol) -> tuple[str, int]:
+        with (folder / str(number)).open("wb") as file:
+            _write_tensor(tensor, file)
+        return f"{folder.name}/{number}", 0
+
+    _write_graph(model, weights, side_by_side(lambda pair: write(*pair), enumerate(weights.values())), path)
+
+
+def _weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    return {
+        value: value.const_value
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if value.const_value is not None and is_weight(value.const_value)
+    }
+
+
+def _write_graph(
+    model: ir.Model, weights: dict[ir.Value, ir.TensorProtocol], places: list[tuple[str, int]], path: Path
+) -> None:
+    """`places` has each weight's file and offset."""
     try:
-        with _replacing(data) as file:
-            for (value, _), tensor in zip(weights, _computed(each for _, each in weights), strict=True):
-                offset = file.seek(-file.tell() % _ALIGNMENT, 1)
-                _write_tensor(tensor, file)
-                value.const_value = ir.ExternalTensor(
-                    data.name,
-                    offset,
-                    tensor.nbytes,
-                    tensor.dtype,
-                    shape=ir.Shape(tensor.shape.numpy()),
-                    name="",
-                )
+        for (value, tensor), place in zip(weights.items(), places, strict=True):
+            shape = ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.ExternalTensor(*place, tensor.nbytes, tensor.dtype, shape=shape, name="")
         with _replacing(path) as file:
             file.write(ir.to_proto(model).SerializeToString())
     finally:
-        for value, tensor in weights:
+        for value, tensor in weights.items():
             value.const_value = tensor
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.files import save_to_run
 from calibrant_workers.graph.runtime import RuntimeRefusalError, load_once
 from calibrant_workers.graph.tensors import is_foreign, is_op, sources_of, with_inner
 from calibrant_workers.signature import TensorSpec, Tokens
@@ -66,7 +66,7 @@ def _skips_padding(lookup: ir.Node) -> bool:
 
 def _positions(model: ir.Model, inputs: list[TensorSpec], scratch: Path) -> int | None:
     """Found by trial, since exporters spell the look-up in many ways. None where no limit shows."""
-    save_model(_embeddings(model), path := scratch / "embeddings.onnx", apart=True)
+    save_to_run(_embeddings(model), path := scratch / "embeddings.onnx")
     try:
         session = load_once(path)
     except RuntimeRefusalError:

@@ -31,7 +31,7 @@ from calibrant_workers.evaluation.generation import Generation, own_spec, transc
 from calibrant_workers.evaluation.generator import Generator
 from calibrant_workers.evaluation.labels.files import read_bytes
 from calibrant_workers.graph.decoders import take_branch
-from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.files import save_to_run
 from calibrant_workers.inference.session import open_session
 from calibrant_workers.planning.generation import default_profiles, find_generation, refuse_raw_data
 from calibrant_workers.planning.requirements import require_samples
@@ -134,7 +134,7 @@ def _described(
 
     @cache
     def session(name: str) -> InferenceSession:
-        save_model(surveys[name].model.clone(), path := scratch / f"decoding-{name}.onnx", apart=True)
+        save_to_run(surveys[name].model.clone(), path := scratch / f"decoding-{name}.onnx")
         return open_session(path, settings)
 
     described, encoded = [], dict[bytes, Arrays]()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,11 +22,17 @@ from calibrant_workers.graph.weights import files_beside, missing_weights
 @dataclass(frozen=True)
 class SourceModel:
     load: Callable[[], ir.Model]  # Each call gives a fresh copy, and reads no weights.
-    files: list[dict[str, Any]]  # The model, then the side files that loading has asked for.
+    # The model, then the side files that loading has asked for. Each is hashed while the model is surveyed.
+    files: list[tuple[SourceFile, Future[str]]]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file, _ in self.files)
 
     @property
     def provenance(self) -> dict[str, Any]:
-        return self.files[0] | {"external_data": self.files[1:]}
+        own, *others = ({"uri": f.uri, "size": f.size, "sha256": hashed.result()} for f, hashed in self.files)
+        return own | {"external_data": others}
 
 
 @contextmanager
@@ -35,12 +42,12 @@ def open_model(
     """Leaving the context raises `source_changed` if a file was replaced while it was being read."""
     main = sources.pin(uri)
     named = {side_file_path(location): where for location, where in model_files.items()}
-    described: list[dict[str, Any]] = []
-    with ExitStack() as stack:
+    described: list[tuple[SourceFile, Future[str]]] = []
+    with ExitStack() as stack, ThreadPoolExecutor(1) as hasher:
 
         def borrow(source: SourceFile) -> Path:
             path = stack.enter_context(sources.local_copy(source, scratch))
-            described.append({"uri": source.uri, "size": source.size, "sha256": source.sha256 or _hash(path)})
+            described.append((source, hasher.submit(lambda: source.sha256 or _hash(path))))
             return path
 
         @cache

@@ -112,7 +112,7 @@ def survey_model(source: SourceModel, spec: JobSpec, *, expects_data: bool = Fal
     """With `expects_data`, layers are placed as they will be once the job has some."""
     model = source.load()
     source_opset = opset_of(model)
-    allowance = memory_allowance(model, sum(file["size"] for file in source.files))
+    allowance = memory_allowance(model, source.size)
     must_run = bool(spec.data or spec.eval_data)
     widens = widens_bfloat16(spec)
     widened = bfloat16_interface(model) if widens else []

@@ -9,7 +9,7 @@ from calibrant.spec.data import DataOptions
 from calibrant.spec.shapes import Profile
 from calibrant_workers.graph.blame import blaming_the_model
 from calibrant_workers.graph.equivalence import compare_outputs, made_up_feeds
-from calibrant_workers.graph.files import save_model
+from calibrant_workers.graph.files import save_to_run
 from calibrant_workers.graph.interface import input_specs, output_specs
 from calibrant_workers.graph.memory import memory_cap, refusing_beyond
 from calibrant_workers.graph.profiles import misnamed_axes, resolve_profiles
@@ -93,8 +93,8 @@ def _compare_with_original(survey: Survey, source: SourceModel, spec: JobSpec, s
     try:
         if random_nodes(survey.model):
             raise RuntimeRefusalError("it has random operators")
-        save_model(original, paths[0], apart=True)
-        save_model(survey.model, paths[1], apart=True)
+        save_to_run(original, paths[0])
+        save_to_run(survey.model, paths[1])
         with memory_cap(survey.allowance):
             feeds = example.arrays if example else made_up_feeds(survey.inputs, _first_profile(survey, spec))
         with memory_cap(survey.allowance + _ACTIVATIONS_PER_INPUT * sum(f.nbytes for f in feeds.values())):

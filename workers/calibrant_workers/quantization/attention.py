@@ -91,7 +91,8 @@ class Attention(OptionalPairs):
 
         def error(values: Array, amax: float) -> Array:
             step = np.float32(amax / INT8.limit)
-            errors: Array = INT8.snap(values / step) * step - values
+            xp = library_of(values)
+            errors: Array = xp.multiply(INT8.snap(xp.divide(values, step)), step) - values
             return errors
 
         self._errors[0] += [_power(error(chances, amax) @ value) for amax in self._chance_ranges]

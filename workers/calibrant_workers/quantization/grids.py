@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from calibrant_workers.arrays import Array
+from calibrant_workers.arrays import Array, library_of
 from calibrant_workers.quantization.layers import Layer
 from calibrant_workers.quantization.rewriter import name_of, nodes_by_name
 from calibrant_workers.thread_pool import side_by_side
@@ -25,23 +25,29 @@ class Grid:
 
     def snap(self, scaled: Array) -> Array:
         """Round values that are already divided by their scale."""
-        return self.nearest(np.minimum(np.maximum(scaled, self.lowest), self.limit))
+        return self.nearest(scaled.clip(self.lowest, self.limit))
 
     def rounding_errors(self, values: Array, scale: float) -> Array:
         """What rounding takes from each value, with clipping left aside."""
-        scaled = (values / np.float32(max(scale, 1e-37))).clip(self.lowest, self.limit)
+        step = np.float32(max(scale, 1e-37))
+        scaled = library_of(values).divide(values, step).clip(self.lowest, self.limit)
         errors: Array = scaled - self.nearest(scaled)
         errors *= np.float32(scale)
         return errors
+
+
+def _nearest_whole(values: Array) -> Array:
+    whole: Array = library_of(values).rint(values)
+    return whole
 
 
 def _nearest_e4m3(values: Array) -> Array:
     return values.astype(ir.DataType.FLOAT8E4M3FN.numpy()).astype(values.dtype)
 
 
-INT8 = Grid("int8", ir.DataType.INT8, 127, np.rint, -127)
+INT8 = Grid("int8", ir.DataType.INT8, 127, _nearest_whole, -127)
 FP8 = Grid("fp8", ir.DataType.FLOAT8E4M3FN, 448, _nearest_e4m3, -448)
-INT4 = Grid("int4", ir.DataType.INT4, 7, np.rint, -8)  # It cannot spare a level for symmetry.
+INT4 = Grid("int4", ir.DataType.INT4, 7, _nearest_whole, -8)  # It cannot spare a level for symmetry.
 
 
 @dataclass(frozen=True)

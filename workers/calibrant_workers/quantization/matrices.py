@@ -1,5 +1,8 @@
 """A layer as a matrix product: [groups, outputs, K] weights times [groups, rows, K] inputs."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -31,33 +34,38 @@ def from_matrix(layer: Layer, matrix: Array) -> Array:
 def input_rows(layer: Layer, node: ir.Node, activation: Array, most: int, rng: np.random.Generator) -> Array:
     """Return up to `most` of the vectors that the layer multiplies by its weight."""
     xp = library_of(activation)
+
+    def draw(count: int) -> Array:
+        return np.arange(count) if count <= most else np.sort(rng.choice(count, most, replace=False))
+
     if layer.op == "Conv":
-        vectors, position_axes = _patches(layer, node, activation), activation.ndim - 1
+        rows = _patches(layer, node, activation, draw)
     else:
         vectors = xp.moveaxis(xp.atleast_2d(activation), layer.channel_axis, -1)
-        position_axes = vectors.ndim - 1
-    positions = vectors.shape[:position_axes]
-    count = int(np.prod(positions))
-    chosen = np.arange(count) if count <= most else np.sort(rng.choice(count, most, replace=False))
-    indices = xp.asarray(np.stack(np.unravel_index(chosen, positions)))
-    rows: Array = vectors[tuple(indices)].astype(np.float32, copy=False)
-    width = layer.size // layer.output_channels
-    return rows.reshape(len(chosen), layer.groups, width).swapaxes(0, 1)
+        vectors = vectors.reshape(-1, layer.input_channels)
+        rows = vectors.take(xp.asarray(draw(len(vectors))), 0)[np.newaxis]
+    return rows.astype(np.float32, copy=False)
 
 
-def _patches(layer: Layer, node: ir.Node, activation: Array) -> Array:
-    """A view of shape [N, *positions, C, *kernel]."""
-    xp, kernel = library_of(activation), layer.weight_shape[2:]
-    rank = len(kernel)
-    strides = node.attributes.get_ints("strides", [1] * rank)
-    dilations = node.attributes.get_ints("dilations", [1] * rank)
-    reach = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    pads = list(node.attributes.get_ints("pads", [0] * 2 * rank))
+def _patches(layer: Layer, node: ir.Node, activation: Array, draw: Callable[[int], Array]) -> Array:
+    """The channels go first, so that one list of places serves them all."""
+    xp, kernel = library_of(activation), np.array(layer.weight_shape[2:])
+    rank, (samples, channels, *sizes) = len(kernel), activation.shape
+    strides, dilations = np.array(
+        [node.attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations")]
+    )
+    reach = (kernel - 1) * dilations + 1
+    before, after = np.reshape(node.attributes.get_ints("pads", [0] * 2 * rank), (2, rank))
     if node.attributes.get_string("auto_pad", "").startswith("SAME"):
-        pads = [(span - 1) // 2 for span in reach] + [span // 2 for span in reach]
-    if any(pads):
-        activation = xp.pad(activation, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
-    windows = xp.lib.stride_tricks.sliding_window_view(activation, reach, axis=tuple(range(2, 2 + rank)))
-    steps = [slice(None, None, step) for step in (1, 1, *strides, *dilations)]
-    patches: Array = xp.moveaxis(windows[tuple(steps)], 1, 1 + rank)
-    return patches
+        before, after = (reach - 1) // 2, reach // 2
+    outer = before + sizes + after
+    padded = xp.zeros((channels, samples, *outer.tolist()), activation.dtype)
+    padded[:, :, *map(slice, before.tolist(), (before + sizes).tolist())] = activation.swapaxes(0, 1)
+
+    positions = samples, *((outer - reach) // strides + 1).clip(0)
+    sample, *places = np.unravel_index(draw(math.prod(positions)), positions)
+    corners = np.ravel_multi_index((sample, *(places * strides[:, None])), padded.shape[1:])
+    offsets = np.indices(layer.weight_shape[2:]).reshape(rank, -1) * dilations[:, None]
+    taps = np.ravel_multi_index(tuple(offsets), outer.tolist())
+    columns: Array = padded.reshape(channels, -1).take(xp.asarray(taps[:, None] + corners), 1)
+    return columns.reshape(layer.groups, layer.size // layer.output_channels, len(corners)).swapaxes(1, 2)

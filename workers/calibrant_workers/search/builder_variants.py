@@ -126,7 +126,7 @@ class Adapter:
             model = quantizer.with_pairs(pairs).fp16_graph(self._profile)[0]
             if changes.classic_convolutions:
                 offset_lone_factors(model)
-            verdict, _ = measure(self._bench, standard.precision, model)
+            verdict = measure(self._bench, standard.precision, model).verdict
             loss = (standard.sqnr_db or 0) - (verdict.quality.sqnr_db or 0)
             if not verdict.missed and loss <= most_db:
                 quality = with_counts(verdict.quality, self.recipe, quantizer, self._profile)

@@ -61,11 +61,9 @@ def to_fp16(bench: Bench, best: Candidate) -> Graph:
 def quantized_graph(bench: Bench, best: Candidate, profile: ActivationProfile) -> Graph:
     model, fp32_nodes = best.quantizer.fp16_graph(profile)
     noise = ChoosingNoise(bench)
-    verdict, changed = measure(bench, best.recipe.precision, model, noise.add)
+    verdict, changed, typical_db = measure(bench, best.recipe.precision, model, noise.add)
     verdict = replace(verdict, quality=with_counts(verdict.quality, best.recipe, best.quantizer, profile))
-    return Graph(
-        model, verdict, changed, profile, fp32_nodes, best, noise.comparison.typical_db, noise.powers
-    )
+    return Graph(model, verdict, changed, profile, fp32_nodes, best, typical_db, noise.powers)
 
 
 def with_counts(
@@ -102,9 +100,8 @@ def without_new_qdq(bench: Bench, precision: Precision, stands_in_for: Graph | N
 def _unquantized(bench: Bench, precision: Precision, profile: ActivationProfile) -> Graph:
     def gated(model: ir.Model, fp32_nodes: dict[str, str]) -> Graph:
         restore_branches(model)
-        noise = ChoosingNoise(bench)
-        verdict, changed = measure(bench, precision, model, noise.add)
-        return Graph(model, verdict, changed, profile, fp32_nodes, typical_db=noise.comparison.typical_db)
+        verdict, changed, typical_db = measure(bench, precision, model)
+        return Graph(model, verdict, changed, profile, fp32_nodes, typical_db=typical_db)
 
     model = bench.model.clone()
     if precision in ("int8", "fp8") and not is_fp16(model):

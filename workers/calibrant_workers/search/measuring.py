@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -22,23 +23,33 @@ _NOISE_SAMPLES = 32
 _NARROW_VALUES = 64
 
 
+class Measured(NamedTuple):
+    verdict: Verdict
+    changed: MostChanged
+    typical_db: float = 0  # On the samples that choose.
+
+
 def measure(
     bench: Bench,
     precision: Precision,
     model: ir.Model,
     on_choosing: Callable[[ReferenceBatch, Arrays], None] | None = None,
-) -> tuple[Verdict, MostChanged]:
+) -> Measured:
     """A chosen graph's figures come from the samples that had no say. It must pass on all samples too."""
     limits = bench.metric_config.limits
     whole, apart = (Comparison(bench.metric_config) for _ in range(2))
     changed = MostChanged(whole.tasks[0].scorer if whole.tasks else None)
     if bench.evaluation is None:
-        return judge(QualityReport(precision=precision, measured=False, reason=NO_SAMPLES), limits), changed
+        unmeasured = QualityReport(precision=precision, measured=False, reason=NO_SAMPLES)
+        return Measured(judge(unmeasured, limits), changed)
+    choosing = Comparison(MetricConfig(bench.metric_config.signature, bench.spec.quality))
     runs = bench.simulate(model.clone()).run(bench.evaluation)
     for (batch, actual), chose in zip(runs, bench.evaluation.chooses, strict=True):
         changed.add(batch, whole.add(batch, actual))
         if bench.has_chosen and not chose:
             apart.add(batch, actual)
+        if chose:
+            choosing.add(batch, actual)
         if on_choosing and chose:
             on_choosing(batch, actual)
 
@@ -51,7 +62,7 @@ def measure(
         # A miss on all samples is given as it is, and so is a metric that one half lacks.
         verdict = judge(whole.report(precision), limits)
     quality = verdict.quality.replace(chosen_on_same_samples=bench.has_chosen and not is_apart)
-    return replace(verdict, quality=quality), changed
+    return Measured(replace(verdict, quality=quality), changed, choosing.typical_db)
 
 
 def noise_batches(bench: Bench) -> list[ReferenceBatch]:
@@ -86,13 +97,11 @@ class ChoosingNoise:
     """Looks on while a graph is measured, for what a change to it is held against."""
 
     def __init__(self, bench: Bench) -> None:
-        self.comparison = Comparison(MetricConfig(bench.metric_config.signature, bench.spec.quality))
         self.powers: list[list[float]] = []  # After each of the `noise_batches`.
         self._noise = NoisePowers(bench)
         self._batches = len(noise_batches(bench)) if bench.evaluation else 0
 
     def add(self, batch: ReferenceBatch, actual: Arrays) -> None:
-        self.comparison.add(batch, actual)
         if len(self.powers) < self._batches:
             self._noise.add(batch, actual)
             self.powers.append(self._noise.powers)

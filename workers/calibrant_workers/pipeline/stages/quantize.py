@@ -1,5 +1,6 @@
 """Search for one precision's graphs and gate them. The precisions run side by side."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from calibrant.errors import CalibrantError
@@ -41,23 +42,28 @@ def run(task: Task, state: FlowState, order: PrecisionOrder) -> StoredFile:
     is_optional = precision not in task.spec.required_precisions and not bench.has_own_qdq
     if precision == "int4" and is_optional and (reason := against_int4(bench)):
         return task.save("quantized.json", Quantized(saved={}, not_tried={precision: reason}, seconds={}))
-    saved: dict[Precision, Saved] = {}
     not_tried: dict[Precision, str] = {}
+    results: dict[Precision, Future[Saved]] = {}
     graph = None
-    try:
-        is_searched = precision in QUANTIZED and not bench.has_own_qdq
-        result = optimize(bench, precision) if is_searched else Result(without_new_qdq(bench, precision), {})
-    except CalibrantError as error:
-        if error.code != "nothing_to_quantize" or precision in task.spec.required_precisions:
-            raise
-        not_tried[precision] = "no layer can be quantized"
-    else:
-        saved[precision], graph = save_result(task, state, bench, result), result.graph
-    if order.fp16_in_reserve and graph and graph.verdict.missed and not task.spec.yields_to_fp16:
-        not_tried["fp16"] = "it was not asked for"  # The miss ends the job.
-    elif order.fp16_in_reserve:
-        bench = replace(bench, notes=Notes())
-        saved["fp16"] = save_result(task, state, bench, Result(without_new_qdq(bench, "fp16", graph), {}))
+    with ThreadPoolExecutor(1) as saver:  # One graph is written and stored while the next is measured.
+        try:
+            is_searched = precision in QUANTIZED and not bench.has_own_qdq
+            result = (
+                optimize(bench, precision) if is_searched else Result(without_new_qdq(bench, precision), {})
+            )
+        except CalibrantError as error:
+            if error.code != "nothing_to_quantize" or precision in task.spec.required_precisions:
+                raise
+            not_tried[precision] = "no layer can be quantized"
+        else:
+            results[precision], graph = saver.submit(save_result, task, state, bench, result), result.graph
+        if order.fp16_in_reserve and graph and graph.verdict.missed and not task.spec.yields_to_fp16:
+            not_tried["fp16"] = "it was not asked for"  # The miss ends the job.
+        elif order.fp16_in_reserve:
+            bench = replace(bench, notes=Notes())
+            result = Result(without_new_qdq(bench, "fp16", graph), {})
+            results["fp16"] = saver.submit(save_result, task, state, bench, result)
+    saved = {name: each.result() for name, each in results.items()}
     return task.save(
         "quantized.json", Quantized(saved=saved, not_tried=not_tried, seconds=bench.monitor.seconds)
     )

@@ -11,9 +11,9 @@ import numpy as np
 
 from calibrant_workers.arrays import Array, library_of, on_host, reduced
 from calibrant_workers.quantization.layers import Layer
+from calibrant_workers.quantization.thresholds import Thresholds
 
 KEPT_ROWS = 512
-_WIDEST_BAND = 1152
 _BLOCK = 256
 _ROWS_AT_ONCE = 512
 
@@ -82,9 +82,7 @@ class Moments:
     Unless it is `centred`, the mean counts as zero, for a layer whose bias will not make up for it.
     """
 
-    def __init__(
-        self, layer: Layer, xp: ModuleType = np, widest: int = _WIDEST_BAND, *, centred: bool = True
-    ) -> None:
+    def __init__(self, layer: Layer, xp: ModuleType = np, widest: int = 0, *, centred: bool = True) -> None:
         width = layer.size // layer.output_channels
         self.rows = 0
         self._xp, self._centred = xp, centred
@@ -138,7 +136,8 @@ class Moments:
             return
         rows = self._xp.concatenate(waiting, axis=1)
         if self._origin is None:  # Sums about a point near the mean lose little to cancellation.
-            self._origin = rows.sum(1, keepdims=True) / np.float32(rows.shape[1]) * np.float32(self._centred)
+            self._origin = rows.sum(1, keepdims=True)
+            self._origin *= np.float32(self._centred / rows.shape[1])
         if self._centred:
             rows -= self._origin
             self._sum += on_host(rows.sum(1))
@@ -151,7 +150,7 @@ class Moments:
 def _bands(layer: Layer, widest: int) -> list[slice]:
     """A wide covariance costs the square of its width, and a few thousand rows leave most of it to chance."""
     width = layer.size // layer.output_channels
-    count = -(-width // widest)
+    count = -(-width // (widest or Thresholds.band))
     return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]
 
 
@@ -159,5 +158,5 @@ def _square(layer: Layer, band: slice) -> tuple[int, int, int]:
     return layer.groups, band.stop - band.start, band.stop - band.start
 
 
-def covariance_bytes(layer: Layer, widest: int = _WIDEST_BAND) -> int:
+def covariance_bytes(layer: Layer, widest: int = 0) -> int:
     return 4 * sum(math.prod(_square(layer, band)) for band in _bands(layer, widest))

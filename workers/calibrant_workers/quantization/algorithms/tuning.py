@@ -138,7 +138,7 @@ def _mean_squares(rows: Array) -> Array:
 
 
 def _variances(rows: Array) -> Array:
-    return _mean_squares(rows - rows.sum(0) / np.float32(len(rows)))
+    return _mean_squares(rows - library_of(rows).divide(rows.sum(0), np.float32(len(rows))))
 
 
 class Tuner:
