@@ -42,7 +42,7 @@ from tests.support.pipeline import InProcessJob
 
 SAMPLES = 64
 WITHOUT = {
-    "smoothing": patch.object(Thresholds, "strengths", ()),
+    "smoothing": patch.object(tuning.Tuner, "choose", lambda self: self._least),
     "centring": patch.object(tuning.Unit, "can_centre", False),
     "shifting": patch.object(tuning, "shift_and_range", lambda amax: (0.0, amax)),
     "backgrounds": patch.object(backgrounds.Backgrounds, "aligned", lambda _, rescaling, amax: rescaling),

@@ -66,7 +66,7 @@ def test_moments_equal_numpys_far_from_zero_and_skip_rows_that_are_not_finite(xp
 
 
 def test_the_covariances_of_a_wide_layer_grow_only_with_its_width():
-    assert covariance_bytes(one_layer("Conv", (1, 48, 128), (16, 48, 128))[1]) == 4 * 6 * 1024**2
+    assert covariance_bytes(one_layer("Conv", (1, 48, 128), (16, 48, 128))[1]) == 4 * 8 * 768**2
     assert covariance_bytes(one_layer("MatMul", (1, 23040), (23040, 2))[1]) == 4 * 20 * 1152**2
 
 

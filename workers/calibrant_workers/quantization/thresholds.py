@@ -23,7 +23,9 @@ class Thresholds:
     tuning_samples = 64, 256  # ResNet-50 loses nothing on 64 pictures. DistilBERT loses 2 dB on 64 texts.
     tuning_mib = 32  # Within those. PP-OCR's recogniser is 2 dB better on 128 lines than on the 92 in 16 MiB.
     tuning_rows = 12_288  # For each layer, over all samples.
-    band = 1152
+    # So many inputs make up for each other's rounding, in a matrix and in a convolution. With the second
+    # everywhere DistilBERT loses 1.5 dB, where the ResNets lose nothing and tune a fifth sooner.
+    band, convolution_band = 1152, 768
     # What smoothing must save of a region's noise: little if it is free, and more if it costs the engine.
     worth_folding_db, worth_a_node_db, worth_a_pair_db = 0.2, 1.0, 5.0
     # Above half strength, channels are fitted ever closer to the extremes seen, and new data clips more.

@@ -150,7 +150,7 @@ class Moments:
 def _bands(layer: Layer, widest: int) -> list[slice]:
     """A wide covariance costs the square of its width, and a few thousand rows leave most of it to chance."""
     width = layer.size // layer.output_channels
-    count = -(-width // (widest or Thresholds.band))
+    count = -(-width // (widest or (Thresholds.convolution_band if layer.op == "Conv" else Thresholds.band)))
     return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]
 
 

@@ -36,7 +36,7 @@ def refit_weight(layer: Layer, weight: Array, exact: Array, fed: Array, step: fl
     change = _best_change(fed / np.float32(step), (exact - fed) @ matrix.swapaxes(1, 2), matrix != 0)
     if change is None:
         return None
-    (moments := Moments(layer)).add(fed)
+    (moments := Moments(layer, widest=Thresholds.band)).add(fed)
     steps = weight_scales(abs(matrix).max(2), INT8, nearest=True)
     codes = Gptq(moments).round(matrix + change / np.float32(step), steps, np.ones_like(fed[:, 0]), INT8)
     return from_matrix(layer, codes)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -163,30 +162,34 @@ class Tuner:
 
     def choose(self) -> Choice | None:
         """The one that adds least noise. None if smoothing is not worth it."""
-        costs = self._costs()
-        return min(costs, key=costs.__getitem__, default=self._least)
+        if self._unit.region is None or not self._fitted:
+            return self._least
+        centrings = (False, True) if self._unit.can_centre else (False,)
+        best = min(map(self._best_strength, centrings), key=self._cost)
+        return best if self._cost(best) < self._noise_db(self._least) else self._least
 
     @property
     def _least(self) -> Choice | None:
         """A shift costs nothing, and goes with every choice."""
         return (0, False) if self._unit.region and self._unit.region.shiftable else None
 
-    def _costs(self) -> dict[Choice, float]:
-        """The noise in dB, with what a change must earn, of each choice that beats the least."""
-        region = self._unit.region
-        if region is None or not self._fitted:
-            return {}
-        unchanged, costs = self._noise_db(self._least), {}
-        for strength, centred in product(
-            Thresholds.strengths, (False, True) if self._unit.can_centre else (False,)
-        ):
-            cost = self._noise_db((strength, centred)) + Thresholds.clipping_risk_db * max(strength - 0.5, 0)
-            cost += Thresholds.worth_folding_db if region.folds else Thresholds.worth_a_node_db
-            cost += (Thresholds.worth_a_node_db if region.folds else Thresholds.worth_folding_db) * centred
-            cost += Thresholds.worth_a_pair_db * region.parts_a_pair
-            if cost < unchanged:
-                costs[strength, centred] = cost
-        return costs
+    def _best_strength(self, centred: bool) -> Choice:
+        """The cost has one dip, so strengths are tried in order for as long as it falls."""
+        best, *others = ((strength, centred) for strength in Thresholds.strengths)
+        for choice in others:
+            if self._cost(choice) >= self._cost(best):
+                break
+            best = choice
+        return best
+
+    def _cost(self, choice: Choice) -> float:
+        """The noise in dB, with what the change must earn."""
+        (strength, centred), region = choice, self._unit.region
+        assert region is not None
+        cost = self._noise_db(choice) + Thresholds.clipping_risk_db * max(strength - 0.5, 0)
+        cost += Thresholds.worth_folding_db if region.folds else Thresholds.worth_a_node_db
+        cost += (Thresholds.worth_a_node_db if region.folds else Thresholds.worth_folding_db) * centred
+        return cost + Thresholds.worth_a_pair_db * region.parts_a_pair
 
     def fit(self, choice: Choice | None) -> tuple[Rescaling, dict[str, float]]:
         """The rescaling, and the greatest magnitude that each tensor then reaches on the tuning samples."""
