@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from calibrant.errors import CalibrantError, SpecError
 from calibrant.manifest import MANIFEST_FORMAT, Manifest, ManifestFile
 from calibrant.record import FROM_SERVER
+from calibrant.system.hashing import file_sha256
 from calibrant.system.paths import stays_inside
 
 MANIFEST_NAME = "manifest.json"
@@ -137,10 +138,7 @@ def save_artifacts(
 
 
 def holds(path: Path, file: ManifestFile) -> bool:
-    if not path.is_file() or path.stat().st_size != file.size:
-        return False
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
+    return path.is_file() and path.stat().st_size == file.size and file_sha256(path) == file.sha256
 
 
 def _remove_previous(out: Path, current: set[str], inputs: Collection[Path]) -> None:

@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import hashlib
 import io
 import posixpath
 import re
@@ -28,6 +27,7 @@ from calibrant.spec.data import SHARD_SUFFIXES
 from calibrant.store import open_store
 from calibrant.store.base import ObjectInfo, ReadRange, Store, not_found
 from calibrant.store.local_files import file_version, find_files, lend
+from calibrant.system.hashing import file_sha256
 from calibrant.system.limits import MAX_LISTING_BYTES
 from calibrant.system.paths import is_hidden, is_unicode, side_file_path
 from calibrant.system.settings import Settings
@@ -182,9 +182,8 @@ class Sources:
     @contextmanager
     def _verified_copy(self, upload: uris.UploadAddress, scratch: Path) -> Iterator[Path]:
         with self._store.local_copy(upload.key, scratch) as path:
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != upload.sha256:
-                    raise _corrupt(upload.uri)
+            if file_sha256(path) != upload.sha256:
+                raise _corrupt(upload.uri)
             yield path
 
     def _locate(self, uri: str) -> tuple[Store, str]:

@@ -20,6 +20,7 @@ from calibrant.spec.data import AUDIO_SUFFIXES, RAW_ADVICE, SHARD_SUFFIXES, TEXT
 from calibrant.spec.files import resolve_local_paths
 from calibrant.store.base import Store
 from calibrant.store.local_files import file_version, find_files, lend
+from calibrant.system.hashing import file_sha256
 from calibrant.system.paths import side_file_path
 
 LISTING_FORMAT = 1
@@ -222,8 +223,7 @@ def _list_bytes(location: str) -> bytes:
 
 
 def _describe(path: Path) -> ListedFile:
-    with path.open("rb") as file:
-        return ListedFile(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+    return ListedFile(sha256=file_sha256(path), size=path.stat().st_size)
 
 
 def _printable(name: str) -> str:

@@ -108,3 +108,24 @@ def test_a_large_bias_fits_fp16_at_the_price_of_a_few_weights():
     assert abs(change).max() > 64.1 * before.scales.max()
     assert np.array_equal(after.codes[:, 16:], before.codes[:, 16:])
     assert not after.codes[:, ::4].any()
+
+
+def test_a_convolution_whose_bare_sum_is_mostly_offset_keeps_its_scales_for_tensorrt_rtx(tmp_path):
+    graph = """g (float[N,16,8,8] x) => (float[N,16,8,8] y) {
+        a = Conv(x, wide, rare)  r = Relu(a)  y = Conv(r, leaning) }"""
+    weights = {
+        "wide": normal(1024, 16, 1, 1, scale=0.25),
+        "rare": np.full(1024, -2, np.float32),
+        "leaning": (normal(16, 1024, 1, 1, seed=1) - 2) / 32,
+    }
+    data = write_shards(tmp_path / "calib", pictures)
+    manifest, out = run_job(tmp_path, model=parse_model(graph, **weights), data=data, targets=["rtx3080"])
+
+    (engine,) = manifest.engines
+    variant = Inspected(out / engine.details["graph"])
+    scales = [
+        each.input[1] for each in variant.of_type("DequantizeLinear") if each.input[0] in variant.constants
+    ]
+    assert [variant.constants[name].size for name in scales] == [1, 16]
+    assert engine.details["kernels"]["products"] == {"int8": 2}
+    assert engine.details["quality"]["sqnr_db"] > manifest.quality.sqnr_db - 0.5

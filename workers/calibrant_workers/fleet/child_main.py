@@ -143,6 +143,7 @@ def main(descriptor: str, *warm_stages: str) -> None:
     channel.set_inheritable(False)
     settings = Settings.load()
     import_lazily()
+    sys.setswitchinterval(0.001)  # Threads in native code come back for the GIL often, and wait that long.
     for stage in warm_stages:
         with suppress(Exception):  # It will happen again, and be reported, in the task that needs the stage.
             load_stage(settings, stage)

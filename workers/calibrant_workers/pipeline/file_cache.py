@@ -20,6 +20,7 @@ from typing import TypeVar, cast
 from calibrant.errors import TransientError
 from calibrant.record import StoredFile
 from calibrant.store.base import Store
+from calibrant.system.hashing import file_sha256
 from calibrant.system.held_folder import discard, held_folder, lock_folder
 from calibrant.system.settings import GIB, MIB
 
@@ -130,6 +131,5 @@ def _close_all(held: dict[Path, int]) -> None:
 
 
 def _verify(path: Path, stored: StoredFile) -> None:
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != stored.sha256:
-            raise TransientError("corrupt_object", f"{stored.key} in the store does not match its SHA-256")
+    if file_sha256(path) != stored.sha256:
+        raise TransientError("corrupt_object", f"{stored.key} in the store does not match its SHA-256")

@@ -15,6 +15,7 @@ from calibrant.sources.fence import Fence
 from calibrant.sources.reader import Sources
 from calibrant.spec import JobSpec
 from calibrant.store.base import Store
+from calibrant.system.hashing import file_sha256
 from calibrant.system.settings import Settings
 from calibrant_workers.collection.collected import Collected
 from calibrant_workers.pipeline.file_cache import FileCache
@@ -94,10 +95,10 @@ class Task:
         return StoredModel(name=path.name, files=files)
 
     def _upload(self, name: str, path: Path) -> StoredFile:
-        with path.open("rb") as file, ThreadPoolExecutor(1) as pool:
-            digest = pool.submit(hashlib.file_digest, file, "sha256")
+        with ThreadPoolExecutor(1) as pool:
+            digest = pool.submit(file_sha256, path)
             self.store.write(key := self.key(name), path)
-            return StoredFile(key=key, sha256=digest.result().hexdigest(), size=path.stat().st_size)
+            return StoredFile(key=key, sha256=digest.result(), size=path.stat().st_size)
 
     def load(self, stored: StoredFile, kind: type[Document]) -> Document:
         return kind.model_validate_json(self.store.read(stored.key))

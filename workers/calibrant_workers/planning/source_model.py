@@ -1,6 +1,5 @@
 """Fetching the user's model, with its external weights, at one pinned version."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ import onnx_ir as ir
 from calibrant.errors import CalibrantError
 from calibrant.sources.reader import SourceFile, Sources
 from calibrant.spec import uris
+from calibrant.system.hashing import file_sha256
 from calibrant.system.paths import side_file_path
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.graph.weights import files_beside, missing_weights
@@ -47,7 +47,7 @@ def open_model(
 
         def borrow(source: SourceFile) -> Path:
             path = stack.enter_context(sources.local_copy(source, scratch))
-            described.append((source, hasher.submit(lambda: source.sha256 or _hash(path))))
+            described.append((source, hasher.submit(lambda: source.sha256 or file_sha256(path))))
             return path
 
         @cache
@@ -62,8 +62,3 @@ def open_model(
                 raise missing_weights(location) if error.code == "not_found" else error from None
 
         yield SourceModel(partial(load_model, borrow(main), name=main.name, locate=locate), described)
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

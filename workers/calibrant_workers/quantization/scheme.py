@@ -20,6 +20,7 @@ from calibrant_workers.quantization.algorithms.shifting import (
     fit_bias_to_fp16,
     halving_the_step,
     leave_to_saturation,
+    offset_noise,
 )
 from calibrant_workers.quantization.algorithms.smoothing import Rescaling, is_smoothing, smooth
 from calibrant_workers.quantization.bias import add_bias, bias_of
@@ -39,6 +40,7 @@ from calibrant_workers.quantization.placement import Placement, place
 from calibrant_workers.quantization.product_factors import factor_products
 from calibrant_workers.quantization.qdq import activation_scales, insert_qdq
 from calibrant_workers.quantization.rewriter import Rewriter, name_of, nodes_by_name, peak
+from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.thread_pool import side_by_side
 
 _LARGE_BIAS = "its input is centred, and the bias that makes up for that needs more digits than FP16 has"
@@ -139,6 +141,14 @@ class Quantizer:
                 return False
         return True
 
+    def needs_bias_first(self, layer: Layer) -> bool:
+        """Whether it is a convolution whose result would suffer from FP16 before its bias is added."""
+        if layer.op != "Conv" or layer.input not in self.shifts or layer.name not in self.scheme.tuned:
+            return False
+        tuned, errors = self._tuned(layer)
+        weight = self._weights_of([layer])[layer.name]
+        return offset_noise(layer, weight, tuned.mean, errors) > Thresholds.most_offset_noise
+
     def with_pairs(self, groups: Sequence[OptionalPairs]) -> Self:
         other, grid = copy.copy(self), self.grid
         other.model = self.model.clone()
@@ -182,11 +192,8 @@ class Quantizer:
         rewriter, weights = Rewriter(model), self._weights_of(tuned)
 
         def find(layer: Layer) -> None:
-            tuned = self.scheme.tuned[layer.name].shifted(self.late_shifts.get(layer.name, 0))
-            node = self._nodes[layer.name]
-            if (fed := tuned.fed_mean) is None:
-                errors = self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
-                fed = rounded_mean(layer, tuned.mean, errors)
+            (tuned, errors), node = self._tuned(layer), self._nodes[layer.name]
+            fed = rounded_mean(layer, tuned.mean, errors) if tuned.fed_mean is None else tuned.fed_mean
             lost = lost_mean(layer, layer.weight(node), weights[layer.name], tuned.mean, fed)
             if layer.input in self.shifts or layer.name in self.late_shifts:
                 bias = lost + bias_of(layer, node)
@@ -219,6 +226,11 @@ class Quantizer:
             read_in_fp32,
         )
         leave_to_saturation(model, self._floors)
+
+    def _tuned(self, layer: Layer) -> tuple[TunedLayer, Array]:
+        """With what rounding takes from its input's rows."""
+        tuned = self.scheme.tuned[layer.name].shifted(self.late_shifts.get(layer.name, 0))
+        return tuned, self.grid.rounding_errors(tuned.rows, self.scales[layer.input])
 
     def _with_late_shifts(self, regions: list[Region], read: set[str]) -> dict[str, Rescaling]:
         """Those that a builder may do without. Only tuned layers get a bias that FP16 holds."""

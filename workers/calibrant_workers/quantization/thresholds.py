@@ -77,5 +77,7 @@ class Thresholds:
     # Builders' variants.
     optional_qdq_db = 0.7  # For all optional pairs together.
     optional_qdq_slack = 1.5  # Since few samples may overrate a cost.
+    # Above it a convolution keeps its scales. Four of ResNet-50's do, for 3 dB in TensorRT-RTX's variant.
+    most_offset_noise = 0.5
     unsmoothing_db = 1.0
     misjudged_db = 3.0  # Under the standard graph's confidence interval. The pairs should cost far less.

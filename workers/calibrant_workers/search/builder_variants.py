@@ -108,9 +108,10 @@ class Adapter:
             [layer for layer in layers if layer.name not in reasons],
             nodes_by_name(self._quantizer.model),
         )
+        scaled_after = [layer for layer in kept if variant.scales_after(layer, nodes[layer.name])]
         return Changes(
             tuple(reasons.items()),
-            tuple(layer.name for layer in kept if variant.scales_after(layer, nodes[layer.name])),
+            tuple(layer.name for layer in scaled_after if not self._quantizer.needs_bias_first(layer)),
             variant.runtime
             if variant.fuses_attention and self._attention(self._quantizer, variant.runtime)
             else None,

@@ -13,13 +13,14 @@ from calibrant_workers.quantization.grids import INT8
 # A background is a twentieth of the positions or more, within a twentieth of a step.
 _SHARE = _WIDTH = 0.05
 _LEAST_ROWS = 100
+_CENTRING_ROWS = 15  # The centre only spares the distances some cancellation.
 _MOST_STRETCH = 2  # Stretching a quiet channel further would clip it on new data.
 
 
 class Backgrounds:
     def __init__(self, rows: Array, extremes: Array) -> None:
         # Whole positions are compared, since a channel's own commonest value may be where it saturates.
-        scaled = (rows - np.median(rows, 0)) / np.maximum(extremes[1] - extremes[0], 1e-30)
+        scaled = (rows - np.median(rows[:_CENTRING_ROWS], 0)) / np.maximum(extremes[1] - extremes[0], 1e-30)
         squares, span = np.square(scaled).sum(1), int(_SHARE * len(rows))
         distances = squares[:, None] + squares - 2 * scaled @ scaled.T
         densest = np.partition(distances, span)[:, span].argmin()

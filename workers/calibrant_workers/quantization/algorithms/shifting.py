@@ -16,11 +16,12 @@ from calibrant_workers.quantization.algorithms.padding import pad_apart
 from calibrant_workers.quantization.bias import add_bias, add_to_constant, response
 from calibrant_workers.quantization.grids import FP16_MAX, INT8, QuantizedWeight, storable
 from calibrant_workers.quantization.layers import Layer, find_layer
-from calibrant_workers.quantization.matrices import as_matrix, from_matrix, is_one_matrix
+from calibrant_workers.quantization.matrices import as_matrix, from_matrix, is_one_matrix, per_column
 from calibrant_workers.quantization.rewriter import Rewriter, constant_of, input_of, is_constant
 
 _BELOW, _ABOVE = INT8.limit + 1, INT8.limit  # Levels on each side of zero.
 _QUIET_INPUTS = 16
+_FP16_ERROR = 2**-11 / 3**0.5  # About its root mean square, as a share of the value.
 
 
 def shift_and_range(peak: float) -> tuple[float, float]:
@@ -90,6 +91,17 @@ def fit_bias_to_fp16(
         )  # Pruned stays so.
         codes[groups, :, column], left = new, left - (new - old) * effect
     return QuantizedWeight(from_matrix(layer, codes.astype(np.int8)), weight.scales), wanted
+
+
+def offset_noise(layer: Layer, weight: QuantizedWeight, mean: Array, errors: Array) -> float:
+    """The noise of rounding a product to FP16 before its bias, over that of its input's rounding `errors`.
+
+    A shifted input's mean is far from zero, so the product holds an offset that only the bias takes away.
+    """
+    matrix = as_matrix(layer, weight.codes).astype(np.float32) * weight.scales.reshape(layer.groups, -1, 1)
+    offsets = np.einsum("gok,gk->go", matrix, mean)
+    from_input = np.einsum("gok,gok,gk->", matrix, matrix, per_column(layer, errors.var(0)))
+    return float(np.square(offsets * _FP16_ERROR).sum()) / (float(from_input) + 1e-30)
 
 
 def leave_to_saturation(model: ir.Model, clips: Collection[str]) -> None:
