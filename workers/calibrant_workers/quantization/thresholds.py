@@ -20,12 +20,15 @@ class Thresholds:
 
     # Tuning. Each layer gets its own strength; one strength for all is worse on every model tried.
     strengths: tuple[float, ...] = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
-    tuning_samples = 64, 256  # ResNet-50 loses nothing on 64 pictures. DistilBERT loses 2 dB on 64 texts.
-    tuning_mib = 32  # Within those. PP-OCR's recogniser is 2 dB better on 128 lines than on the 92 in 16 MiB.
+    tuning_samples = 64, 256  # DistilBERT loses 2 dB on 64 texts.
+    least_convolved_samples = 32  # Where most layers are convolutions. ResNet-50 loses 0.3 dB at most.
+    tuning_mib = 24  # Within those. PP-OCR's recogniser is 2 dB better on 128 lines than on the 92 in 16 MiB.
     tuning_rows = 12_288  # For each layer, over all samples.
     # So many inputs make up for each other's rounding, in a matrix and in a convolution. With the second
     # everywhere DistilBERT loses 1.5 dB, where the ResNets lose nothing and tune a fifth sooner.
     band, convolution_band = 1152, 768
+    # A convolution of so many terms takes fewer: its covariance is slow. ResNet-50 moves 0.3 dB either way.
+    wide_terms, wide_rows = 512, 3072
     # What smoothing must save of a region's noise: little if it is free, and more if it costs the engine.
     worth_folding_db, worth_a_node_db, worth_a_pair_db = 0.2, 1.0, 5.0
     # Above half strength, channels are fitted ever closer to the extremes seen, and new data clips more.
@@ -63,7 +66,7 @@ class Thresholds:
     least_refit_gain_db = 0.2
 
     # FP16.
-    fp16_samples, reserve_samples = 16, 32
+    fp16_samples = 16
     fp16_chance_db = 3  # FP16 rounds every sample's noise anew, so less than this says nothing.
     fp16_harmless_db = 45.0
     fp16_most_asked_db = 55.0  # Or a high gate would turn an FP16 model into an FP32 one.

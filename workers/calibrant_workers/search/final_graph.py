@@ -88,7 +88,7 @@ def without_new_qdq(bench: Bench, precision: Precision, stands_in_for: Graph | N
         profile = bench.profile.replace(fp16_unsafe={name: unsafe[name] for name in unsafe if name in names})
         # A few samples may lack the hard ones, and an engine is to be held against this figure.
         needs_all = bench.spec.quality.sets_limit or bench.spec.targets
-        few = bench.evaluation if needs_all else bench.evaluation.first(Thresholds.reserve_samples)
+        few = bench.evaluation if needs_all else bench.evaluation.first(Thresholds.fp16_samples)
         graph = _unquantized(replace(bench, evaluation=few), precision, profile)
         lead = graph.typical_db - stands_in_for.typical_db
         if not graph.verdict.missed and lead >= Thresholds.fp16_chance_db:

@@ -15,7 +15,6 @@ from calibrant_workers.quantization.fp16 import is_fp16
 from calibrant_workers.quantization.grids import INT8, Grid
 from calibrant_workers.quantization.rewriter import nodes_by_name
 from calibrant_workers.quantization.scheme import TunedLayer
-from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.search.bench import Bench, step
 from calibrant_workers.search.recipe import Candidate, Recipe
 from calibrant_workers.search.tuned_file import Tuned, save_tuned
@@ -43,11 +42,11 @@ def smooth_quant_and_gptq(bench: Bench, best: Candidate) -> list[Recipe]:
     if not units or bench.calibration is None:
         return []
     nodes, shrink_only = nodes_by_name(quantizer.model), is_fp16(quantizer.model)
-    rows_a_batch = -(-Thresholds.tuning_rows // len(draw_tuning_samples(bench).sizes))
+    batches = len(draw_tuning_samples(bench).sizes)
     tuning, unsmoothed = Tuning(), []
 
     def watch(unit: Unit, xp: ModuleType) -> WatchedUnit:
-        return WatchedUnit(unit, nodes, rows_a_batch, xp)
+        return WatchedUnit(unit, nodes, -(-unit.wanted_rows // batches), xp)
 
     def finish(unit: Unit, watched: WatchedUnit) -> None:
         if tuner := watched.tuner(shrink_only):

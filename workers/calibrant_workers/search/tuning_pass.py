@@ -17,6 +17,7 @@ from calibrant_workers.evaluation.batches import DEFAULT_BYTES, StoredBatches, f
 from calibrant_workers.inference.device import choose_device
 from calibrant_workers.inference.device_arrays import array_library, cupy_obstacle
 from calibrant_workers.quantization.algorithms.tuning import Unit
+from calibrant_workers.quantization.layers import find_layers
 from calibrant_workers.quantization.thresholds import Thresholds
 from calibrant_workers.resources import thread_count
 from calibrant_workers.search.bench import Bench
@@ -40,7 +41,9 @@ def draw_tuning_samples(bench: Bench, sized_on: int = 1) -> StoredBatches:
     assert calibration is not None
     first = min(calibration.draw(sized_on), key=lambda batch: batch.size / batch.rows)
     path = bench.scratch / "tuning.batches"
-    least, most = Thresholds.tuning_samples
+    (least, most), layers = Thresholds.tuning_samples, find_layers(bench.model)
+    if 2 * sum(layer.op == "Conv" for layer in layers) > len(layers):
+        least = Thresholds.least_convolved_samples
     share = math.ceil(calibration.samples * Thresholds.enough_tuned_share)
     enough = min(max(fitting(first, most, Thresholds.tuning_mib * MIB), least, share), most)
     count = fitting(first, bench.spec.search.samples or enough, DEFAULT_BYTES)
@@ -125,5 +128,6 @@ def _tune(
         for_each(start, sorted(left, key=lambda n: -sum(layer.size for layer in units[n].layers)))
         for seen in run(xp):
             for_each(partial(add, seen), watched)
+            seen.clear()  # Before another batch starts.
         for_each(end, watched)
     return list(left.values())

@@ -9,7 +9,7 @@ from functools import partial
 
 from calibrant.errors import CalibrantError, TransientError
 from calibrant.jobs.steps import Ending
-from calibrant.manifest import Manifest, ManifestFile
+from calibrant.manifest import Manifest
 from calibrant.record import StoredFile
 from calibrant.store.index import add_entry
 from calibrant.store.published import artifact_key
@@ -43,12 +43,13 @@ def _put_in_place(task: Task, own: Publication) -> None:
             task.store.delete(decision)  # Nobody can carry it out, so the job starts again.
         raise
     content = task.store.read(chosen.manifest.key)
+    paths = [file.path for file in Manifest.model_validate_json(content).files]
 
-    def copy(file: ManifestFile) -> None:
-        task.progress(0.5)
-        task.store.copy(chosen.files[file.path].key, artifact_key(task.job, file.path))
+    def copy(number: int) -> None:
+        task.progress((1 + number / len(paths)) / 2)
+        task.store.copy(chosen.files[paths[number]].key, artifact_key(task.job, paths[number]))
 
-    side_by_side(copy, Manifest.model_validate_json(content).files)
+    side_by_side(copy, range(len(paths)))
     task.store.create(artifact_key(task.job), content)
 
 

@@ -48,6 +48,12 @@ class Unit:
         return list({input_key(layer): layer for layer in self.layers}.values())
 
     @property
+    def wanted_rows(self) -> int:
+        terms = [layer.multiply_adds_per_value for layer in self.layers if layer.op == "Conv"]
+        is_wide = min(terms, default=0) >= Thresholds.wide_terms
+        return Thresholds.wide_rows if is_wide else Thresholds.tuning_rows
+
+    @property
     def convolves_a_relu(self) -> bool:
         """Held-out pictures show such a unit best smoothed by its inputs' peaks alone, and seldom clipped."""
         is_rectified = bool(self.region and (self.region.shiftable or self.region.paddable))
