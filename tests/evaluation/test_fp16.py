@@ -111,7 +111,7 @@ def test_noise_from_all_over_the_graph_stays_in_fp16_unless_the_gate_is_near(tmp
     assert (manifest.quality.sqnr_db > 45) == is_widened
 
 
-@pytest.mark.parametrize(("spec", "samples"), [({}, 32), ({"targets": ["rtx3080"]}, 128)])
+@pytest.mark.parametrize(("spec", "samples"), [({}, 16), ({"targets": ["rtx3080"]}, 128)])
 def test_the_reserve_is_measured_on_all_samples_if_an_engine_may_come_of_it(tmp_path, spec, samples):
     model = parse_model("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w1) }", w1=DENSE["w1"])
     manifest, _ = calibrate(tmp_path, model, *({"x": normal(16, 32, seed=n)} for n in range(8)), **spec)

@@ -69,7 +69,7 @@ class Site:
             return self.baseline
         request, standard = self.request, self.state.graphs[precision]
         name = variant_for(request.runtime, request.capability, request.version, precision).name
-        for graph in filter(None, map(standard.forms.get, (name, without_attention(name)))):
+        for graph in filter(None, map(standard.variants.get, (name, without_attention(name)))):
             contender = Contender(self, self.task.fetch_model(graph.model), graph)
             if not (fault := contender.fault):
                 return contender

@@ -104,7 +104,7 @@ class Duel:
         graphs = {
             each.model.name: each.model
             for graph in state.graphs.values()
-            for each in (graph, *graph.forms.values())
+            for each in (graph, *graph.variants.values())
         }
         theirs = [engine for engine in champion.engines if engine.path]
         names: set[tuple[str, str]] = set()

@@ -17,7 +17,7 @@ from calibrant_workers.engines.reference import REFERENCE_NAME
 from calibrant_workers.graph.files import load_model
 from calibrant_workers.graph.profiles import resolve_profiles
 from calibrant_workers.graph.trial_shapes import try_profiles
-from calibrant_workers.pipeline.earlier_quality import AGAIN, passing, passing_forms, unusable
+from calibrant_workers.pipeline.earlier_quality import AGAIN, passing, passing_variants, unusable
 from calibrant_workers.pipeline.exporting import ranges_failed
 from calibrant_workers.pipeline.parts import ENGINE_FILES, GATED_AS, unmerged
 from calibrant_workers.pipeline.state import BuildableGraph, FlowState, Plan, Together
@@ -79,9 +79,9 @@ def _graph_of(task: Task, earlier: Manifest, kept: list[Engine], part: str | Non
     if gated := known.get(GATED_AS):
         not_tried |= dict.fromkeys(QUANTIZED - {gated}, f"the parts were gated together with it in {gated}")
     names = {precision: graph_name(earlier, precision) for precision in qualities}
-    forms = {precision: passing_forms(task, earlier, precision) for precision in qualities}
+    variants = {precision: passing_variants(task, earlier, precision) for precision in qualities}
     wanted = {f"model.{precision}.onnx" for precision in names} | {*names.values(), "ranges.json"}
-    wanted |= {form["graph"] for each in forms.values() for form in each.values()}
+    wanted |= {variant["graph"] for each in variants.values() for variant in each.values()}
     wanted |= {REFERENCE_NAME} if spec.reference else set()
     if ranges_failed(earlier.quality_by_precision.values()):
         wanted.remove("ranges.json")
@@ -97,9 +97,9 @@ def _graph_of(task: Task, earlier: Manifest, kept: list[Engine], part: str | Non
             model=stored(name),
             quality=qualities[precision],
             fp32_products=known.get("fp32_products", {}).get(precision, []),
-            forms={
-                key: BuildableGraph(model=stored(form["graph"]), **form)
-                for key, form in forms[precision].items()
+            variants={
+                key: BuildableGraph(model=stored(variant["graph"]), **variant)
+                for key, variant in variants[precision].items()
             },
         )
         for precision, name in names.items()
@@ -136,12 +136,12 @@ def _graph_of(task: Task, earlier: Manifest, kept: list[Engine], part: str | Non
     return state
 
 
-def described_forms(graph: BuildableGraph) -> dict[str, dict[str, Any]]:
+def described_variants(graph: BuildableGraph) -> dict[str, dict[str, Any]]:
     """As the manifest keeps them for a later job."""
     fields = {"quality", "attention", "float_layers"}
     return {
-        name: {"graph": form.model.name, **form.model_dump(mode="json", include=fields)}
-        for name, form in graph.forms.items()
+        name: {"graph": variant.model.name, **variant.model_dump(mode="json", include=fields)}
+        for name, variant in graph.variants.items()
     }
 
 

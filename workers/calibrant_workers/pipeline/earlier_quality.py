@@ -35,13 +35,13 @@ def passing(task: Task, earlier: Manifest) -> tuple[dict[Precision, QualityRepor
     return qualities, {precision: error.message for precision, error in faults.items()}
 
 
-def passing_forms(task: Task, earlier: Manifest, precision: Precision) -> dict[str, dict[str, Any]]:
+def passing_variants(task: Task, earlier: Manifest, precision: Precision) -> dict[str, dict[str, Any]]:
     """Those that meet the new job's gate too."""
     passing = {}
-    for name, form in earlier.provenance.get("forms", {}).get(precision, {}).items():
+    for name, variant in earlier.provenance.get("forms", {}).get(precision, {}).items():
         with suppress(CalibrantError):
-            _quality(task, earlier, precision, QualityReport.model_validate(form["quality"]))
-            passing[name] = form
+            _quality(task, earlier, precision, QualityReport.model_validate(variant["quality"]))
+            passing[name] = variant
     return passing
 
 

@@ -41,7 +41,9 @@ def built_together(task: Task, parts: Sequence[FlowState]) -> list[Graphs]:
         return [[each.graphs[main_precision(task, each)] for each in parts]]
 
     def graph(part: FlowState, folder: str) -> BuildableGraph:
-        graphs = (each for standard in part.graphs.values() for each in (standard, *standard.forms.values()))
+        graphs = (
+            each for standard in part.graphs.values() for each in (standard, *standard.variants.values())
+        )
         return next(each for each in graphs if each.model.name == _by_folder(part)[folder].details["graph"])
 
     return [[graph(each, folder) for each in parts] for folder in _whole_folders(parts)]

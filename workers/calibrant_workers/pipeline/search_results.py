@@ -41,8 +41,8 @@ def save_result(task: Task, state: FlowState, bench: Bench, result: Result) -> S
     graph, verdict = result.graph, result.graph.verdict
     precision, has_qdq = verdict.quality.precision, verdict.quality.precision in QUANTIZED
     built = f"{precision}-fp16" if has_qdq else precision
-    variants = {each.name: each for each in result.variants.values()}
-    models = {built: graph.model} | {f"{built}.{name}": each.model for name, each in variants.items()}
+    distinct = {each.name: each for each in result.variants.values()}
+    models = {built: graph.model} | {f"{built}.{name}": each.model for name, each in distinct.items()}
     if has_qdq and FORMATS[precision].activations and not verdict.missed:  # No builder fuses INT4 in FP32.
         models[precision] = graph.candidate.quantizer.graph() if graph.candidate else bench.model.clone()
         restore_branches(models[precision])
@@ -58,7 +58,7 @@ def save_result(task: Task, state: FlowState, bench: Bench, result: Result) -> S
         quality = quality.replace(held_out=state.plan.held_out) if bench.evaluation else quality
         return BuildableGraph(model=stored[name], quality=quality, fp32_products=fp32_products(model))
 
-    forms = {
+    variants = {
         name: buildable(f"{built}.{each.name}", each.model, each.quality).replace(
             attention=each.attention, float_layers=each.float_layers
         )
@@ -68,7 +68,7 @@ def save_result(task: Task, state: FlowState, bench: Bench, result: Result) -> S
     statistics = task.save(f"smoothed.{precision}.stats", dump_statistics(smoothed)) if smoothed else None
     ranges = _ranges(task, state, bench, result)
     return Saved(
-        graph=buildable(built, graph.model, verdict.quality).replace(forms=forms),
+        graph=buildable(built, graph.model, verdict.quality).replace(variants=variants),
         models={}
         if verdict.missed
         else {n: file for each in stored.values() for n, file in each.files.items()},

@@ -49,9 +49,9 @@ class BuildableGraph(Record):
     model: StoredModel
     quality: QualityReport
     fp32_products: list[str] = []  # Matrix products left in FP32, which TensorRT-RTX refuses for sm75.
-    forms: dict[str, "BuildableGraph"] = {}  # Written for one kind of builder, by the form's name.
+    variants: dict[str, "BuildableGraph"] = {}  # Written for one kind of builder, by the variant's name.
     attention: int = 0  # Its quantized attention blocks.
-    float_layers: dict[str, str] = {}  # Those that only this form leaves in float, with the reason.
+    float_layers: dict[str, str] = {}  # Those that only this variant leaves in float, with the reason.
 
 
 class CollectRequest(Record):

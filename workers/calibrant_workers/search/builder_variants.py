@@ -24,7 +24,7 @@ from calibrant_workers.quantization.variants import Variant, variant_for, withou
 from calibrant_workers.search.bench import Bench, step
 from calibrant_workers.search.final_graph import Graph, with_counts
 from calibrant_workers.search.measuring import measure
-from calibrant_workers.search.optional_qdq import affordable
+from calibrant_workers.search.optional_qdq import choose_optional_qdq
 from calibrant_workers.search.recipe import Recipe
 from calibrant_workers.search.tuned_file import load_tuned
 
@@ -52,15 +52,15 @@ class VariantGraph:
 
 @step("adapt")
 def builder_variants(bench: Bench, standard: Graph) -> dict[str, VariantGraph]:
-    adapter, written, variants = Adapter(bench, standard), dict[Changes, VariantGraph | None](), {}
-    for variant in _wanted(bench, adapter.recipe):
-        changes = adapter.changes(variant)
+    writer, written, variants = VariantWriter(bench, standard), dict[Changes, VariantGraph | None](), {}
+    for variant in _wanted(bench, writer.recipe):
+        changes = writer.changes(variant)
         for name, each in (
             (variant.name, changes),
             (without_attention(variant.name), replace(changes, attention=None)),
         ):
             if each not in written:
-                written[each] = adapter.write(name, each)
+                written[each] = writer.write(name, each)
             if graph := written[each]:
                 variants[name] = graph
             if not (graph and graph.attention):
@@ -90,7 +90,7 @@ def _chance_db(quality: QualityReport) -> float:
     return (quality.sqnr_db or 0) - interval[0] if interval else 0
 
 
-class Adapter:
+class VariantWriter:
     def __init__(self, bench: Bench, standard: Graph) -> None:
         assert standard.candidate is not None
         self._bench, self._standard, self._model = bench, standard, bench.model
@@ -153,7 +153,7 @@ class Adapter:
         groups = self._attention(quantizer, changes.attention) if changes.attention else []
         if changes.classic_convolutions:
             groups += self._allowed(quantizer, around_convolutions(quantizer.model, quantizer.placement))
-        pairs = affordable(self._bench, quantizer, groups, self._standard.noise)
+        pairs = choose_optional_qdq(self._bench, quantizer, groups, self._standard.noise)
         if changes.classic_convolutions and (regions := self._unfused(quantizer)):
             yield Quantizer(self._model, self._unsmoothed(scheme, regions)), pairs, Thresholds.unsmoothing_db
         if pairs:

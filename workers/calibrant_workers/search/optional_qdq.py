@@ -20,7 +20,7 @@ from calibrant_workers.thread_pool import side_by_side
 _WATCHED_SAMPLES = 128
 
 
-def affordable(
+def choose_optional_qdq(
     bench: Bench, quantizer: Quantizer, groups: Sequence[OptionalPairs], standard: Sequence[list[float]]
 ) -> list[OptionalPairs]:
     """They are measured in the float model, where no other rounding blurs them.

@@ -12,7 +12,7 @@ from calibrant.manifest import Engine, Manifest, ManifestFile, part_path
 from calibrant.record import Problem, StoredFile
 from calibrant.spec.quality import Quality
 from calibrant_workers.evaluation.noise import DB_LIMIT
-from calibrant_workers.pipeline.earlier_job import described_forms
+from calibrant_workers.pipeline.earlier_job import described_variants
 from calibrant_workers.pipeline.execution import with_reference_file
 from calibrant_workers.pipeline.exporting import write_exports
 from calibrant_workers.pipeline.parts import (
@@ -144,10 +144,10 @@ def _provenance(task: Task, state: FlowState, search_record: SearchRecord) -> di
         "fp32_products": {precision: graph.fp32_products for precision, graph in state.graphs.items()},
         "seconds": state.seconds,
     }
-    if forms := {
-        precision: described_forms(graph) for precision, graph in state.graphs.items() if graph.forms
+    if variants := {
+        precision: described_variants(graph) for precision, graph in state.graphs.items() if graph.variants
     }:
-        provenance["forms"] = forms
+        provenance["forms"] = variants
     if first := state.calibration:
         provenance["calibration"] = {
             **first.model_dump(exclude={"kept", "statistics"}),
