@@ -1,5 +1,7 @@
 import os
 import signal
+from importlib.metadata import version
+from importlib.util import find_spec
 
 from hypothesis import HealthCheck, settings
 
@@ -31,6 +33,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("calibrant")
+
+# A GPU host may lack what only these import, which would stop `pytest -m gpu`.
+collect_ignore = [
+    *([] if find_spec("standardwebhooks") else ["jobs/test_webhooks.py", "test_docs.py"]),
+    *(["raw/test_transformers.py"] if version("tokenizers").startswith("0.") else []),
+]
 
 pytest_plugins = [
     "tests.support.servers",
