@@ -1,6 +1,5 @@
 """ONNX Runtime sessions that run a graph as it is written, and the same way every time."""
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import onnx
 import onnxruntime
 
 from calibrant.system.settings import Settings
+from calibrant_workers.graph.files import load_model, save_to_run
 from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device, cuda_unavailable
 from calibrant_workers.resources import thread_count
 
@@ -80,17 +80,15 @@ def batches_and_threads(settings: Settings) -> tuple[int, int]:
 
 def _with_outputs(
     model: Path | bytes, names: Sequence[str], options: onnxruntime.SessionOptions, scratch: Path
-) -> Path | bytes:
-    """Protobuf merges concatenated messages, so outputs can be added without parsing the weights."""
+) -> bytes:
+    """Protobuf merges concatenated messages, so outputs can be added without parsing the graph."""
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     addition: bytes = onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
     if isinstance(model, bytes):
         return model + addition
-    if model.with_name(f"{model.name}.data").exists():
-        folder_option = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(folder_option, str(model.parent))
-        return model.read_bytes() + addition
-    copy = shutil.copyfile(model, scratch / model.name)  # A session would hold on to bytes.
-    with copy.open("ab") as file:
-        file.write(addition)
-    return copy
+    if not model.with_name(f"{model.name}.data").exists():  # A session holds on to its bytes.
+        save_to_run(load_model(model), model := scratch / model.name)
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(model.parent)
+    )
+    return model.read_bytes() + addition

@@ -144,7 +144,10 @@ class Moments:
         for band, products in self._products:
             own = rows[..., band]
             for block in self._blocks(products):  # Only those on and below the diagonal.
-                products[:, block, : block.stop] += own[..., block].swapaxes(1, 2) @ own[..., : block.stop]
+                columns = own[..., block]
+                products[:, block, block] += columns.swapaxes(1, 2) @ columns  # BLAS does half the work.
+                if block.start:
+                    products[:, block, : block.start] += columns.swapaxes(1, 2) @ own[..., : block.start]
 
 
 def _bands(layer: Layer, widest: int) -> list[slice]:
