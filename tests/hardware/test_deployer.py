@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import pytest
 
@@ -11,6 +10,11 @@ from calibrant.hardware import deployer
 from calibrant.hardware.gpu_names import parse_gpu
 from calibrant.hardware.machine import Gpu
 from tests.support.classic.machines import v100_with
+
+
+def offer(monkeypatch, cards):
+    gpus = [Gpu(name=name, capability=sm, memory_mib=1, cuda_version="13.0") for name, sm in cards.items()]
+    monkeypatch.setattr(deployer, "find_gpus", lambda: gpus)
 
 
 @pytest.mark.gpu
@@ -27,17 +31,21 @@ def test_the_real_gpu_is_what_nvidia_smi_reports():
         ({"NVIDIA A10": 86}, "a10"),
         ({"Some new card": 75}, "sm75"),
         ({"NVIDIA A10": 86, "NVIDIA A40": 86}, "sm86"),
-        ({"Some new card": 75, "NVIDIA A10": 86}, None),
-        ({}, None),
     ],
 )
-def test_the_gpus_that_cuda_offers_have_to_be_of_one_kind(monkeypatch, cards, expected):
-    gpus = [
-        Gpu(name=name, capability=each, memory_mib=1, cuda_version="13.0") for name, each in cards.items()
-    ]
-    monkeypatch.setattr(deployer, "find_gpus", lambda: gpus)
-    with nullcontext() if expected else pytest.raises(SpecError, match="--gpu"):
-        assert deployer.local_gpu() == expected
+def test_the_local_gpu_is_the_card_or_else_the_kind_that_cuda_offers(monkeypatch, cards, expected):
+    offer(monkeypatch, cards)
+    assert deployer.local_gpu() == expected
+
+
+@pytest.mark.parametrize(
+    ("cards", "message"),
+    [({"Some new card": 75, "NVIDIA A10": 86}, r"sm75, sm86.*--gpu"), ({}, r"no NVIDIA GPU.*--gpu")],
+)
+def test_without_one_kind_of_gpu_it_has_to_be_named(monkeypatch, cards, message):
+    offer(monkeypatch, cards)
+    with pytest.raises(SpecError, match=message):
+        deployer.local_gpu()
 
 
 def test_the_driver_is_asked_in_another_process_and_a_broken_tensorrt_is_named(tmp_path):

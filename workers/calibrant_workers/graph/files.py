@@ -64,9 +64,13 @@ def load_model(path: Path, *, name: str | None = None, locate: LocateWeights | N
     return model
 
 
+def weights_path(model: Path) -> Path:
+    return model.with_name(f"{model.name}.data")
+
+
 def save_model(model: ir.Model, path: Path) -> None:
     """Write one file or, near protobuf's limit of 2 GiB, the weights to `<name>.data` beside it."""
-    data, weights = path.with_name(f"{path.name}.data"), _weights(model)
+    data, weights = weights_path(path), _weights(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     if sum(tensor.nbytes for tensor in weights.values()) <= SINGLE_FILE_BYTES:
         with _replacing(path) as file:
@@ -83,7 +87,7 @@ def save_model(model: ir.Model, path: Path) -> None:
 
 def save_to_run(model: ir.Model, path: Path) -> None:
     """With a file for each weight: threads write them side by side, and ONNX Runtime maps them."""
-    weights, folder = _weights(model), path.with_name(f"{path.name}.data")
+    weights, folder = _weights(model), weights_path(path)
     shutil.rmtree(folder, ignore_errors=True)  # A session may still have its files mapped.
     folder.mkdir(parents=True)
 

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 
 from calibrant.system.settings import Settings
-from calibrant_workers.graph.files import load_model, save_to_run
+from calibrant_workers.graph.files import load_model, save_to_run, weights_path
 from calibrant_workers.inference.device import CUDA_PROVIDER, choose_device, cuda_unavailable
 from calibrant_workers.resources import thread_count
 
@@ -86,7 +86,7 @@ def _with_outputs(
     addition: bytes = onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
     if isinstance(model, bytes):
         return model + addition
-    if not model.with_name(f"{model.name}.data").exists():  # A session holds on to its bytes.
+    if not weights_path(model).exists():  # A session holds on to its bytes.
         save_to_run(load_model(model), model := scratch / model.name)
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(model.parent)

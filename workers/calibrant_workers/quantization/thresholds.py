@@ -21,8 +21,8 @@ class Thresholds:
     # Tuning. Each layer gets its own strength; one strength for all is worse on every model tried.
     strengths: tuple[float, ...] = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
     tuning_samples = 64, 256  # DistilBERT loses 2 dB on 64 texts.
-    least_convolved_samples = 32  # Where most layers are convolutions. ResNet-50 loses 0.3 dB at most.
     tuning_mib = 24  # Within those. PP-OCR's recogniser is 2 dB better on 128 lines than on the 92 in 16 MiB.
+    least_convolved_samples = 32  # Where most layers are convolutions. ResNet-50 loses 0.3 dB at most.
     tuning_rows = 12_288  # For each layer, over all samples.
     # So many inputs make up for each other's rounding, in a matrix and in a convolution. With the second
     # everywhere DistilBERT loses 1.5 dB, where the ResNets lose nothing and tune a fifth sooner.

@@ -50,8 +50,8 @@ def measure(
             apart.add(batch, actual)
         if chose:
             choosing.add(batch, actual)
-        if on_choosing and chose:
-            on_choosing(batch, actual)
+            if on_choosing:
+                on_choosing(batch, actual)
 
     own = apart.report(precision)
     report = whole.report(precision, with_intervals=not own.measured or bool(drops_of(limits)))
