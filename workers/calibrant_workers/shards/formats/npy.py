@@ -5,6 +5,7 @@ import io
 import math
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import IO, Any, Literal, NamedTuple
@@ -17,6 +18,8 @@ from calibrant_workers.shards.errors import DamageError, parsing
 
 MAGIC = b"\x93NUMPY"
 _PIECE_BYTES = 1 << 20
+# NumPy reads a header with `ast`, which in Python 3.11.7 may raise SystemError if two threads are in it.
+_one_parser = threading.Lock()
 
 
 class Header(NamedTuple):
@@ -46,13 +49,18 @@ def read_header(file: IO[bytes], file_size: int) -> Header:
     def read_little(size: int) -> bytes:
         if size > _PIECE_BYTES:  # NumPy would refuse it too, but only once it had read it.
             raise DamageError("an array's header is too long")
-        return file.read(size)
+        _one_parser.release()  # The file may be remote.
+        try:
+            return file.read(size)
+        finally:
+            _one_parser.acquire()
 
     start = file.tell()
     with parsing():
         major, _ = np.lib.format.read_magic(file)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read(SimpleNamespace(read=read_little))
+        with _one_parser:
+            shape, fortran_order, dtype = read(SimpleNamespace(read=read_little))
     check_shape(shape)
     header = Header(shape, fortran_order, dtype, file.tell() - start)
     if not dtype.hasobject and header.size + header.nbytes > file_size:
